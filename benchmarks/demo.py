@@ -1,0 +1,106 @@
+"""A burst of real compiles on two cores, without the governor and with it.
+
+Four terminals each run `make -j8` on generated C++, while someone types in a fifth. Memory is the
+private memory of everything started, so the governor's shims and daemon count against it.
+"""
+
+import hashlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from benchmarks import report, workload
+from benchmarks.product import Governor
+from benchmarks.sandbox import Sandbox, sandbox
+
+TERMINALS = 4
+SOURCES = 8  # for each terminal
+SAMPLE_S = 0.25  # a compile lasts several of these
+TIMEOUT_S = 300
+
+
+@dataclass
+class Outcome:
+    seconds: float
+    compilers: int
+    memory: int
+    editor: float
+    objects: list[str]
+
+
+def sample(box: Sandbox) -> tuple[int, int]:
+    """The compilers that want a core now, and the bytes of private memory in use."""
+    compilers = memory = 0
+    for process in box.processes():
+        with suppress(psutil.Error), process.oneshot():
+            usage = process.memory_info()
+            memory += usage.rss - usage.shared
+            compilers += (
+                process.status() == psutil.STATUS_RUNNING
+                and any(word.endswith(".cpp") for word in process.cmdline())
+                and "python" not in process.exe()  # a shim has the compiler's arguments too
+            )
+    return compilers, memory
+
+
+def build(governed: bool) -> Outcome:
+    with sandbox() as box:
+        workload.build_work(box)
+        folders = [box.path / f"project{n}" for n in range(TERMINALS)]
+        for folder in folders:
+            folder.mkdir()
+            commands = [workload.write_source(folder, n) for n in range(SOURCES)]
+            workload.write_makefile(folder, commands)
+        shell = [Governor(box).command, "shell", "--"] if governed else []
+
+        keys = workload.start_editor(box)
+        began = time.monotonic()
+        makes = [box.spawn(*shell, "make", "-j8", cwd=folder) for folder in folders]
+        samples = []
+        while any(make.poll() is None for make in makes):
+            if time.monotonic() - began > TIMEOUT_S:
+                raise box.failure(f"the builds took over {TIMEOUT_S} s")
+            samples.append(sample(box))
+            time.sleep(SAMPLE_S)
+        seconds = time.monotonic() - began
+        for make in makes:
+            box.check(make)
+
+        objects = sorted(box.path.glob("project*/*.o"))
+        return Outcome(
+            seconds=seconds,
+            compilers=max(compilers for compilers, _ in samples),
+            memory=max(memory for _, memory in samples),
+            editor=workload.slowdown(workload.read_log(keys)),
+            objects=[hashlib.sha256(file.read_bytes()).hexdigest() for file in objects],
+        )
+
+
+def main(argv: list[str]) -> None:
+    args = report.options(__doc__).parse_args(argv)
+    workload.need("c++", "g++")
+    workload.need("make", "make")
+    report.note(f"Compiling {TERMINALS * SOURCES} C++ files with `make -j8` ...")
+    plain = build(governed=False)
+    report.note("And again with `governor shell -- make -j8` ...\n")
+    governed = build(governed=True)
+
+    both = plain, governed
+    same = plain.objects == governed.objects
+    rows = [
+        ["time", *(f"{o.seconds:.1f} s" for o in both)],
+        ["most compilers at work at once", *(str(o.compilers) for o in both)],
+        ["peak memory", *(f"{o.memory / report.MB:,.0f} MB" for o in both)],
+        ["editor slowdown", *(f"{o.editor:.1f}x" for o in both)],
+        ["objects", str(len(plain.objects)), "identical" if same else "DIFFERENT"],
+    ]
+    title = f"{TERMINALS} terminals compile at once, while someone types in another"
+    report.show(title, ["", "without", "with governor"], rows, args.markdown)
+    if not same:
+        raise report.Failed("the governed build made different objects")
+
+
+if __name__ == "__main__":
+    report.launch(main)

@@ -1,0 +1,129 @@
+"""Plays one scene under one peer and measures it. `storms` describes the figures."""
+
+import math
+import os
+import select
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import workload
+from benchmarks.peers import Launch, Peer
+from benchmarks.sandbox import Sandbox, sandbox
+from benchmarks.scenes import Kind, Scene, Terminal
+
+SAMPLE_S = 0.05  # often enough for a plot, and too seldom to be load itself
+OVERTIME_S = 12  # past the ideal; keeps a peer that stalls from holding up the table
+
+
+@dataclass
+class Run:
+    figures: dict[str, float]
+    timed_out: bool
+    load: list[tuple[float, int]]  # seconds from the start, and tasks runnable then
+
+
+@dataclass
+class Window:
+    """A terminal on the stage."""
+
+    terminal: Terminal
+    folder: Path
+    command: tuple[str, ...]
+    began: float = math.inf
+    ended: float = math.inf
+
+
+def play(scene: Scene, peer: Peer) -> Run:
+    workload.need("make", "make")
+    with sandbox() as box, peer(box, workload.build_work(box)) as launch:
+        cores = len(box.cpus)
+        windows = [_prepare(box, launch, n, t) for n, t in enumerate(scene.terminals)]
+        foreground = [window for window in windows if window.terminal.foreground]
+        keys_log = None if foreground else workload.start_editor(box)
+
+        idle_before, others_before = _idle_and_others_s(box)
+        began = time.monotonic()
+        load = _perform(box, windows, scene.idle_s + scene.cpu_s / cores + OVERTIME_S)
+        ended = time.monotonic()
+        idle, others = _idle_and_others_s(box)
+
+        timed_out = any(window.ended == math.inf for window in windows)
+        jobs = workload.read_log(box.path / "jobs.log")
+        keys = workload.read_log(keys_log) if keys_log else []
+        work = jobs + workload.read_log(box.path / "ungoverned.log")
+        cpu_s = scene.cpu_s if timed_out else sum(piece.cpu for piece in work)
+        ideal = scene.idle_s + (cpu_s + sum(key.cpu for key in keys)) / cores
+        figures = {
+            "time": (ended - began) / ideal,
+            "started": workload.most_at_once(jobs),
+            "idle": 100 * (idle - idle_before) / cores / (ended - began),
+            "others": 100 * (others - others_before) / cores / (ended - began),
+        }
+        if keys:
+            figures["key"] = workload.slowdown(keys)
+        if foreground:
+            figures["fg"] = max(
+                (min(w.ended, ended) - w.began) / (w.terminal.jobs * w.terminal.cpu_s)
+                for w in foreground
+            )
+        return Run(figures, timed_out, load)
+
+
+def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> Window:
+    folder = box.path / f"terminal{number}"
+    folder.mkdir()
+    program = f"{launch.job} ../jobs.log"
+    if terminal.kind is Kind.UNGOVERNED:
+        program = "foreground ../ungoverned.log"
+    if terminal.kind is Kind.COMPILE:
+        workload.need("c++", "g++")
+        tasks = [f"exec {workload.write_source(folder, n)}" for n in range(terminal.jobs)]
+    else:
+        tasks = terminal.jobs * [f"job {terminal.wait_s} {terminal.cpu_s} {terminal.width}"]
+    commands = [f"{program} {task}" for task in tasks]
+    workload.write_makefile(folder, commands)
+    (folder / "jobs.sh").write_text("\n".join(commands) + "\n")
+    script = ("sh", "-e", "jobs.sh")
+    return Window(terminal, folder, script if terminal.foreground else launch.build)
+
+
+def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tuple[float, int]]:
+    """Starts each terminal on its cue, and samples the load until all end or time is up."""
+    due = sorted(windows, key=lambda window: window.terminal.after_s)
+    running: dict[int, tuple[Window, subprocess.Popen[bytes]]] = {}
+    load = []
+    began = time.monotonic()
+    while (due or running) and (elapsed := time.monotonic() - began) < timeout_s:
+        while due and due[0].terminal.after_s <= elapsed:
+            window = due.pop(0)
+            window.began = time.monotonic()
+            process = box.spawn(*window.command, cwd=window.folder)
+            running[os.pidfd_open(process.pid)] = window, process
+        load.append((time.monotonic() - began, _runnable()))
+        for pidfd in select.select(list(running), [], [], SAMPLE_S)[0]:
+            window, process = running.pop(pidfd)
+            window.ended = time.monotonic()
+            os.close(pidfd)
+            box.check(process)
+    for pidfd in running:
+        os.close(pidfd)
+    return load
+
+
+def _runnable() -> int:
+    """Tasks that want a core now, less the one that asks."""
+    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
+
+
+def _idle_and_others_s(box: Sandbox) -> tuple[float, float]:
+    """Running totals for our cores: time idle, and time used outside the sandbox, if known."""
+    times = psutil.cpu_times(percpu=True)
+    idle = sum(times[cpu].idle + times[cpu].iowait for cpu in box.cpus)
+    if box.cgroup is None:
+        return idle, 0
+    ours = int((box.cgroup / "cpu.stat").read_text().split()[1]) / 1e6
+    return idle, len(box.cpus) * time.monotonic() - idle - ours

@@ -1,0 +1,91 @@
+"""Storms of work on two cores, under the governor and under its peers.
+
+Each terminal is a session of its own that runs `make -j8`. A job spins until its CPU clock has
+advanced by a set amount, so the work is the same under every peer.
+
+  time     The time to finish everything, over the ideal. The ideal is the CPU time of the work
+           alone (jobs, foreground and editor), divided by the cores, plus the wait before any job
+           can compute. For real compiles it takes what the compilers used in that run. The cost of
+           make, of starting programs and of the peer itself is not in it.
+  key      The median slowdown of 10 ms of editor work, done after each pause of 0.1 s in another
+           terminal. There is no editor in scenes that have foreground work.
+  fg       The time that the foreground work took, over its CPU time.
+  started  The most jobs begun and not yet ended. In watch mode a job begins before it is frozen.
+  idle     The share of the cores' time that went unused.
+
+Peers: make-l is GNU make 4.4 with -l, and parallel is GNU parallel with --load in place of make;
+these and task-spooler are given the number of cores. Classic, governor and watch (no shims) have
+default settings. Classic reads the 1-minute load average, so it feels the runs before it.
+
+A run is cut off 12 s after its ideal time, and shown as ">N". Repeats give the median.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.peers import PEERS
+from benchmarks.scenes import SCENES, WATCH_TARGETS
+from benchmarks.stage import Run, play
+
+COLUMNS = {"time": (2, ""), "key": (2, ""), "fg": (2, ""), "started": (0, ""), "idle": (0, "%")}
+DISTURBED_PERCENT = 3  # enough to turn a target that is met into one that is missed
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = report.options(__doc__)
+    some = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--scene", choices=SCENES, help="default: all", **some)
+    parser.add_argument("--peer", choices=PEERS, help="default: all", **some)
+    parser.add_argument("--repeats", type=report.count, default=1, metavar="N")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the first scene's load")
+    args = parser.parse_args(argv)
+    if args.plot and not args.plot.parent.is_dir():
+        parser.error(f"there is no folder {args.plot.parent} for the plot")
+    return args
+
+
+def compare(scene: str, peers: list[str], repeats: int) -> dict[str, list[Run]]:
+    """Peers take turns, so that a drift in the machine's speed falls on all alike."""
+    runs: dict[str, list[Run]] = {}
+    for peer in repeats * peers:
+        try:
+            run = play(SCENES[scene], PEERS[peer])
+        except (report.Unavailable, report.Failed) as error:
+            report.note(f"{scene}, {peer}: not measured: {error}")
+            continue
+        if (others := run.figures["others"]) > DISTURBED_PERCENT:
+            report.note(f"{scene}, {peer}: other work took {others:.0f}% of the cores")
+        runs.setdefault(peer, []).append(run)
+    return runs
+
+
+def cell(scene: str, peer: str, column: str, runs: list[Run]) -> str:
+    targets = {"governor": SCENES[scene].targets, "watch": WATCH_TARGETS.get(scene, {})}
+    value = statistics.median(run.figures[column] for run in runs)
+    cut_off = column == "time" and any(run.timed_out for run in runs)
+    target = targets.get(peer, {}).get(column)
+    return (">" if cut_off else "") + report.against(value, target, *COLUMNS[column])
+
+
+def main(argv: list[str]) -> None:
+    args = parse(argv)
+    scenes = args.scene or list(SCENES)
+    for scene in scenes:
+        results = compare(scene, args.peer or list(PEERS), args.repeats)
+        if not results:
+            raise report.Failed(f"no peer could play {scene}")
+        title = f"{scene}: {SCENES[scene].about}"
+        first = {peer: runs[0] for peer, runs in results.items()}
+        columns = [c for c in COLUMNS if all(c in run.figures for run in first.values())]
+        rows = [[p, *(cell(scene, p, c, runs) for c in columns)] for p, runs in results.items()]
+        report.show(title, ["peer", *columns], rows, args.markdown)
+        if args.plot and scene == scenes[0]:
+            from benchmarks.plot import draw  # matplotlib takes a second to load
+
+            draw(args.plot, title, first)
+
+
+if __name__ == "__main__":
+    report.launch(main)
