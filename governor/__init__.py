@@ -1,0 +1,1 @@
+"""A load governor for Linux. Every shim imports this file, so it stays empty."""

@@ -1,0 +1,18 @@
+"""The `governor` command. `run` goes to the wrapper before anything slow is imported."""
+
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["run"] and sys.argv[2:3] != ["--help"]:
+        from governor.wrapper import run
+
+        run(skip=2)
+
+    from governor.cli.app import main as command_line
+
+    command_line()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Finding, naming and joining a job's cgroup. Built-in modules only."""
+
+import posix
+
+from governor.locate import digest
+
+
+def read(path: bytes) -> bytes:
+    """A kernel file's content, at a third of the cost of `open()`."""
+    descriptor = posix.open(path, posix.O_RDONLY)
+    try:
+        parts = []
+        while part := posix.read(descriptor, 16384):
+            parts.append(part)
+        return b"".join(parts)
+    finally:
+        posix.close(descriptor)
+
+
+def write(path: bytes, content: bytes) -> None:
+    descriptor = posix.open(path, posix.O_WRONLY)
+    try:
+        posix.write(descriptor, content)
+    finally:
+        posix.close(descriptor)
+
+
+def mount(controller: bytes = b"") -> tuple[bytes, bytes] | None:
+    """Where cgroup v2, or a v1 controller, is mounted, and which cgroup the mount shows."""
+    kind = b" - cgroup " if controller else b" - cgroup2 "
+    found = None
+    for line in read(b"/proc/self/mountinfo").split(b"\n"):
+        if kind in line and (not controller or controller in line.split()[-1].split(b",")):
+            top, point = line.split()[3:5]
+            # A later mount on the same folder hides an earlier one.
+            if found is None or found[0] == point:
+                found = point, top.rstrip(b"/")
+    return found
+
+
+def folder_of(pid: int, at: tuple[bytes, bytes] | None, controller: bytes = b"") -> bytes | None:
+    """The folder of a process's cgroup, if the mount `at` shows it."""
+    if at is None:
+        return None
+    point, top = at
+    for line in read(b"/proc/%d/cgroup" % pid).split(b"\n")[:-1]:
+        _, controllers, path = line.split(b":", 2)
+        # "/.." leads to a cgroup outside this cgroup namespace.
+        inside = (path + b"/").startswith(top + b"/") and b"/../" not in path + b"/"
+        if inside and controller in controllers.split(b","):
+            return point + path[len(top) :].rstrip(b"/")
+    return None
+
+
+def prefix(spool: bytes) -> bytes:
+    """How the names of one spool's cgroups begin. `spool` has no symbolic links in it."""
+    return b"governor-%s-" % digest(spool)
+
+
+def job_folder(current: bytes, spool: bytes, pid: int, start: int) -> bytes:
+    """Where the cgroup belongs of a job that starts in the cgroup `current`."""
+    ours = prefix(spool)
+    parent, _, name = current.rpartition(b"/")
+    # A frozen ancestor would override a thaw, so an inner job goes beside the outer one.
+    return b"%s/%s%d-%d" % (parent if name.startswith(ours) else current, ours, pid, start)
+
+
+def enter(folder: bytes, pid: int) -> None:
+    """Make the cgroup and move the process into it, or fail and leave nothing behind."""
+    try:  # noqa: SIM105  (contextlib is not built in)
+        posix.mkdir(folder, 0o755)
+    except FileExistsError:
+        pass
+    try:
+        write(folder + b"/cgroup.freeze", b"0")  # missing before Linux 5.2
+        write(folder + b"/cgroup.procs", b"%d" % pid)
+    except OSError:
+        posix.rmdir(folder)
+        raise
+
+
+def join(spool: bytes) -> bytes | None:
+    """Enter a job cgroup of our own. Returns its folder, if we moved."""
+    try:
+        pid = posix.getpid()
+        current = folder_of(pid, mount())
+        if current is None:
+            return None
+        start = int(read(b"/proc/self/stat").rpartition(b")")[2].split()[19])
+        folder = job_folder(current, spool, pid, start)
+        if folder == current:
+            return None
+        enter(folder, 0)
+    except OSError:  # not delegated (EACCES), read-only, too deep (EAGAIN), threaded (EOPNOTSUPP)
+        return None
+    return folder
+
+
+def leave(folder: bytes) -> None:
+    """Undo `join`, as far as someone else has not."""
+    try:
+        # Never back into an outer job's cgroup: that may have been frozen or removed meanwhile.
+        write(folder.rpartition(b"/")[0] + b"/cgroup.procs", b"0")
+        posix.rmdir(folder)
+    except OSError:
+        return

@@ -1,0 +1,86 @@
+"""Puts the commands together, and turns every failure into a line."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from governor import ctl, text
+from governor.cli import daemon, queue, rm, shell, wrap
+from governor.errors import Problem
+
+app = typer.Typer(
+    name="governor",
+    help="Keeps a machine responsive and fully used, by queueing and freezing heavy jobs.",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+OPTIONS_FIRST = {"allow_interspersed_args": False}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"governor {version('governor')}")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def _top_level(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="[--] CMD...", help="The command.")],
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Give up unless it starts within this.")
+    ] = None,
+) -> None:
+    """Run one command as a job."""
+    # Declared for the help and the manual. `__main__` normally gets there first, and faster.
+    from governor import wrapper
+
+    wrapper.run(skip=sys.argv.index("run") + 1)
+
+
+app.command(context_settings=OPTIONS_FIRST)(shell.shell)
+app.command(context_settings=OPTIONS_FIRST)(run)
+for function in (wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm):
+    app.command()(function)
+app.add_typer(ctl.app, name="ctl")
+
+
+def _fail(lines: list[str], status: int) -> NoReturn:
+    for line in lines:
+        print(f"governor: {text.printable(line)}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    try:
+        status = app(prog_name="governor", standalone_mode=False)
+        if sys.stdout:
+            sys.stdout.flush()
+    except Problem as problem:
+        _fail(str(problem).splitlines(), problem.status)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = " ".join(error.format_message().split()).rstrip(".")
+        _fail([f"{message}; see `{context.command_path if context else 'governor'} --help`"], 2)
+    except BrokenPipeError:  # as in `governor queue | head`
+        os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _fail([f"{error}; `governor doctor` may say more"], 1)
+    sys.exit(status)

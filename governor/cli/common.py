@@ -1,0 +1,100 @@
+"""Options and output that several commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from governor import text, users, values
+from governor.api import Operation, Request
+from governor.errors import Problem
+
+MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
+
+
+def parsed(read: Callable[[object], float], metavar: str, *names: str, help: str) -> Any:
+    def parse(value: str) -> float:
+        try:
+            return read(value)
+        except ValueError as error:
+            raise Problem(f"{names[0]}: {error}", status=2) from None
+
+    return typer.Option(*names, parser=parse, metavar=metavar, help=help, show_default=False)
+
+
+Limit = Annotated[
+    float | None,
+    parsed(values.load, "LOAD", "-L", "--limit", help="The load to keep to; 0 queues everything."),
+]
+MaxTime = Annotated[
+    float | None,
+    parsed(values.time, "TIME", "-M", "--max-time", help="The longest that a job waits."),
+]
+Interval = Annotated[
+    float | None,
+    parsed(values.interval, "TIME", "-T", "--interval", help="The time between checks."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Ids = Annotated[
+    list[int] | None,
+    typer.Argument(metavar="ID...", help="Jobs, as `governor queue` lists them.", min=0, max=2**31),
+]
+Everything = Annotated[bool, typer.Option("--all", help="Every job.")]
+User = Annotated[str | None, typer.Option("--user", metavar="USER", help="Every job of this user.")]
+Builds = Annotated[
+    list[int] | None,
+    typer.Option("--build", metavar="BUILD", help="Every job of this build.", min=0, max=2**31),
+]
+
+
+def selection(
+    operation: Operation,
+    ids: list[int] | None,
+    everything: bool,
+    user: str | None,
+    builds: list[int] | None,
+) -> Request:
+    if not (ids or everything or user or builds):
+        raise Problem("no job was named; give ids, --build, --user or --all", status=2)
+    return Request(
+        operation, ids or [], everything, users.uid_of(user) if user else None, builds or []
+    )
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_count(count: int, done: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"jobs": count})
+    elif sys.stdout.isatty():
+        print(f"{done} {text.count(count, 'job')}")
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], cut: bool = True
+) -> None:
+    """Cells are users' text, and stay text. The last column is the one that may be cut."""
+    cells = [[text.printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    if not sys.stdout.isatty() or len(cells) > MAX_STYLED_ROWS:
+        for row in (headings, *cells):
+            print("  ".join([*map(str.ljust, row[:-1], widths), row[-1]]))
+        return
+
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console()
+    table = Table(box=None, pad_edge=False)
+    room = max(console.width - sum(widths[:-1]) - 2 * len(widths), 16)
+    for heading in headings[:-1]:
+        table.add_column(heading, no_wrap=heading not in ("REASON", "USER"))
+    table.add_column(headings[-1], no_wrap=cut, max_width=room)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console.print(table)

@@ -1,0 +1,60 @@
+import os
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from governor import folders, locate, values
+from governor.cli.common import Interval, Limit, MaxTime, parsed
+
+
+class PolicyChoice(StrEnum):
+    adaptive = "adaptive"
+    classic = "classic"
+
+
+class FreezerChoice(StrEnum):
+    auto = "auto"
+    cgroup = "cgroup"
+    signal = "signal"
+
+
+def daemon(
+    limit: Limit = None,
+    max_time: MaxTime = None,
+    interval: Interval = None,
+    policy: Annotated[PolicyChoice | None, typer.Option(help="How to decide what runs.")] = None,
+    freezer: Annotated[FreezerChoice | None, typer.Option(help="How to pause a job.")] = None,
+    grace: Annotated[
+        float | None,
+        parsed(values.time, "TIME", "--grace", help="How long jobs wait for a new daemon."),
+    ] = None,
+    spool: Annotated[Path | None, typer.Option(metavar="DIR", help="The spool folder.")] = None,
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="The config file.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Log what would be done, and hold nothing back.")
+    ] = False,
+    for_shells: Annotated[bool, typer.Option("--for-shells", hidden=True)] = False,
+) -> None:
+    """Run the daemon, in the foreground."""
+    from governor import config, systemd
+    from governor.daemon import serve
+
+    flags = {
+        "limit": limit,
+        "max_time": max_time,
+        "interval": interval,
+        "policy": policy and policy.value,
+        "freezer": freezer and freezer.value,
+        "grace": grace,
+    }
+    if for_shells:  # it must outlive the terminal that started it
+        systemd.enter_own_scope("governor-daemon")
+    default = folders.user_config() if for_shells else folders.default_config()
+    path = Path(os.path.abspath(config_file or default))
+    spool = spool or Path(os.fsdecode(locate.spools()[0 if os.geteuid() == 0 else -1]))
+    serve(spool, partial(config.load, path, config_file is not None, flags), dry_run, for_shells)

@@ -1,0 +1,13 @@
+from governor import api
+from governor.cli.common import Builds, Everything, Ids, Json, User, print_count, selection
+
+
+def rm(
+    ids: Ids = None,
+    everything: Everything = False,
+    user: User = None,
+    builds: Builds = None,
+    as_json: Json = False,
+) -> None:
+    """Remove jobs: your own, or any for an admin. A started job gets SIGTERM, and later SIGKILL."""
+    print_count(api.ask(selection("rm", ids, everything, user, builds)), "removed", as_json)

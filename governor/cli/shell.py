@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from governor.cli.common import Limit
+
+
+def shell(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Instead of $SHELL.")
+    ] = None,
+    limit: Limit = None,
+    wrap: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Govern these programs instead of the compilers."),
+    ] = None,
+) -> None:
+    """Run a command, or a shell, with the compilers governed. Needs no root and no set-up."""
+    from governor import session
+
+    names = [name.strip() for listed in wrap or [] for name in listed.split(",") if name.strip()]
+    session.run(command or [], limit, names)

@@ -1,0 +1,125 @@
+"""`governor ctl`: the admin's commands."""
+
+from typing import Annotated
+
+import typer
+
+from governor import api, text
+from governor.api import Request
+from governor.cli.common import (
+    Builds,
+    Everything,
+    Ids,
+    Interval,
+    Json,
+    Limit,
+    MaxTime,
+    User,
+    print_count,
+    print_json,
+    print_table,
+    selection,
+)
+from governor.errors import Problem
+
+app = typer.Typer(help="Look at the daemon and control it.", rich_markup_mode=None)
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show limits, load and counts. Fails when no daemon answers."""
+    state = api.ask(Request("status"))
+    if as_json:
+        print_json(state)
+        return
+    dry_run = ", a dry run" if state["dry_run"] else ""
+    print_table(
+        ("daemon", f"pid {state['pid']} at {state['spool']}{dry_run}"),
+        [
+            ("policy", state["policy"]),
+            ("freezer", state["freezer"]),
+            ("load", f"{state['load']:g}, limit {state['limit']:g}"),
+            ("memory", f"{text.size(state['memory_free'])} free for jobs"),
+            ("max time", text.duration(state["max_time"])),
+            ("interval", f"{state['interval']:g}s"),
+            ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
+            *(("note", note) for note in state["notes"]),
+        ],
+        cut=False,
+    )
+
+
+@app.command()
+def freeze(
+    ids: Ids = None,
+    everything: Everything = False,
+    user: User = None,
+    builds: Builds = None,
+    as_json: Json = False,
+) -> None:
+    """Hold jobs, with all their children, until they are thawed."""
+    print_count(api.ask(selection("freeze", ids, everything, user, builds)), "held", as_json)
+
+
+@app.command()
+def thaw(
+    ids: Ids = None,
+    everything: Everything = False,
+    user: User = None,
+    builds: Builds = None,
+    as_json: Json = False,
+) -> None:
+    """Run jobs now, whatever the load. With --all it works with no daemon."""
+    try:
+        count = api.ask(selection("thaw", ids, everything, user, builds))
+    except api.NoDaemon:
+        if not everything:
+            raise
+        from governor import recovery
+
+        count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
+    print_count(count, "thawed", as_json)
+
+
+@app.command()
+def move(
+    id_: Annotated[
+        int, typer.Argument(metavar="ID", min=0, max=2**31, help="A job, or with --build a build.")
+    ],
+    position: Annotated[
+        int, typer.Argument(min=1, max=2**31, help="Among the waiting jobs; 1 is next.")
+    ],
+    build: Annotated[
+        bool, typer.Option("--build", help="Move every waiting job of a build.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Move a waiting job in the queue."""
+    request = Request(
+        "move", ids=[] if build else [id_], builds=[id_] if build else [], position=position
+    )
+    print_count(api.ask(request), "moved", as_json)
+
+
+@app.command("set")
+def set_limits(
+    limit: Limit = None, max_time: MaxTime = None, interval: Interval = None, as_json: Json = False
+) -> None:
+    """Change limits, until the next reload or restart."""
+    if limit is max_time is interval is None:
+        raise Problem("nothing to set; give -L, -M or -T", status=2)
+    api.ask(Request("set", limit=limit, max_time=max_time, interval=interval))
+    if as_json:
+        status(as_json)
+
+
+@app.command()
+def reload() -> None:
+    """Read the config again. If it is wrong, the old settings stay."""
+    api.ask(Request("reload"))
+
+
+@app.command()
+def stop(as_json: Json = False) -> None:
+    """Thaw everything and end the daemon."""
+    print_count(api.ask(Request("stop")), "let go of", as_json)

@@ -1,0 +1,40 @@
+"""Where the config and the shims live."""
+
+import os
+from pathlib import Path
+
+SYSTEM_CONFIG = Path("/etc/governor/config.toml")
+SYSTEM_SHIMS = Path("/usr/local/lib/governor/shims")
+
+
+def _xdg(variable: str, default: str) -> Path:
+    chosen = os.environ.get(variable, "")
+    return Path(chosen) if os.path.isabs(chosen) else Path(os.path.expanduser("~"), default)
+
+
+def config_home() -> Path:
+    return _xdg("XDG_CONFIG_HOME", ".config")
+
+
+def data_home() -> Path:
+    return _xdg("XDG_DATA_HOME", ".local/share")
+
+
+def user_config() -> Path:
+    return config_home() / "governor/config.toml"
+
+
+def user_shims() -> Path:
+    return data_home() / "governor/shims"
+
+
+def shell_shims() -> Path:
+    return data_home() / "governor/shell"
+
+
+def default_config() -> Path:
+    return SYSTEM_CONFIG if os.geteuid() == 0 else user_config()
+
+
+def default_shims() -> Path:
+    return SYSTEM_SHIMS if os.geteuid() == 0 and SYSTEM_SHIMS.is_dir() else user_shims()

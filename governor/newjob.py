@@ -1,0 +1,124 @@
+"""Making a job of a process. Everything about it comes from the kernel, but for its arguments."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from governor import cgroup, freezer, proc, users
+from governor.job import Job, State, Terms
+from governor.registry import Registry
+from governor.settings import Settings
+from governor.spool import log
+
+MAX_JOBS_PER_USER = 10_000
+
+
+def terms_for(settings: Settings, program: str, uid: int, groups: Iterable[int]) -> Terms:
+    if not settings.rules:  # spares the name service
+        return Terms(nice=settings.nice)
+    return settings.terms(program, users.name(uid), {users.group_name(gid) for gid in groups})
+
+
+def _build(process: proc.Process, ancestors: list[proc.Process]) -> int:
+    """The typed command's process group. ninja gives each compiler a group below its own."""
+    group = process.group
+    for ancestor in ancestors:
+        # A shell that does job control ignores Ctrl-Z, and each group below it is one command.
+        is_shell = ancestor.group != group and ancestor.ignored & proc.bit(signal.SIGTSTP)
+        if is_shell or ancestor.session != process.session:
+            break
+        group = ancestor.group
+    return group
+
+
+class JobMaker:
+    def __init__(self, registry: Registry, settings: Settings) -> None:
+        self.registry = registry
+        self.settings = settings
+        self.mount = cgroup.mount()
+        self.warned = False
+
+    @property
+    def uses_cgroups(self) -> bool:
+        return bool(self.mount) and self.settings.freezer != "signal" and not self.registry.dry_run
+
+    def freezer_name(self) -> str:
+        """What governs the jobs that there are or, with none, what a job beside us would get."""
+        if self.registry.jobs:
+            has_cgroups = any(job.cgroup for job in self.registry.jobs.values())
+        else:
+            own = cgroup.folder_of(os.getpid(), self.mount) if self.uses_cgroups else None
+            has_cgroups = own is not None and os.access(own + b"/cgroup.procs", os.W_OK)
+        return "cgroup" if has_cgroups else "signal"
+
+    def is_over_quota(self, uid: int) -> bool:
+        return self.registry.per_user[uid] >= MAX_JOBS_PER_USER
+
+    def outer(self, ancestors: Iterable[proc.Process]) -> Job | None:
+        for ancestor in ancestors:
+            job = self.registry.jobs.get(ancestor.pid)
+            if job and job.start == ancestor.start:
+                return job
+        return None
+
+    def describe(self, process: proc.Process, who: proc.Credentials, argv: list[bytes]) -> Job:
+        now = time.monotonic()
+        ancestors = list(proc.ancestors(process))
+        job = Job(
+            pid=process.pid,
+            start=process.start,
+            uid=who.effective,
+            argv=[argument.decode(errors="backslashreplace") for argument in argv],
+            build=_build(process, ancestors),
+            seniority=(process.start, process.pid),
+            since=now,
+            folder=proc.working_folder(process.pid),
+            pools=self.registry.sensors.pools_of(process.pid, now),
+            # Where a shell does job control, it would take a stop for the end of the command.
+            preemptible=process.group == process.session or self.registry.dry_run,
+        )
+        job.terms = terms_for(self.settings, job.program, job.uid, who.groups)
+        if (outer := self.outer(ancestors)) and outer.uid == job.uid:
+            job.outer, job.build, job.seniority = outer.pid, outer.build, outer.seniority
+        return job
+
+    def folder_for(self, job: Job) -> tuple[bytes, bool] | None:
+        """Where the job's cgroup belongs, and whether the process is in it already."""
+        current = cgroup.folder_of(job.pid, self.mount) if self.uses_cgroups else None
+        if current is None or not os.fsdecode(current).isprintable():
+            return None
+        folder = cgroup.job_folder(current, bytes(self.registry.spool.path), job.pid, job.start)
+        return folder, folder == current
+
+    def claim_cgroup(self, job: Job, folder: bytes) -> None:
+        """A cgroup with anything else in it could be a whole session under a forged name."""
+        name = os.fsdecode(folder)
+        if freezer.pids_in(name) == [job.pid] and os.access(f"{name}/cgroup.freeze", os.W_OK):
+            job.cgroup, job.preemptible = name, True
+
+    async def move(self, job: Job, folder: bytes) -> bool:
+        """Put a process in its cgroup. That can take many milliseconds, so a thread does it."""
+
+        def enter() -> bool:
+            try:
+                if not proc.find(job.pid, job.start):
+                    return False
+                cgroup.enter(folder, job.pid)
+            except OSError:
+                return False
+            return True
+
+        return await asyncio.to_thread(enter)
+
+    def register(self, job: Job) -> None:
+        if self.settings.freezer == "cgroup" and not job.cgroup and not self.warned:
+            self.warned = True
+            log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
+        self.registry.add(job)
+        outer = self.registry.jobs.get(job.outer or 0)
+        if outer and outer.removed:
+            self.registry.remove(job)
+        elif outer and outer.state is State.HELD:
+            self.registry.hold(job)

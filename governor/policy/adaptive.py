@@ -1,0 +1,338 @@
+"""The default policy: what is runnable now stays at the limit, and the jobs within memory."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from governor.job import Event, Job, State
+from governor.policy.base import Policy
+from governor.policy.demand import Demand, OtherWork
+from governor.policy.fairshare import TURN_S, FairShare
+from governor.policy.memory import Memory
+from governor.policy.model import MACHINE, Action, Sample
+from governor.policy.serial import SerialBuilds
+from governor.settings import Limits
+
+SAMPLE_S = 0.025  # the longest that a core idles because a job fell asleep
+CALM_SAMPLE_S = 0.25  # when no reading could change a decision
+# A job starts when this much of a CPU is free: to wait for a whole one would leave it idle. A job
+# is frozen only if less than that would then be free, and the gap between the two stops flapping.
+ADMIT_SLACK = 0.35
+FREEZE_SLACK = 0.15
+SHED_AFTER_S = 0.1  # of overload, on top of the smoothing of its parts
+SHUT_OUT_S = 30.0
+WAIT_FOR_TURN_S = 2.0  # a core usually comes free before this, with nothing frozen for it
+NEWCOMER_WAIT_S = 5.0  # then a build that has had nothing gets the next turn, whatever the shares
+SAME_BUILD_TURN_S = 60.0  # a build gains nothing by swapping its jobs, unless they need each other
+MEMORY_PRESSURE = 0.1
+IO_PRESSURE = 0.3
+LOOK_AHEAD = 8  # builds tried when the first one's job does not fit in memory
+OVERTAKE_S = 30.0  # how long smaller jobs may pass one that does not fit
+LONG_JOB_S = 300.0  # a job this old is not about to end, so no core is kept idle in wait for it
+DORMANT_S = 60.0  # a job asleep this long may be waiting for one that we keep queued
+
+
+class Adaptive(Policy):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self.shares = FairShare()
+        self.memory = Memory()
+        self.serial = SerialBuilds()
+        self.others = OtherWork()
+        self.demands: dict[Job, Demand] = {}
+        self.governed = 0.0  # the running jobs' demand
+        self.protected: dict[Job, float] = {}  # until when
+        self.turn_began: dict[Job, float] = {}
+        self.sample = Sample(now=-math.inf)
+        self.unreviewed = False
+        self.last_check = -math.inf
+        self.overloaded_since: float | None = None
+        self.shut_out_since: float | None = None
+
+    # Keeping track
+
+    def enter(self, job: Job, now: float) -> None:
+        self.shares.enrol(job)
+        self.serial.arrive(job, now)
+        super().enter(job, now)
+        if job.state is State.RUNNING or job.launched:
+            self.memory.start(job)
+        if job.state is State.RUNNING:
+            demand = self.demands.setdefault(job, Demand())
+            demand.resume(now)
+            self.governed += demand.cpus
+            self.turn_began[job] = now
+            self._bill(job)
+
+    def withdraw(self, job: Job) -> None:
+        if job.pid in self.running:
+            self.governed = max(0.0, self.governed - self.demands[job].cpus)
+            self.shares.charge(job, 0.0)
+            del self.turn_began[job]
+        self.protected.pop(job, None)
+        super().withdraw(job)
+
+    def forget(self, job: Job, now: float) -> None:
+        super().forget(job, now)
+        self.demands.pop(job, None)
+        self.shares.forget(job, now)
+        self.serial.end(job, now)
+        self.memory.end(job)
+
+    def protect(self, job: Job, now: float) -> None:
+        if job.state is State.RUNNING:
+            self.protected[job] = now + TURN_S
+
+    def observe(self, sample: Sample) -> None:
+        elapsed = min(sample.now - self.sample.now, 1.0)
+        self.shares.advance(elapsed)
+        self.memory.observe(sample, elapsed)
+        self.others.observe(sample.others, sample.now)
+        for job in self.running.values():
+            if usage := sample.usage.get(job.pid):
+                self.demands[job].observe(usage, sample.now)
+                self._bill(job)
+        self.governed = sum(self.demands[job].cpus for job in self.running.values())
+        self.sample, self.unreviewed = sample, True
+
+    def _bill(self, job: Job) -> None:
+        self.shares.charge(job, min(self.demands[job].cpus, max(self.limits.load, 1.0)))
+
+    def load(self, now: float) -> float:
+        # Between two calls a serial build's own work shows among the others; it counts once.
+        return self.governed + max(self.others.cpus, self.serial.between_calls(now))
+
+    def is_stale(self, now: float) -> bool:
+        return now - self.sample.now > 2 * CALM_SAMPLE_S
+
+    def next_sample(self, now: float) -> float | None:
+        if not self.running and not self.due:
+            return None
+        young = any(now - job.since < TURN_S for job in self.running.values())
+        urgent = young or (self.lined_up and self.limits.load) or len(self._busy()) > 1
+        period = SAMPLE_S if urgent else CALM_SAMPLE_S if self.running else math.inf
+        return self.sample.now + min(period, self.limits.interval)
+
+    def _join_line(self, job: Job, now: float) -> None:
+        self.shares.join_line(job)
+
+    def _leave_line(self, job: Job) -> None:
+        self.shares.leave_line(job)
+
+    def _line(self) -> Iterator[Job]:
+        return self.shares.line()
+
+    # Deciding
+
+    def _decide(self, now: float) -> Iterator[Action]:
+        if now - self.last_check >= self.limits.interval:
+            for action in self._overdue(now):
+                self.last_check = now
+                yield action
+        review, self.unreviewed = self.unreviewed, False
+        if review:
+            yield from self._protect_memory(now)
+            yield from self._shed(now)
+        if self.limits.load > 0:
+            yield from self._serial_calls(now)
+            yield from self._fill(now)
+            yield from self._keep_one_running(now)
+            if review:
+                yield from self._take_turns(now)
+
+    def _has_room(self, load: float) -> bool:
+        return load < self.limits.load - min(ADMIT_SLACK, self.limits.load / 2)
+
+    def _stays_full(self, job: Job, now: float) -> bool:
+        """Whether the machine would be fully used without this job."""
+        slack = min(FREEZE_SLACK, self.limits.load / 4)
+        return self.load(now) - self.demands[job].cpus >= self.limits.load - slack
+
+    def _busy(self) -> list[Job]:
+        return [job for job in self.running.values() if self.demands[job].busy]
+
+    def _may_freeze(self, job: Job, now: float) -> bool:
+        return job.preemptible and not (job.pinned or self.demands[job].typed_at)
+
+    def _victims(self, now: float) -> list[Job]:
+        """The jobs that may be frozen for a CPU, the least deserving first."""
+        victims = [
+            job
+            for job in self._busy()
+            if self._may_freeze(job, now)
+            and self.protected.get(job, 0.0) <= now
+            and not self.serial.in_lane(job, now)
+        ]
+        return sorted(victims, key=lambda job: (self.shares.standing(job), job.rank), reverse=True)
+
+    def _serial_calls(self, now: float) -> Iterator[Action]:
+        while job := self.serial.take_lane(now, most=max(1, int(self.limits.load / 2))):
+            if job in self.lined_up and not self._obstacle(job, now):
+                yield Action(job, Event.ADMIT, "its build makes one brief call at a time")
+
+    def _fill(self, now: float) -> Iterator[Action]:
+        while self._has_room(self.load(now)) and (job := self._next(now)):
+            yield Action(job, Event.ADMIT, "a CPU is free")
+
+    def _keep_one_running(self, now: float) -> Iterator[Action]:
+        """Neither ungoverned load nor a lack of memory may stop all governed work."""
+        if self._has_room(self.others.cpus):
+            self.shut_out_since = None
+        if not self.lined_up or self._busy():
+            return
+        if job := self._biggest_frozen(now):
+            yield Action(job, Event.ADMIT, "one started job always runs")
+        elif not self._has_room(self.others.cpus):
+            if self.shut_out_since is None:
+                self.shut_out_since = now
+            if now - self.shut_out_since >= SHUT_OUT_S and (job := self._next(now)):
+                yield Action(job, Event.ADMIT, "other work has kept every job waiting")
+
+    def _shed(self, now: float) -> Iterator[Action]:
+        """Under sustained overload, freeze the jobs that the machine is full without."""
+        overloaded = self.load(now) > self.limits.load
+        victims = (
+            [job for job in self._victims(now) if self._stays_full(job, now)] if overloaded else []
+        )
+        left = sum(not self.serial.in_lane(job, now) for job in self._busy())
+        if not victims or left < 2:
+            self.overloaded_since = None
+            return
+        if self.overloaded_since is None:
+            self.overloaded_since = now
+        if now - self.overloaded_since < SHED_AFTER_S:
+            return
+        while left > 1 and victims:
+            # Each freeze changes the shares, and with them who is next.
+            job = max(victims, key=lambda job: (self.shares.standing(job), job.rank))
+            victims.remove(job)
+            if self._stays_full(job, now):
+                left -= 1
+                yield Action(job, Event.PREEMPT, "the load is over the limit")
+        self.overloaded_since = None
+
+    def _protect_memory(self, now: float) -> Iterator[Action]:
+        """Freezing frees nothing, so the biggest job finishes and those that would not fit wait."""
+        spare = self.memory.spare([])
+        growing: list[Job] = []
+        for job in sorted(self._busy(), key=lambda job: (-self.memory.size(job), job.rank)):
+            pool = self.memory.short_pool(job, spare)
+            if self.sample.memory_pressure > MEMORY_PRESSURE:
+                pool = MACHINE
+            rivals = pool is not None and any(pool in (MACHINE, *j.pools) for j in growing)
+            if rivals and self._may_freeze(job, now):
+                yield Action(job, Event.PREEMPT, "memory is short")
+            else:
+                growing.append(job)
+                self.memory.take(job, spare)
+
+    def _take_turns(self, now: float) -> Iterator[Action]:
+        """Let a job that has waited run in place of one that has had a long turn."""
+        if not self.lined_up:
+            return
+        done = [job for job in self._busy() if now - self.turn_began[job] >= TURN_S]
+        while done and (job := self._next_for_turn(now)):
+            owing = [other for other in done if self._owes_turn(other, job, now)]
+            victims = [other for other in self._victims(now) if other in owing]
+            # A job that cannot be frozen shares its CPU instead, with a build that has none.
+            shut_out = (
+                not self.shares.accounts(job)[1].rate
+                and self.governed < 2 * self.limits.load - ADMIT_SLACK
+            )
+            if not victims and not (owing and shut_out):
+                return
+            victim = (victims or owing)[0]
+            done.remove(victim)
+            self.turn_began[victim] = now
+            yield Action(job, Event.ADMIT, "it is this job's turn")
+            self.protect(job, now)
+            if victims and job.state is State.RUNNING and self._stays_full(victim, now):
+                yield Action(victim, Event.PREEMPT, "it has had its turn")
+
+    def _next_for_turn(self, now: float) -> Job | None:
+        job = self._next(now)
+        new = self.shares.newcomer()
+        same_user = job and new and job.uid == new.uid and not self.moved
+        if (
+            new
+            and same_user
+            and now - new.since >= NEWCOMER_WAIT_S
+            and not self._obstacle(new, now)
+        ):
+            return new
+        return job if job and now - job.since >= WAIT_FOR_TURN_S else None
+
+    def _owes_turn(self, running: Job, waiting: Job, now: float) -> bool:
+        build = self.shares.accounts(waiting)[1]
+        if running.uid != waiting.uid:
+            return self.shares.is_owed(waiting, by=running)
+        if running.build != waiting.build:
+            return build in self.shares.unserved or self.shares.is_owed(waiting, by=running)
+        # Within a build, only for a job that came after the running one's turn began.
+        began = self.turn_began[running]
+        is_new = waiting.state is State.QUEUED and waiting.since > began + WAIT_FOR_TURN_S / 10
+        return is_new or now - began >= SAME_BUILD_TURN_S
+
+    # What fits
+
+    def _next(self, now: float) -> Job | None:
+        """The most deserving job that nothing but a CPU keeps waiting."""
+        for job in islice(chain(self.moved, self.shares.heads()), LOOK_AHEAD):
+            if not self._obstacle(job, now):
+                return job
+            # Small jobs must not pass a big one for ever: let the running ones drain.
+            if now - job.since > OVERTAKE_S and self._will_drain(job, now):
+                break
+        # What a waiting job lacks may be held by a frozen one, wherever that stands in line.
+        return self._biggest_frozen(now)
+
+    def _biggest_frozen(self, now: float) -> Job | None:
+        frozen = (job for job in self.memory.started if job in self.lined_up)
+        job = max(frozen, key=self.memory.size, default=None)
+        return None if job is None or self._obstacle(job, now) else job
+
+    def _will_drain(self, job: Job, now: float) -> bool:
+        rivals = self._rivals(job, now)
+        crowded = self.memory.short_pool(job, self.memory.spare(rivals)) == MACHINE
+        return crowded and all(j.time_in(State.RUNNING, now) < LONG_JOB_S for j in rivals)
+
+    def _rivals(self, job: Job, now: float) -> list[Job]:
+        """The started jobs that can be expected to grow, and then to end, while `job` waits."""
+        around = set()
+        outer = self.running.get(job.outer or 0)
+        while outer and outer not in around:
+            around.add(outer)
+            outer = self.running.get(outer.outer or 0)
+
+        def counts(other: Job) -> bool:
+            if other.state is State.RUNNING:
+                asleep = self.demands[other].asleep_since
+                return other not in around and (asleep is None or now - asleep < DORMANT_S)
+            return other.state is State.FROZEN and job.state is State.QUEUED
+
+        return [other for other in self.memory.started if counts(other)]
+
+    def _is_working(self, job: Job) -> bool:
+        return self.demands[job].asleep_since is None
+
+    def _obstacle(self, job: Job, now: float) -> str | None:
+        """What, besides a CPU, the job lacks. With no rivals it lacks nothing: it runs alone."""
+        rivals = self._rivals(job, now)
+        spare = self.memory.spare(rivals)
+        pool = self.memory.short_pool(job, spare)
+        if pool is not None and any(pool in (MACHINE, *other.pools) for other in rivals):
+            return self.memory.shortfall(job, spare[pool])
+        for name, pressure, bound in (
+            ("memory", self.sample.memory_pressure, MEMORY_PRESSURE),
+            ("I/O", self.sample.io_pressure, IO_PRESSURE),
+        ):
+            if pressure > bound and any(map(self._is_working, self.running.values())):
+                return f"{name} pressure is {pressure:.0%}"
+        return None
+
+    def _reason(self, job: Job, now: float) -> str:
+        load = self.load(now)
+        if self._has_room(load):
+            return self._obstacle(job, now) or "a job ahead of it waits for memory"
+        other = f", {self.others.cpus:.0f} of it other work" if self.others.cpus >= 0.5 else ""
+        return f"load {load:.1f}{other}, limit {self.limits.load:g}"

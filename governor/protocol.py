@@ -1,0 +1,75 @@
+"""What a shim and the daemon say to each other. Built-in modules only.
+
+A message is one SOCK_SEQPACKET datagram of NUL-separated fields. Shim folders keep their own copy
+of this file and outlive upgrades, so the daemon must go on reading every version it once read.
+"""
+
+VERSION = b"1"
+MAX_MESSAGE = 16384  # bytes; arguments are only displayed, so longer ones are cut
+CUT = b"..."
+
+RUN = b"run"  # detail: the nice value
+QUEUED = b"queued"  # detail: NOTICE, if the shim should say so
+POLL = b"poll"  # ask again
+TERMINATE = b"terminate"  # detail: why
+
+NOTICE = b"notice"
+
+# A waiting shim holds no socket; it sleeps until WAKE arrives.
+WAKE = 23  # SIGURG: ignored by default, so harmless should the program have started already
+REMOVED = 63  # SIGRTMAX-1: left pending before a WAKE, it holds even if the daemon then dies
+REMOVED_CAUSE = b"the job was removed from the queue with `governor rm`"
+
+EXIT_REFUSED = 125
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+
+class Request:
+    """A request to run. Who asks is taken from the socket, never from here."""
+
+    def __init__(self, argv: list[bytes], shell: bytes, has_timeout: bool, on_terminal: bool):
+        self.argv = argv
+        self.shell = shell  # which `governor shell` counts this job, if any
+        self.has_timeout = has_timeout
+        self.on_terminal = on_terminal
+
+    def encode(self) -> bytes:
+        flags = b"t" * self.has_timeout + b"y" * self.on_terminal
+        message = b"\0".join([VERSION, flags, self.shell[:32], *self.argv])
+        if len(message) > MAX_MESSAGE:
+            return message[: MAX_MESSAGE - len(CUT)] + CUT
+        return message
+
+    @classmethod
+    def decode(cls, message: bytes) -> "Request":
+        version, flags, shell, program, *arguments = message.split(b"\0")
+        if version != VERSION or not program:
+            raise ValueError("not a request")
+        return cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
+
+
+def encode_answer(verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False) -> bytes:
+    return b"\0".join([verdict, detail, b"c" * keep_cgroup])
+
+
+def decode_answer(message: bytes) -> tuple[bytes, bytes, bool]:
+    """The verdict, its detail, and whether the daemon uses the cgroup that the shim joined."""
+    verdict, detail, flags, *_ = message.split(b"\0")
+    return verdict, detail, b"c" in flags
+
+
+def seconds(text: str) -> float:
+    """Read a time such as `1.5`, `90s`, `15 min` or `4 H`."""
+    number = text.strip().lower().rstrip("abcdefghijklmnopqrstuvwxyz")
+    unit = text.strip().lower()[len(number) :]
+    for names, length in (
+        (("", "s", "sec", "secs", "second", "seconds"), 1),
+        (("ms",), 0.001),
+        (("m", "min", "mins", "minute", "minutes"), 60),
+        (("h", "hr", "hrs", "hour", "hours"), 3600),
+        (("d", "day", "days"), 86400),
+    ):
+        if unit in names and number.strip().replace(".", "", 1).isdecimal():
+            return min(float(number) * length, 1e9)  # the kernel's timers overflow far above this
+    raise ValueError(f"{text!r} is not a time; give seconds, or a time such as 90s, 15m or 4h")

@@ -1,0 +1,162 @@
+"""`governor shell`: puts shims on PATH, runs the command beside a daemon, and sums up."""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from governor import cgroup, folders, locate, program, protocol, shims, systemd, text
+from governor.api import Client, Request
+from governor.errors import Problem
+from governor.lease import Lease
+
+FORWARDED = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}
+
+
+def governed_path(names: list[str]) -> str:
+    """PATH, with a folder of shims just ahead of each folder that has something to govern.
+
+    A shim is tied to one program for good, as CMake expects of a path that it has recorded.
+    """
+    named = [shims.find(name) for name in names]
+    path = []
+    for entry in os.get_exec_path():
+        folder = Path(entry)
+        programs = [real for real in named if real.parent == folder]
+        if not names and folder.is_absolute():
+            programs = list(shims.compilers_in(folder))
+        if programs:
+            key = locate.digest(os.fsencode("\0".join([str(folder), *sorted(set(names))])))
+            home = folders.shell_shims() / key.decode()
+            if os.pathsep in str(home):
+                raise Problem(
+                    f"{home} cannot go on PATH; set XDG_DATA_HOME to a folder with no colon"
+                )
+            shims.wrap(programs, home, pinned=True)
+            if str(home) not in path:
+                path.append(str(home))
+        path.append(entry)
+    return os.pathsep.join(path)
+
+
+def get_a_cgroup_to_write_to() -> None:
+    """A login's cgroup belongs to root, but the user's own systemd manager hands out others."""
+    mount = cgroup.mount()
+    folder = cgroup.folder_of(os.getpid(), mount)
+    if folder and not os.access(folder + b"/cgroup.procs", os.W_OK):
+        systemd.enter_own_scope("governor-shell")
+
+
+def apply_limit(lease: Lease, limit: float | None) -> None:
+    status = lease.status
+    if limit is None or limit == status["limit"]:
+        return
+    if status["for_shells"] and status["uid"] == os.geteuid():
+        Client(lease.spools).ask(Request("set", limit=limit))
+        note = f"the limit is now {limit:g} for all your governed shells"
+    else:
+        note = (
+            f"the daemon keeps its limit of {status['limit']:g}; an admin can `governor ctl set -L`"
+        )
+    print(f"governor: {note}", file=sys.stderr)
+
+
+def summary(tallies: list[dict[str, Any]], names: list[str]) -> str:
+    if not tallies:
+        return "the daemon was lost, and with it the count of jobs"
+    if jobs := sum(tally["jobs"] for tally in tallies):
+        most = max(tally["most_at_once"] for tally in tallies)
+        waited = text.duration(sum(tally["waited"] for tally in tallies))
+        return f"{text.count(jobs, 'job')} run, at most {most} at once, {waited} waited in all"
+    return (
+        f"nothing was governed: no {' or '.join(names) or 'compiler'} ran, or only briefly by its "
+        "full path, or PATH was reset; name other programs with --wrap"
+    )
+
+
+def look_up(argv: list[bytes]) -> bytes:
+    # By this PATH, so that the command may itself be one of the governed programs.
+    for path in [] if b"/" in argv[0] else program.on_path(argv[0]):
+        if shims.is_shim(Path(os.fsdecode(path))):
+            return path
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            break
+    try:
+        return program.find(
+            argv[0], [argv[0]] if b"/" in argv[0] else program.on_path(argv[0]), argv[1:]
+        )
+    except program.CannotRun as problem:
+        raise Problem(str(problem), problem.status) from None
+
+
+def spawn(argv: list[bytes], mask: set[int | signal.Signals]) -> int:
+    if child := os.fork():
+        return child
+    program.restore_environment()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    problem = program.become(argv)
+    print(f"governor: {problem}", file=sys.stderr, flush=True)
+    os._exit(problem.status)
+
+
+def wait_for(child: int) -> int:
+    while True:
+        pid, status = os.waitpid(child, os.WNOHANG)
+        if pid:
+            return os.waitstatus_to_exitcode(status)
+        received = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
+        # The terminal's keys reach the command too, but its hang-up only the session's leader.
+        if received.si_signo in FORWARDED and (
+            received.si_pid or received.si_signo == signal.SIGHUP
+        ):
+            os.kill(child, received.si_signo)
+
+
+def exit_as(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
+def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
+    argv = [os.fsencode(word) for word in command or [os.environ.get("SHELL") or "/bin/sh"]]
+    try:
+        os.environ["PATH"] = governed_path(names)
+        argv[0] = look_up(argv)
+        lease = Lease(limit, names)
+        apply_limit(lease, limit)
+    except Problem as problem:
+        if problem.status == 1:  # which a script would take for the command's own
+            problem.status = protocol.EXIT_REFUSED
+        raise
+    if lease.status["uid"] != 0:
+        get_a_cgroup_to_write_to()
+    os.environ["GOVERNOR_SPOOL"] = os.path.abspath(lease.client.spool)
+    os.environ["GOVERNOR_SHELL"] = str(os.getpid())
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit status would be lost
+    child = spawn(argv, signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD}))
+    lease.thread.start()
+    status = wait_for(child)
+    line = summary(lease.release(), names)
+    if sys.stderr and sys.stderr.isatty():
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        print(f"governor: {text.printable(line)}", file=sys.stderr, flush=True)
+    exit_as(status)

@@ -1,0 +1,50 @@
+"""The open `governor shell`s, and the tally that each prints on its way out."""
+
+import time
+from dataclasses import dataclass, field
+
+from governor.job import Job, State
+from governor.registry import Registry
+
+
+@dataclass
+class Shell:
+    pid: int
+    uid: int
+    present: set[Job] = field(default_factory=set)
+    running: set[Job] = field(default_factory=set)
+    jobs: int = 0
+    most_at_once: int = 0
+    waited: float = 0.0
+
+    def tally(self) -> dict[str, float]:
+        return {"jobs": self.jobs, "most_at_once": self.most_at_once, "waited": self.waited}
+
+
+class Shells:
+    def __init__(self, registry: Registry) -> None:
+        self.open: dict[str, Shell] = {}
+        registry.on_change.append(self._changed)
+        registry.on_end.append(self._ended)
+
+    def _shell_of(self, job: Job) -> Shell | None:
+        shell = self.open.get(job.shell)
+        return shell if shell and shell.uid == job.uid else None
+
+    def _changed(self, job: Job) -> None:
+        if shell := self._shell_of(job):
+            if job.state is not State.RUNNING or job.removed:
+                shell.running.discard(job)
+                return
+            shell.running.add(job)
+            shell.most_at_once = max(shell.most_at_once, len(shell.running))
+            if job not in shell.present:
+                shell.present.add(job)
+                shell.jobs += 1
+                shell.waited += job.time_in(State.QUEUED, time.monotonic())
+
+    def _ended(self, job: Job) -> None:
+        if shell := self._shell_of(job):
+            shell.running.discard(job)
+            shell.present.discard(job)
+            shell.waited += job.time_in(State.FROZEN, time.monotonic())

@@ -1,0 +1,234 @@
+"""The shim: asks the daemon, waits for its turn, and becomes the program.
+
+Built-in modules only, for start-up time. On any failure of its own it gets out of the way.
+"""
+
+import _socket
+import posix
+import sys
+import time
+
+from governor import cgroup, locate, program, protocol
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal as _signal
+    from typing import NoReturn
+else:
+    import _signal
+
+PATIENCE_S = 28.0  # with start-up, under the 30 s by which a hung daemon may delay a program
+RESEND_AFTER_S = 9.0
+POLL_PAUSE_S = 0.05
+ASK_AGAIN_AFTER_S = 900.0  # the last resort, should daemon and guardian both be gone
+OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
+
+QUESTIONS = (b"--version", b"-version", b"--help", b"-help")
+# To other programs these can mean "verbose".
+COMPILER_QUESTIONS = (b"-v", b"-V", b"-vV", b"-dumpversion", b"-dumpfullversion", b"-dumpmachine")
+USAGE = "usage: governor run [--timeout TIME] [--] COMMAND..."
+
+
+def on_terminal() -> bool:
+    return sys.stderr is not None and posix.isatty(2)
+
+
+def say(text: str) -> None:
+    if sys.stderr is None:  # descriptor 2 was closed, and may now be our socket
+        return
+    # With `stty tostop`, a write from the background would stop the whole build.
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTTOU])
+    try:
+        posix.write(2, text.encode(errors="replace") + b"\n")
+    except OSError:
+        return
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def fail(cause: object, status: int = protocol.EXIT_REFUSED) -> "NoReturn":
+    say(f"governor: {cause}")
+    posix._exit(status)
+
+
+def connect(timeout: float) -> _socket.socket | None:
+    """A connection to a daemon that we trust, or None if there is none."""
+    for spool in locate.spools():
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        try:
+            locate.check_spool(spool)
+            # Python's own timeout would make connect fail at once while the backlog is full.
+            timeval = memoryview(bytearray(16)).cast("l")
+            timeval[0], timeval[1] = divmod(int(timeout * 1e6), 10**6)
+            connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeval)
+            connection.connect(spool + b"/" + locate.MESSAGE_SOCKET)
+            peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+            if memoryview(peer).cast("I")[1] in (0, posix.geteuid()):
+                connection.settimeout(timeout)
+                return connection
+        except locate.UnusableSpool as problem:
+            if on_terminal() or posix.environ.get(b"LOAD") == b"verbose":
+                say(f"governor: running ungoverned, as {problem}")
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError, PermissionError):
+            pass
+        connection.close()
+    return None
+
+
+class Turn:
+    """One job's wait for its turn."""
+
+    def __init__(self, argv: list[bytes], timeout: float | None):
+        shell = posix.environ.get(b"GOVERNOR_SHELL", b"")
+        self.request = protocol.Request(argv, shell, timeout is not None, on_terminal()).encode()
+        self.timeout = timeout
+        self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
+        self.joined: bytes | None = None
+        self.announced = False
+
+    def wait(self) -> None:
+        """Return when the program may run."""
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, OUR_SIGNALS)
+        try:
+            verdict, detail = self.ask()
+            while verdict == protocol.QUEUED:
+                self.sleep(min(ASK_AGAIN_AFTER_S, self.deadline - time.monotonic()))
+                self.check_deadline()
+                verdict, detail = self.ask()
+            if verdict == protocol.TERMINATE:
+                self.give_up(detail.decode(errors="replace"))
+            self.sleep(0)  # the program must not inherit a pending signal of ours
+            if int(detail) > max(0, posix.getpriority(posix.PRIO_PROCESS, 0)):
+                posix.setpriority(posix.PRIO_PROCESS, 0, int(detail))
+        except (OSError, ValueError):
+            self.leave()
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def ask(self) -> tuple[bytes, bytes]:
+        """Send the request until it is answered. No daemon, or a silent one, means `run`."""
+        now = time.monotonic()
+        # Even with `--timeout 0` the daemon gets a moment to say `run`.
+        give_up = min(now + PATIENCE_S, max(self.deadline, now + 1))
+        while (left := give_up - time.monotonic()) > 0.001:
+            try:
+                connection = connect(min(left, RESEND_AFTER_S))
+                if connection is None:
+                    break
+                try:
+                    connection.settimeout(
+                        max(0.001, min(give_up - time.monotonic(), RESEND_AFTER_S))
+                    )
+                    verdict, detail = self.converse(connection)
+                finally:
+                    connection.close()  # after `queued`, this tells the daemon to freeze us
+                if verdict != protocol.POLL:
+                    return verdict, detail
+            except (TimeoutError, BlockingIOError, ConnectionError, ValueError):
+                pass  # unanswered, or cut off
+            self.sleep(POLL_PAUSE_S)
+        else:
+            self.check_deadline()
+        self.leave()
+        return protocol.RUN, b"0"
+
+    def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
+        address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
+        spool = address.rpartition(b"/")[0]
+        if self.joined is None or not posix.access(self.joined, posix.F_OK):
+            wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
+            self.joined = cgroup.join(spool) if wanted else None
+        connection.send(self.request)
+        verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(4096))
+        if not keep_cgroup:
+            self.leave()
+        if verdict == protocol.QUEUED:
+            self.announce(detail)
+        return verdict, detail
+
+    def announce(self, notice: bytes) -> None:
+        mode = posix.environ.get(b"LOAD")
+        wanted = mode == b"verbose" or notice == protocol.NOTICE
+        if wanted and mode != b"quiet" and not self.announced:
+            say("queued")
+        self.announced = True
+
+    def sleep(self, seconds: float) -> None:
+        _signal.sigtimedwait([protocol.WAKE], max(0.0, seconds))
+        if protocol.REMOVED in _signal.sigpending():
+            self.give_up(protocol.REMOVED_CAUSE.decode())
+
+    def check_deadline(self) -> None:
+        if time.monotonic() >= self.deadline - 0.001:
+            self.give_up(f"the job did not start within {self.timeout:g} s; see `governor queue`")
+
+    def give_up(self, cause: str) -> "NoReturn":
+        self.leave()
+        fail(cause)
+
+    def leave(self) -> None:
+        if self.joined:
+            cgroup.leave(self.joined)
+            self.joined = None
+
+
+def own_arguments(skip: int) -> list[bytes]:
+    """`sys.argv[skip:]` as we were given it. First of all, Ctrl-C is made silent again."""
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    encoding = sys.getfilesystemencoding()
+    return [argument.encode(encoding, "surrogateescape") for argument in sys.argv[skip:]]
+
+
+def start(argv: list[bytes], governed: bool, timeout: float | None = None) -> "NoReturn":
+    if governed and posix.environ.get(b"LOAD") != b"off":
+        Turn(argv, timeout).wait()
+    program.restore_environment()
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
+    problem = program.become(argv)
+    fail(problem, problem.status)
+
+
+def find(name: bytes, places: list[bytes], arguments: list[bytes]) -> bytes:
+    try:
+        return program.find(name, places, arguments)
+    except program.CannotRun as problem:
+        fail(problem, problem.status)
+
+
+def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
+    """Stand in for `real`, or unless `pinned` for what PATH now offers under its name.
+
+    Only a compiler's shim has a `header`: see `program.ccache_probe`.
+    """
+    arguments = own_arguments(1)
+    name = real.rpartition(b"/")[2]
+    elsewhere = program.on_path(name)
+    path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], arguments)
+    questions = QUESTIONS + COMPILER_QUESTIONS if header else QUESTIONS
+    only_asked = bool(arguments) and all(argument in questions for argument in arguments)
+    if header:
+        arguments += program.ccache_probe(path, arguments, header)
+    start([path, *arguments], governed=not only_asked)
+
+
+def run(skip: int) -> "NoReturn":
+    """`governor run`, whose own arguments begin at `sys.argv[skip]`."""
+    words = own_arguments(skip)
+    timeout = None
+    while words and words[0].startswith(b"-") and (option := words.pop(0)) != b"--":
+        option, equals, value = option.partition(b"=")
+        if option in (b"--help", b"-h"):
+            print(USAGE)
+            sys.exit(0)
+        if option != b"--timeout" or not (equals or words):
+            fail(f"cannot read the option {option.decode(errors='replace')!r}; {USAGE}")
+        try:
+            timeout = protocol.seconds((value if equals else words.pop(0)).decode(errors="replace"))
+        except ValueError as problem:
+            fail(f"--timeout: {problem}")
+    if not words:
+        fail(f"no command given; {USAGE}")
+    name, *arguments = words
+    places = [name] if b"/" in name or not name else program.on_path(name)
+    start([find(name, places, arguments), *arguments], governed=True, timeout=timeout)
