@@ -16,7 +16,7 @@ from governor.policy.base import Rank
 
 TURN_S = 3.0  # long enough for most compiles to finish, short enough to start a new job in 10 s
 MAX_LEAD_S = 2 * TURN_S  # the past counts for this much, so nobody saves up or pays off for long
-RESUME_FIRST_S = TURN_S / 2  # the head start of a build with a frozen job, which holds memory
+RESUME_FIRST_S = TURN_S / 2  # the head start of a frozen or inner job: work that has begun
 REMEMBER_S = 10.0  # an account outlives its jobs, or each pause between two would wipe its bill
 
 
@@ -85,7 +85,6 @@ class Ledger:
 class Build(Account):
     waiting: "SortedKeyList[Job, tuple[bool, float, Rank]]" = field(default_factory=_frozen_first)
     jobs: set[Job] = field(default_factory=set)
-    frozen: int = 0
 
 
 @dataclass(eq=False)
@@ -145,13 +144,11 @@ class FairShare:
         self.ledger.wake(user)
         user.ledger.wake(build)
         build.waiting.add(job)
-        build.frozen += job.state is State.FROZEN
         self._file(user, build)
 
     def leave_line(self, job: Job) -> None:
         user, build = self.accounts(job)
         build.waiting.remove(job)
-        build.frozen -= job.state is State.FROZEN
         self._file(user, build)
 
     def charge(self, job: Job, cpus: float) -> None:
@@ -174,7 +171,8 @@ class FairShare:
 
     def _file(self, user: User, build: Build) -> None:
         head = build.waiting[0] if build.waiting else None
-        user.ledger.file(build, head, RESUME_FIRST_S if build.frozen else 0.0)
+        resumes = head is not None and (head.state is State.FROZEN or head.outer is not None)
+        user.ledger.file(build, head, RESUME_FIRST_S if resumes else 0.0)
         self.ledger.file(user, next(user.heads(), None))
 
     def heads(self) -> Iterator[Job]:

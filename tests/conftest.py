@@ -1,0 +1,80 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import installation
+from tests.machine import USERS, Machine, can_make_cgroups
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def need(condition, reason):
+    """Skip, except in CI, whose machine has to be able to run everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_programs(*names):
+    for name in names:
+        need(
+            shutil.which(name, path="/usr/local/bin:/usr/bin:/bin:/usr/sbin"),
+            f"{name} is not installed",
+        )
+
+
+def need_cgroups():
+    need(can_make_cgroups(), "needs a cgroup v2 folder that this user may write to")
+
+
+def need_root():
+    need(os.geteuid() == 0, "needs root")
+
+
+def pytest_collection_modifyitems(config, items):
+    timeout = float(config.getini("timeout")) * float(os.environ.get("TEST_PATIENCE", "1"))
+    for item in items:
+        item.add_marker(pytest.mark.timeout(timeout))
+
+
+@pytest.fixture(scope="session")
+def prefix():
+    os.umask(0o022)
+    with tempfile.TemporaryDirectory(prefix="gov-prefix-") as folder:
+        os.chmod(folder, 0o755)
+        installation.install(Path(folder))
+        yield Path(folder)
+
+
+@pytest.fixture
+def plain(prefix):
+    """A machine with whichever freezer works here."""
+    machine = Machine(prefix)
+    yield machine
+    errors = machine.errors() if (machine.spool / "errors").is_file() else ""
+    machine.close()
+    assert "Traceback" not in errors, errors
+
+
+@pytest.fixture(params=["cgroup", "signal"])
+def machine(plain, request):
+    """The test runs once under each freezer."""
+    if request.param == "cgroup":
+        need_cgroups()
+    plain.freezer = request.param
+    return plain
+
+
+@pytest.fixture
+def users(prefix):
+    need_root()
+    try:
+        subprocess.run([prefix / "bin/python", "-c", "pass"], user=USERS[0], check=True, cwd="/")
+    except (OSError, subprocess.CalledProcessError):
+        need(False, "other users cannot run this Python")
+    return USERS

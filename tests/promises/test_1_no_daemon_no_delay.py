@@ -1,0 +1,63 @@
+import signal
+import socket
+
+import pytest
+
+from governor import protocol
+from tests.machine import PATIENCE_S, lines
+
+
+def test_with_no_daemon_the_program_runs(plain):
+    plain.wrap("echo")
+    assert plain.governor("run", "echo", "hello").stdout == "hello\n"
+    assert plain.run(plain.shims / "echo", "hello").stdout == "hello\n"
+    assert plain.is_clean()
+
+
+def test_a_dead_daemons_socket_is_no_daemon(machine):
+    machine.start_daemon(limit=0)
+    machine.kill_daemon()
+    assert machine.governor("run", "echo", "hello").stdout == "hello\n"
+
+
+def test_with_a_hung_daemon_the_program_runs_and_the_daemon_recovers(plain):
+    plain.start_daemon(limit=0).send_signal(signal.SIGSTOP)
+    assert plain.governor("run", "echo", "hello", patience=2).stdout == "hello\n"
+    plain.daemon.send_signal(signal.SIGCONT)
+    assert plain.jobs() == {}
+    assert plain.is_clean()
+
+
+@pytest.fixture
+def answers(plain):
+    """Stands in for the daemon, giving each connection the next answer."""
+    plain.spool.mkdir()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(plain.spool / "msgsock"))
+        listener.listen()
+        listener.settimeout(PATIENCE_S)
+
+        def give(*messages):
+            for message in messages:
+                with listener.accept()[0] as connection:
+                    assert protocol.Request.decode(connection.recv(65536)).argv[0] == b"/bin/sh"
+                    if message:
+                        connection.send(message)
+
+        yield give
+
+
+@pytest.mark.parametrize("first", [protocol.encode_answer(protocol.POLL), None, b"nonsense"])
+def test_a_request_is_sent_again_until_it_is_answered(plain, answers, first):
+    job = plain.start("governor", "run", "/bin/sh", "-c", "echo ran >> log")
+    answers(first, first, protocol.encode_answer(protocol.RUN, b"0"))
+    assert plain.finish(job) == [0]
+    assert lines(plain.log) == ["ran"]
+
+
+def test_terminate_means_that_the_program_never_runs(plain, answers):
+    job = plain.start("governor", "run", "/bin/sh", "-c", "echo ran >> log")
+    answers(protocol.encode_answer(protocol.TERMINATE, b"no"))
+    assert plain.finish(job) == [125]
+    assert lines(plain.log) == []
+    assert plain.is_clean()

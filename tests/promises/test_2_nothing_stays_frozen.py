@@ -1,0 +1,208 @@
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.conftest import need_cgroups, need_root
+from tests.machine import is_alive, is_frozen, lines, makes_progress, until
+
+
+@pytest.fixture
+def stranded(machine):
+    """A frozen job, a held one and a queued one. Call it to see that all three run to the end."""
+
+    def strand(grace):
+        machine.start_daemon("--grace", grace)
+        held = machine.burner()
+        machine.ask("freeze", held)
+        frozen = machine.frozen_job()
+        queued = machine.marker("queued")
+
+        def all_run():
+            assert machine.finish(queued) == [0]
+            assert makes_progress(held.pid) and makes_progress(frozen.pid)
+            assert lines(machine.log) == ["queued"]
+            until(machine.is_clean)
+            return True
+
+        return all_run
+
+    return strand
+
+
+def guardian(machine):
+    return machine.ask("status")["guardian"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_the_guardian_thaws_everything_when_the_daemon_dies_or_hangs(machine, stranded, number):
+    all_run = stranded(grace=0.2)
+    pid = guardian(machine)
+    machine.daemon.send_signal(number)
+    assert all_run()
+    until(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_guardian_is_replaced(machine, stranded, number):
+    all_run = stranded(grace=0.2)
+    first = guardian(machine)
+    os.kill(first, number)
+    until(lambda: guardian(machine) != first)
+    machine.kill_daemon()
+    assert all_run()
+
+
+def test_term_to_both_daemon_and_guardian_ends_the_grace(machine, stranded):
+    all_run = stranded(grace="1h")
+    os.kill(guardian(machine), signal.SIGTERM)
+    machine.kill_daemon(signal.SIGTERM)
+    assert all_run()
+
+
+def test_the_guardian_needs_no_spool(machine, stranded):
+    all_run = stranded(grace=0.2)
+    machine.daemon.send_signal(signal.SIGSTOP)
+    shutil.rmtree(machine.spool)
+    machine.kill_daemon()
+    assert all_run()
+
+
+def test_thaw_all_works_with_neither_daemon_nor_guardian(machine, stranded):
+    all_run = stranded(grace="1h")
+    pid = guardian(machine)
+    machine.kill_daemon()
+    os.kill(pid, signal.SIGKILL)
+    assert machine.json("ctl", "thaw", "--all") == {"jobs": 3}
+    assert all_run()
+
+
+def test_stop_thaws_everything_and_leaves_no_process(machine, stranded):
+    all_run = stranded(grace="1h")
+    pid = guardian(machine)
+    machine.governor("ctl", "stop")
+    assert machine.finish(machine.daemon) == [0]
+    assert all_run()
+    assert not is_alive(pid)
+
+
+def test_a_guardian_keeps_off_another_daemons_jobs(machine):
+    machine.start_daemon(limit=0)
+    ours = machine.marker("ours")
+    other = {"GOVERNOR_SPOOL": str(machine.folder / "other")}
+    daemon = machine.start("governor", "daemon", "-L", 0, "--grace", 0, env=other)
+    until(lambda: machine.governor("ctl", "status", env=other, status=None).returncode == 0)
+    theirs = machine.start("governor", "run", "true", env=other)
+    until(lambda: machine.json("queue", env=other))
+    daemon.kill()
+    assert machine.finish(theirs) == [0]
+    assert machine.state(ours) == "queued"
+    assert machine.freezer == "signal" or is_frozen(ours.pid)
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "classic"])
+def test_after_the_longest_wait_a_job_runs_unless_it_is_held(machine, policy):
+    machine.start_daemon("--policy", policy, "-T", 0.1, limit=0)
+    held, first, second = (machine.marker(name) for name in ("held", "first", "second"))
+    machine.ask("freeze", held)
+    machine.governor("ctl", "set", "-M", 0.1)
+    assert machine.finish(first, second) == [0, 0]
+    assert sorted(lines(machine.log)) == ["first", "second"]
+    assert machine.state(held) == "held"
+
+
+def test_a_deleted_spool_is_made_again(machine):
+    machine.start_daemon(limit=0)
+    job = machine.marker("ran")
+    machine.daemon.send_signal(signal.SIGSTOP)
+    shutil.rmtree(machine.spool)
+    machine.daemon.send_signal(signal.SIGCONT)
+    until(lambda: list(machine.spool.glob("jobs/[0-9]*")))
+    machine.kill_daemon()
+    machine.start_daemon(limit=0)
+    assert machine.in_state("queued") == [job.pid]
+
+
+@pytest.mark.parametrize("trouble", ["full", "read-only"])
+def test_a_spool_that_takes_no_records_strands_nothing(machine, trouble):
+    need_root()
+    machine.spool.mkdir()
+    machine.run("mount", "-t", "tmpfs", "-o", "size=256k,mode=755", "tmpfs", machine.spool)
+    mounts = [machine.spool]
+    try:
+        machine.start_daemon(limit=0)
+        before = machine.marker("before")
+        if trouble == "full":
+            machine.run("sh", "-c", f"cat /dev/zero > {machine.spool}/filler", status=1)
+        else:
+            machine.run(
+                "mount", "--bind", "-o", "ro", machine.spool / "jobs", machine.spool / "jobs"
+            )
+            mounts.insert(0, machine.spool / "jobs")
+        assert machine.finish(machine.marker("after")) == [0]
+        assert machine.state(before) == "queued"
+        machine.ask("thaw", before)
+        assert machine.finish(before) == [0]
+        assert lines(machine.log) == ["after", "before"]
+    finally:
+        for mount in mounts:
+            machine.run("umount", "--lazy", mount)
+
+
+def test_a_job_thawed_behind_our_back_is_frozen_again(machine):
+    machine.start_daemon()
+    job = machine.burner()
+    machine.ask("freeze", job)
+    if machine.freezer == "cgroup":
+        with open(f"{machine.jobs()[job.pid]['cgroup']}/cgroup.freeze", "w") as file:
+            file.write("0")
+    else:
+        job.send_signal(signal.SIGCONT)
+    until(lambda: is_frozen(job.pid))
+    machine.ask("thaw", job)
+    assert makes_progress(job.pid)
+
+
+def test_a_cgroup_that_was_removed_does_not_stall_the_rest(plain):
+    need_cgroups()
+    plain.start_daemon(limit=0)
+    first, second = plain.marker("first"), plain.marker("second")
+    until(lambda: is_frozen(first.pid))
+    (plain.cgroup / "cgroup.procs").write_text(str(first.pid))
+    os.rmdir(plain.jobs()[first.pid]["cgroup"])
+    plain.ask("set", limit=1000)
+    assert plain.finish(first, second) == [0, 0]
+    until(plain.is_clean)
+
+
+def test_a_task_that_will_not_freeze_does_not_stall_the_rest(plain):
+    need_root()
+    need_cgroups()
+    disk, image = plain.work / "disk", plain.work / "image"
+    disk.mkdir()
+    plain.run("truncate", "-s", "8M", image)
+    plain.run("/sbin/mkfs.ext4", "-q", image)
+    plain.run("mount", "-o", "loop", image, disk)
+    plain.run("/sbin/fsfreeze", "--freeze", disk)  # a write now sleeps uninterruptibly
+    try:
+        plain.start_daemon()
+        stuck = plain.submit("echo written > disk/file")
+        until(lambda: "State:\tD" in open(f"/proc/{stuck.pid}/status").read())  # noqa: SIM115
+        assert "when it leaves the kernel" in plain.refusal("ctl", "freeze", stuck.pid)
+        assert plain.finish(plain.marker("other")) == [0]
+    finally:
+        plain.run("/sbin/fsfreeze", "--unfreeze", disk)
+        plain.run("umount", "--lazy", disk)
+    until(lambda: is_frozen(stuck.pid))
+
+
+def test_a_shim_that_dies_before_it_asks_leaves_no_cgroup(plain):
+    need_cgroups()
+    plain.start_daemon(limit=0).send_signal(signal.SIGSTOP)
+    job = plain.start("governor", "run", "true")
+    until(plain.leftovers)
+    job.kill()
+    job.wait()
+    plain.daemon.send_signal(signal.SIGCONT)
+    assert until(plain.is_clean)

@@ -1,0 +1,98 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.conftest import need_programs
+from tests.machine import BURN, is_frozen, lines, makes_progress, until
+
+# Other work on the machine may keep every job waiting for 30 s before they go one at a time.
+PATIENCE = 4
+
+
+def test_a_pipeline_finishes_at_a_limit_of_one(machine):
+    machine.wrap("head", "gzip", "wc")
+    machine.start_daemon(limit=1)
+    result = machine.run(
+        "sh", "-c", "head -c 5000000 /dev/urandom | gzip | gzip -d | wc -c", patience=PATIENCE
+    )
+    assert result.stdout == "5000000\n"
+
+
+def test_a_wrapped_make_that_calls_wrapped_compilers_finishes(machine):
+    need_programs("make", "cc")
+    for name in "abc":
+        (machine.work / f"{name}.c").write_text(f"int {name};")
+    machine.wrap("make", "cc")
+    machine.start_daemon(limit=1)
+    machine.run("make", "-j3", "a.o", "b.o", "c.o", patience=PATIENCE)
+    assert len(list(machine.work.glob("*.o"))) == 3
+    until(machine.is_clean)
+
+
+def test_an_inner_job_has_the_outer_ones_place_and_a_cgroup_beside_it(machine):
+    machine.start_daemon(limit=0)
+    os.mkfifo(machine.work / "go")
+    outer = machine.submit("read line < go; governor run true; :")
+    machine.ask("thaw", outer)
+    later = machine.marker("later")
+    (machine.work / "go").write_text("\n")
+    until(lambda: machine.in_state("queued")[1:] == [later.pid])
+    inner = machine.in_state("queued")[0]
+    jobs = machine.jobs()
+    assert jobs[inner]["build"] == jobs[outer.pid]["build"]
+    if machine.freezer == "cgroup":
+        assert os.path.dirname(jobs[inner]["cgroup"]) == os.path.dirname(jobs[outer.pid]["cgroup"])
+
+
+def test_a_hold_or_removal_of_the_outer_job_applies_to_the_inner(machine):
+    machine.start_daemon()
+    outer = machine.submit(f"governor run sh -c ': > began; {BURN}'; :")
+    until((machine.work / "began").exists)
+    [inner] = set(machine.jobs()) - {outer.pid}
+    machine.ask("freeze", outer)
+    assert is_frozen(inner) and machine.state(inner) == "held"
+    machine.ask("thaw", outer)
+    assert makes_progress(inner)
+    machine.ask("rm", outer)
+    assert machine.jobs() == {}
+
+
+LOCKERS = {
+    "flock": "import fcntl; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX)",
+    "posix": "import fcntl; f = open('lock', 'w'); fcntl.lockf(f, fcntl.LOCK_EX)",
+    "ofd": "import fcntl; f = open('lock', 'w');"
+    f"fcntl.fcntl(f, fcntl.F_OFD_SETLKW, fcntl.F_WRLCK.to_bytes(2, '{sys.byteorder}') + bytes(30))",
+}
+
+
+@pytest.mark.parametrize("kind", LOCKERS)
+def test_a_frozen_job_is_thawed_when_something_waits_for_its_lock(machine, kind):
+    machine.start_daemon()
+    work = f"{LOCKERS[kind]}\nimport os\nopen('locked', 'w')\nwhile not os.path.exists('end'): pass"
+    holder = machine.submit('python -c "$0"', work)
+    until((machine.work / "locked").exists)
+    machine.ask("thaw", machine.burner())
+    machine.ask("set", limit=0)
+    until(lambda: machine.state(holder) == "frozen" and is_frozen(holder.pid))
+    (machine.work / "end").touch()
+    machine.run("python", "-c", LOCKERS[kind])
+    assert machine.finish(holder) == [0]
+
+
+@pytest.mark.parametrize("ending", ["exits", "is killed while held"])
+def test_a_server_that_a_job_leaves_behind_is_never_left_frozen(machine, ending):
+    machine.start_daemon()
+    job = machine.submit(
+        f"setsid sh -c 'echo $$ > log; {BURN}' & until [ -e end ]; do sleep 0.01; done"
+    )
+    server = int(until(lambda: lines(machine.log))[0])
+    if ending == "exits":
+        (machine.work / "end").touch()
+    else:
+        machine.ask("freeze", job)
+        assert is_frozen(server)
+        job.send_signal(signal.SIGKILL)
+    until(machine.is_clean)
+    assert makes_progress(server)
