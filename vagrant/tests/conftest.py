@@ -1,0 +1,73 @@
+"""The system tests run on the host, since they reboot the guest, and reach it over ssh."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("guest")
+
+from guest import PROGRAMS, Guest, Login, until  # noqa: E402
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def machine() -> Iterator[Guest]:
+    asked = subprocess.run([HERE.parent / "vm", "ssh-config"], capture_output=True, check=False)
+    if asked.returncode:
+        pytest.exit("no VM is up; use vagrant/run-tests, or `vagrant/vm up` first", 1)
+    with tempfile.TemporaryDirectory() as scratch:  # short enough for ssh's socket
+        config = Path(scratch, "config")
+        config.write_bytes(asked.stdout)
+        guest = Guest(config, Path(scratch))
+        for program in (HERE / "programs").iterdir():
+            guest.write(f"{PROGRAMS}/{program.name}", program.read_bytes())
+        yield guest
+        guest.disconnect()
+
+
+@pytest.fixture
+def guest(machine: Guest) -> Iterator[Guest]:
+    yield machine
+    for login in machine.logins:
+        print(f"--- {login.user}'s terminal\n{login.screen()}")
+    machine.reset()
+
+
+@dataclass
+class Backlog:
+    """Three queued jobs and one that an admin holds, all frozen."""
+
+    login: Login
+    queued: list[int]
+    held: int
+
+    @property
+    def pids(self) -> list[int]:
+        return [*self.queued, self.held]
+
+    def assert_intact(self) -> None:
+        guest = self.login.guest
+        assert guest.states() == [*((pid, "queued") for pid in self.queued), (self.held, "held")]
+        assert all(map(guest.is_frozen, self.pids))
+        assert self.login.ran() == []
+
+    def assert_each_runs_once(self) -> None:
+        guest = self.login.guest
+        until(lambda: not any(map(guest.is_alive, self.pids)), "the jobs to end")
+        assert sorted(self.login.ran()) == ["a", "b", "c", "held"]
+        until(lambda: not guest.job_cgroups(), "their cgroups to go")
+
+
+@pytest.fixture
+def backlog(guest: Guest) -> Backlog:
+    login = guest.log_in()
+    held = login.start(f"governor-run sh {PROGRAMS}/await-go")
+    until(lambda: guest.succeeds(f"test -e {login.home}/started"), "the first job to start")
+    guest.run(f"governor ctl freeze {held}; touch {login.home}/go")
+    guest.configure(limit=0)
+    return Backlog(login, [login.queue_job(name) for name in "abc"], held)

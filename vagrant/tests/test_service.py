@@ -1,0 +1,55 @@
+import pytest
+from guest import PATIENCE, until
+
+GRACE_S = 2 * PATIENCE
+
+
+@pytest.mark.parametrize("verb", ["restart governor", "daemon-reload", "daemon-reexec"])
+def test_the_queue_survives(guest, backlog, verb):
+    daemon = guest.service("MainPID")
+    guest.run(f"systemctl {verb}")
+    assert (guest.service("MainPID") != daemon) == verb.startswith("restart")
+    backlog.assert_intact()
+
+    guest.run("governor ctl thaw --all")
+    backlog.assert_each_runs_once()
+
+
+def test_stopping_the_service_strands_nothing(guest, backlog):
+    guest.configure(limit=0, grace=GRACE_S)
+    guest.run("systemctl stop governor")
+    backlog.assert_each_runs_once()
+    assert guest.service("ActiveState") == "inactive"
+
+
+def test_a_killed_service_comes_back_with_its_queue(guest, backlog):
+    guest.run("systemctl kill --signal KILL governor")
+    until(lambda: guest.service("NRestarts") == "1", "systemd to restart it")
+    until(lambda: guest.service("ActiveState") == "active", "the new daemon")
+    backlog.assert_intact()
+
+    guest.run("governor ctl thaw --all")
+    backlog.assert_each_runs_once()
+
+
+@pytest.fixture
+def no_restart(guest):
+    folder = "/run/systemd/system/governor.service.d"
+    guest.write(f"{folder}/test.conf", b"[Service]\nRestart=no\n")
+    guest.run("systemctl daemon-reload")
+    yield
+    guest.run(f"rm -r {folder}; systemctl daemon-reload")
+
+
+def test_a_killed_service_that_stays_down_strands_nothing(guest, backlog, no_restart):
+    guest.configure(limit=0, grace=GRACE_S)
+    guest.run("systemctl kill --signal KILL governor")
+    backlog.assert_each_runs_once()
+    assert guest.service("ActiveState") == "failed"
+
+
+def test_ctl_stop_lets_every_job_go_and_systemd_leaves_it_stopped(guest, backlog):
+    guest.run("governor ctl stop")
+    backlog.assert_each_runs_once()
+    until(lambda: guest.service("ActiveState") == "inactive", "the service to end")
+    assert guest.service("NRestarts") == "0"
