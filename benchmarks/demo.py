@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from benchmarks import report, workload
+from benchmarks.meter import Meter, warn_if_disturbed
 from benchmarks.product import Governor
 from benchmarks.sandbox import Sandbox, sandbox
 
@@ -56,6 +57,7 @@ def build(governed: bool) -> Outcome:
         shell = [Governor(box).command, "shell", "--"] if governed else []
 
         keys = workload.start_editor(box)
+        meter = Meter(box)
         began = time.monotonic()
         makes = [box.spawn(*shell, "make", "-j8", cwd=folder) for folder in folders]
         samples = []
@@ -65,6 +67,7 @@ def build(governed: bool) -> Outcome:
             samples.append(sample(box))
             time.sleep(SAMPLE_S)
         seconds = time.monotonic() - began
+        warn_if_disturbed("this build", meter.read()[1])
         for make in makes:
             box.check(make)
 

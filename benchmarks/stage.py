@@ -8,9 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from benchmarks import workload
+from benchmarks.meter import Meter
 from benchmarks.peers import Launch, Peer
 from benchmarks.sandbox import Sandbox, sandbox
 from benchmarks.scenes import Kind, Scene, Terminal
@@ -45,11 +44,11 @@ def play(scene: Scene, peer: Peer) -> Run:
         foreground = [window for window in windows if window.terminal.foreground]
         keys_log = None if foreground else workload.start_editor(box)
 
-        idle_before, others_before = _idle_and_others_s(box)
+        meter = Meter(box)
         began = time.monotonic()
         load = _perform(box, windows, scene.idle_s + scene.cpu_s / cores + OVERTIME_S)
         ended = time.monotonic()
-        idle, others = _idle_and_others_s(box)
+        idle, others = meter.read()
 
         timed_out = any(window.ended == math.inf for window in windows)
         jobs = workload.read_log(box.path / "jobs.log")
@@ -60,8 +59,8 @@ def play(scene: Scene, peer: Peer) -> Run:
         figures = {
             "time": (ended - began) / ideal,
             "started": workload.most_at_once(jobs),
-            "idle": 100 * (idle - idle_before) / cores / (ended - began),
-            "others": 100 * (others - others_before) / cores / (ended - began),
+            "idle": idle,
+            "others": others,
         }
         if keys:
             figures["key"] = workload.slowdown(keys)
@@ -117,13 +116,3 @@ def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tupl
 def _runnable() -> int:
     """Tasks that want a core now, less the one that asks."""
     return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
-
-
-def _idle_and_others_s(box: Sandbox) -> tuple[float, float]:
-    """Running totals for our cores: time idle, and time used outside the sandbox, if known."""
-    times = psutil.cpu_times(percpu=True)
-    idle = sum(times[cpu].idle + times[cpu].iowait for cpu in box.cpus)
-    if box.cgroup is None:
-        return idle, 0
-    ours = int((box.cgroup / "cpu.stat").read_text().split()[1]) / 1e6
-    return idle, len(box.cpus) * time.monotonic() - idle - ours

@@ -25,12 +25,12 @@ import statistics
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.meter import warn_if_disturbed
 from benchmarks.peers import PEERS
 from benchmarks.scenes import SCENES, WATCH_TARGETS
 from benchmarks.stage import Run, play
 
 COLUMNS = {"time": (2, ""), "key": (2, ""), "fg": (2, ""), "started": (0, ""), "idle": (0, "%")}
-DISTURBED_PERCENT = 3  # enough to turn a target that is met into one that is missed
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -55,8 +55,7 @@ def compare(scene: str, peers: list[str], repeats: int) -> dict[str, list[Run]]:
         except (report.Unavailable, report.Failed) as error:
             report.note(f"{scene}, {peer}: not measured: {error}")
             continue
-        if (others := run.figures["others"]) > DISTURBED_PERCENT:
-            report.note(f"{scene}, {peer}: other work took {others:.0f}% of the cores")
+        warn_if_disturbed(f"{scene}, {peer}", run.figures["others"])
         runs.setdefault(peer, []).append(run)
     return runs
 
