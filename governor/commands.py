@@ -55,6 +55,8 @@ async def remove(registry: Registry, request: Request, viewer: int | None) -> Re
 
 
 async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:
+    if registry.dry_run:
+        return Reply(problems=["a dry run freezes nothing; restart the daemon without --dry-run"])
     jobs, problems = select(registry, request, viewer)
     for job in jobs:
         registry.notice_launch(job)

@@ -43,6 +43,7 @@ def status(as_json: Json = False) -> None:
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
+            *([("watch", state["watch"])] if state["watch"] else []),
             *(("note", note) for note in state["notes"]),
         ],
         cut=False,

@@ -11,11 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from governor import commands, control, proc, recovery, views
+from governor import commands, control, proc, recovery, systemd, views
 from governor.api import Reply, Request
 from governor.errors import Problem
+from governor.history import History
 from governor.intake import Intake
 from governor.job import Job, State
+from governor.metrics import Metrics
 from governor.newjob import JobMaker
 from governor.patrol import Patrol
 from governor.peers import Peer
@@ -25,6 +27,7 @@ from governor.scheduler import Scheduler
 from governor.settings import Settings
 from governor.shells import Shell, Shells
 from governor.spool import Spool, log, replace
+from governor.watch import Watcher
 
 PUBLISH_AFTER_S = 1.0
 FIRST_SHELL_S = 30.0
@@ -75,6 +78,9 @@ class Daemon:
         self.maker = JobMaker(self.registry, settings)
         self.intake = Intake(self.maker, self.scheduler.decide)
         self.patrol = Patrol(self.registry, self._patrolled)
+        self.watcher = Watcher(self.maker, self.shells, self.scheduler.decide, for_shells)
+        self.history = History(self.registry)
+        self.metrics = Metrics(self.registry, self._status)
         self.control = control.Control(self._handle, lambda: self.settings.admin_group)
         self.registry.on_change.append(self._changed)
         self.registry.on_end.append(self._changed)
@@ -112,7 +118,11 @@ class Daemon:
                 await asyncio.sleep(0)
         self.intake.recovering = self.scheduler.paused = False
         self.scheduler.decide()
+        await self.watcher.start()
+        self.metrics.configure(self.settings.metrics_file)
         self.ready.set()
+        systemd.notify("READY=1")
+        systemd.feed_watchdog(self.loop)
 
     def end(self, let_go: bool) -> None:
         if not self.ending.done():
@@ -121,12 +131,18 @@ class Daemon:
     async def _close(self, let_go: bool) -> None:
         """Unless they are let go, the jobs stay as they are: for a new daemon, or the guardian."""
         self.scheduler.paused = True
+        self.watcher.stop()
         ours = self.spool.is_intact()
         if ours:
             self.spool.remove_sockets()
         self.intake.door.close()
         self.control.door.close()
-        await asyncio.gather(*self.intake.tasks, *self.registry.cleanups, return_exceptions=True)
+        await asyncio.gather(
+            *self.intake.tasks,
+            *self.watcher.tasks.values(),
+            *self.registry.cleanups,
+            return_exceptions=True,
+        )
         jobs = self.registry.close()
         if let_go or not jobs:
             recovery.release_all(self.spool, jobs)
@@ -137,6 +153,8 @@ class Daemon:
             self.registry.lifeline.dismiss()
         if ours:
             self.scheduler.save_peaks()
+            self.history.flush()
+        await self.metrics.close()
         self.spool.unlock()
         self.ended.set()
         if self.control.tasks:
@@ -159,6 +177,7 @@ class Daemon:
         self.publish_due = False
         self._mend_spool()
         if not self.ending.done():
+            self.history.flush()
             with suppress(OSError):
                 replace(self.spool.path / "list", views.listing(self.registry), 0o644)
 
@@ -199,6 +218,8 @@ class Daemon:
         lifeline.pulse.grace = settings.grace
         lifeline.beat(lifeline.pulse.armed)
         self.scheduler.configure(settings)
+        self.watcher.adjust()
+        self.metrics.configure(settings.metrics_file)
 
     def _hung_up(self) -> None:
         try:
@@ -218,6 +239,8 @@ class Daemon:
                 return Reply(self._status())
             case "queue":
                 return Reply(views.queue(self.registry, viewer))
+            case "history":
+                return Reply([views.censored(entry, viewer) for entry in self.history.entries])
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":
@@ -269,13 +292,15 @@ class Daemon:
             "guardian": registry.lifeline.process.pid,
             "dry_run": registry.dry_run,
             "for_shells": self.for_shells,
-            "notes": registry.sensors.missing(),
+            "watch": self.watcher.method,
+            "notes": registry.sensors.missing() + self.maker.notes(),
         }
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """A shell keeps its connection open, and half closes it to ask for its tally."""
         name = str(peer.pid)
-        shell = self.shells.open[name] = Shell(peer.pid, peer.uid)
+        shell = self.shells.open[name] = Shell(peer.pid, peer.uid, request.names)
+        self.watcher.adjust()
         try:
             await control.send(peer, Reply(self._status()))
             waits = [
@@ -288,6 +313,7 @@ class Daemon:
             await asyncio.gather(*waits, return_exceptions=True)
         finally:
             self.shells.open.pop(name, None)
+            self.watcher.adjust()
         stopped = self.ending.done() and self.ending.result()
         self._end_if_unused()
         if self.ending.done():

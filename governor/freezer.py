@@ -33,7 +33,7 @@ class Freezer(Protocol):
     def thaw(self, job: Job) -> None: ...
 
 
-def _read(folder: str, name: str) -> bytes:
+def read(folder: str, name: str) -> bytes:
     try:
         return cgroup.read(os.fsencode(f"{folder}/{name}"))
     except OSError as error:
@@ -64,7 +64,7 @@ def pids_in(top: str) -> list[int]:
     pids = []
     for folder in _folders(top):
         with suppress(OSError):  # a threaded cgroup's processes are listed by its parent
-            pids += [int(pid) for pid in _read(folder, "cgroup.procs").split()]
+            pids += [int(pid) for pid in read(folder, "cgroup.procs").split()]
     return [pid for pid in pids if pid]  # 0 stands for a process in another pid namespace
 
 
@@ -106,14 +106,14 @@ class CgroupFreezer:
         return [process for process in map(proc.find, pids_in(str(job.cgroup))) if process]
 
     def cpu(self, job: Job, processes: list[proc.Process]) -> float:
-        words = _read(str(job.cgroup), "cpu.stat").split()
+        words = read(str(job.cgroup), "cpu.stat").split()
         return int(words[1]) / 1e6 if words else job.cpu  # usage_usec comes first
 
     def freeze(self, job: Job, record: Callable[[Job], None]) -> None:
         _write(str(job.cgroup), "cgroup.freeze", b"1")
 
     def is_frozen(self, job: Job) -> bool:
-        return b"frozen 1" in _read(str(job.cgroup), "cgroup.events")
+        return b"frozen 1" in read(str(job.cgroup), "cgroup.events")
 
     def thaw(self, job: Job) -> None:
         _write(str(job.cgroup), "cgroup.freeze", b"0")

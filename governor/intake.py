@@ -8,18 +8,17 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 
-from governor import freezer, proc, protocol, recovery
+from governor import newjob, proc, protocol, recovery
 from governor.job import Job, State
-from governor.newjob import MAX_JOBS_PER_USER, JobMaker
+from governor.newjob import JobMaker, move
 from governor.peers import Door, Peer
-from governor.spool import log
 
 NOTICE_EVERY_S = 60.0
 SWEEP_AFTER_S = 1.0
 
 
 class Intake:
-    def __init__(self, maker: JobMaker, decide: Callable[[], None]) -> None:
+    def __init__(self, maker: JobMaker, decide: Callable[[Job], None]) -> None:
         self.maker = maker
         self.registry = maker.registry
         self.decide = decide
@@ -52,7 +51,7 @@ class Intake:
         elif (job := self.registry.jobs.get(peer.pid)) and job.start == process.start:
             self._reply(peer, job, request)
         elif self.maker.is_over_quota(peer.uid):
-            cause = f"you have reached the limit of {MAX_JOBS_PER_USER:,} jobs for one user"
+            cause = f"you have reached the limit of {newjob.MAX_JOBS_PER_USER:,} jobs for one user"
             self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
         else:
             self._take(peer, self.maker.describe(process, who, request.argv), process, request)
@@ -74,7 +73,7 @@ class Intake:
         self._enter(peer, job, request)
 
     async def _move(self, peer: Peer, job: Job, folder: bytes, request: protocol.Request) -> None:
-        moved = await self.maker.move(job, folder)
+        moved = await asyncio.to_thread(move, job, folder)
         known = self.registry.jobs.get(job.pid)
         if peer in self.answered and not (known and known.start == job.start):
             if moved:
@@ -84,14 +83,13 @@ class Intake:
             self.door.drop(peer)
             job = known or job
         if moved and not job.cgroup:
-            with recovery.carrying_on(job.pid):
-                await asyncio.to_thread(freezer.dissolve, os.fsdecode(folder))
+            await self.maker.discard_cgroup(job, folder)
 
     def _enter(self, peer: Peer, job: Job, request: protocol.Request) -> None:
         self.registry.asking = job.pid
         try:
             self.maker.register(job)
-            self.decide()
+            self.decide(job)
             if job.state is not State.RUNNING:
                 self.registry.secure(job)
             else:
@@ -99,9 +97,7 @@ class Intake:
                 self.registry.record(job)
         finally:
             self.registry.asking = None
-        if self.registry.dry_run and job.state is State.QUEUED:
-            reason = self.registry.policy.reason(job, time.monotonic())
-            log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
+        self.registry.rehearse_wait(job)
         self._reply(peer, job, request)
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request) -> None:

@@ -88,6 +88,11 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         return self.shim_image is None
 
     @property
+    def has_run(self) -> bool:
+        """Whether it was ever admitted. A process that was caught running may wait before that."""
+        return self.state is State.RUNNING or State.RUNNING in self.spent
+
+    @property
     def rank(self) -> tuple[int, ...]:
         """First come, first served; an inner job stands where its outer one came."""
         return (*self.seniority, self.start, self.pid)

@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Iterable
 
-from governor import cgroup, freezer, proc, users
+from governor import cgroup, freezer, lineage, proc, recovery, users
 from governor.job import Job, State, Terms
 from governor.registry import Registry
 from governor.settings import Settings
@@ -21,16 +20,20 @@ def terms_for(settings: Settings, program: str, uid: int, groups: Iterable[int])
     return settings.terms(program, users.name(uid), {users.group_name(gid) for gid in groups})
 
 
-def _build(process: proc.Process, ancestors: list[proc.Process]) -> int:
-    """The typed command's process group. ninja gives each compiler a group below its own."""
-    group = process.group
-    for ancestor in ancestors:
-        # A shell that does job control ignores Ctrl-Z, and each group below it is one command.
-        is_shell = ancestor.group != group and ancestor.ignored & proc.bit(signal.SIGTSTP)
-        if is_shell or ancestor.session != process.session:
-            break
-        group = ancestor.group
-    return group
+def _is_below(pid: int, job: Job) -> bool:
+    process = proc.find(pid)
+    return not process or any(p.pid == job.pid for p in (process, *proc.ancestors(process)))
+
+
+def move(job: Job, folder: bytes) -> bool:
+    """Put a process in its cgroup. That can take many milliseconds, so call it in a thread."""
+    try:
+        if not proc.find(job.pid, job.start):
+            return False
+        cgroup.enter(folder, job.pid)
+    except OSError:
+        return False
+    return True
 
 
 class JobMaker:
@@ -53,6 +56,11 @@ class JobMaker:
             has_cgroups = own is not None and os.access(own + b"/cgroup.procs", os.W_OK)
         return "cgroup" if has_cgroups else "signal"
 
+    def notes(self) -> list[str]:
+        if self.mount or self.settings.freezer == "signal":
+            return []
+        return ["no cgroup v2, so jobs are governed by signals"]
+
     def is_over_quota(self, uid: int) -> bool:
         return self.registry.per_user[uid] >= MAX_JOBS_PER_USER
 
@@ -71,13 +79,12 @@ class JobMaker:
             start=process.start,
             uid=who.effective,
             argv=[argument.decode(errors="backslashreplace") for argument in argv],
-            build=_build(process, ancestors),
+            build=lineage.build(process, ancestors),
             seniority=(process.start, process.pid),
             since=now,
             folder=proc.working_folder(process.pid),
             pools=self.registry.sensors.pools_of(process.pid, now),
-            # Where a shell does job control, it would take a stop for the end of the command.
-            preemptible=process.group == process.session or self.registry.dry_run,
+            preemptible=lineage.has_no_job_control(process) or self.registry.dry_run,
         )
         job.terms = terms_for(self.settings, job.program, job.uid, who.groups)
         if (outer := self.outer(ancestors)) and outer.uid == job.uid:
@@ -95,22 +102,16 @@ class JobMaker:
     def claim_cgroup(self, job: Job, folder: bytes) -> None:
         """A cgroup with anything else in it could be a whole session under a forged name."""
         name = os.fsdecode(folder)
-        if freezer.pids_in(name) == [job.pid] and os.access(f"{name}/cgroup.freeze", os.W_OK):
+        members = set(freezer.pids_in(name))
+        is_alone = members == {job.pid} or (
+            job.launched and job.pid in members and all(_is_below(pid, job) for pid in members)
+        )
+        if is_alone and os.access(f"{name}/cgroup.freeze", os.W_OK):
             job.cgroup, job.preemptible = name, True
 
-    async def move(self, job: Job, folder: bytes) -> bool:
-        """Put a process in its cgroup. That can take many milliseconds, so a thread does it."""
-
-        def enter() -> bool:
-            try:
-                if not proc.find(job.pid, job.start):
-                    return False
-                cgroup.enter(folder, job.pid)
-            except OSError:
-                return False
-            return True
-
-        return await asyncio.to_thread(enter)
+    async def discard_cgroup(self, job: Job, folder: bytes) -> None:
+        with recovery.carrying_on(job.pid):
+            await asyncio.to_thread(freezer.dissolve, os.fsdecode(folder))
 
     def register(self, job: Job) -> None:
         if self.settings.freezer == "cgroup" and not job.cgroup and not self.warned:

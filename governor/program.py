@@ -12,6 +12,10 @@ LAUNCHERS = (b"ccache", b"sccache", b"distcc", b"icecc", b"buildcache")
 TRAIL = b"GOVERNOR_TRIED"  # a call's identity, then the files that it has been through
 MAX_TRAIL = 16  # beyond this, programs are only handing the call to each other
 
+QUESTIONS = (b"--version", b"-version", b"--help", b"-help")
+# To other programs these can mean "verbose".
+COMPILER_QUESTIONS = (b"-v", b"-V", b"-vV", b"-dumpversion", b"-dumpfullversion", b"-dumpmachine")
+
 
 class CannotRun(Exception):
     def __init__(self, name: bytes, cause: str, status: int):
@@ -76,6 +80,12 @@ def find(name: bytes, places: list[bytes], arguments: list[bytes]) -> bytes:
         cause = "it is not an executable file; check its permissions"
         raise CannotRun(name, cause, protocol.EXIT_NOT_EXECUTABLE)
     raise CannotRun(name, "not found; install it or check PATH", protocol.EXIT_NOT_FOUND)
+
+
+def is_only_asked(arguments: list[bytes], is_compiler: bool) -> bool:
+    """Whether a call asks for nothing but the program's version or help."""
+    questions = QUESTIONS + COMPILER_QUESTIONS if is_compiler else QUESTIONS
+    return bool(arguments) and all(argument in questions for argument in arguments)
 
 
 def ccache_probe(program: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from governor import freezer, proc, protocol, recovery
+from governor import freezer, lineage, proc, protocol, recovery
 from governor.exits import Exits
 from governor.job import Event, Job, State
 from governor.lifeline import Lifeline
@@ -124,6 +124,11 @@ class Registry:
             job.suspended = False
         self.why[job] = reason
 
+    def rehearse_wait(self, job: Job) -> None:
+        if self.dry_run and job.state is State.QUEUED:
+            reason = self.policy.reason(job, time.monotonic())
+            log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
+
     def carry_out(self, action: Action) -> None:
         job = action.job
         if action.event is Event.PREEMPT:
@@ -187,6 +192,9 @@ class Registry:
         room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS
         if not job.launched and (job.has_timeout or not job.cgroup or not room):
             self.unfreeze(job)
+            return
+        if not (job.cgroup or job.state is State.HELD or lineage.may_stop(job.pid)):
+            self._give_way(job, "a shell would see it stop")
             return
         self.paused.add(job)
         try:

@@ -82,15 +82,15 @@ class Scheduler:
             self.measure(ours=1)
         return self.registry.policy.load(time.monotonic())
 
-    def decide(self) -> None:
-        """For any event. Whatever caused it is probably runnable, and is not other work."""
+    def decide(self, newcomer: Job | None = None) -> None:
+        """For any event. A newcomer is probably runnable still, and is not other work."""
         registry = self.registry
         if self.paused:
             return
         try:
             new_pool = not registry.sensors.pools.keys() <= self.latest.free.keys()
             if registry.policy.due and (new_pool or registry.policy.is_stale(time.monotonic())):
-                self.measure(ours=2 if registry.asking else 1)
+                self.measure(ours=2 if newcomer else 1)
             for action in registry.policy.decide(time.monotonic()):
                 registry.carry_out(action)
         finally:

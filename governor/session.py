@@ -78,8 +78,8 @@ def summary(tallies: list[dict[str, Any]], names: list[str]) -> str:
         waited = text.duration(sum(tally["waited"] for tally in tallies))
         return f"{text.count(jobs, 'job')} run, at most {most} at once, {waited} waited in all"
     return (
-        f"nothing was governed: no {' or '.join(names) or 'compiler'} ran, or only briefly by its "
-        "full path, or PATH was reset; name other programs with --wrap"
+        f"nothing was governed: no {' or '.join(names) or 'compiler'} ran for long "
+        "enough to be seen; name other programs with --wrap"
     )
 
 

@@ -5,17 +5,22 @@ from dataclasses import dataclass, field
 
 from governor.job import Job, State
 from governor.registry import Registry
+from governor.shims import COMPILER
 
 
 @dataclass
 class Shell:
     pid: int
     uid: int
+    names: list[str]  # the programs that it governs; none: the compilers
     present: set[Job] = field(default_factory=set)
     running: set[Job] = field(default_factory=set)
     jobs: int = 0
     most_at_once: int = 0
     waited: float = 0.0
+
+    def governs(self, program: str) -> bool:
+        return program in self.names if self.names else bool(COMPILER.fullmatch(program))
 
     def tally(self) -> dict[str, float]:
         return {"jobs": self.jobs, "most_at_once": self.most_at_once, "waited": self.waited}

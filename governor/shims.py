@@ -20,6 +20,7 @@ from governor.errors import Problem
 from governor.spool import replace
 
 SUPPORT = ".governor"
+INTERPRETER_FLAGS = "-ISB"  # deaf to PYTHON* variables, no `site`, and writing no bytecode
 MODULES = ("__init__", "wrapper", "program", "protocol", "locate", "cgroup")
 COMPILER = re.compile(
     r"([\w.]+-){0,4}"  # a target triplet
@@ -29,7 +30,7 @@ COMPILER = re.compile(
 )
 
 SHIM = """\
-#!{interpreter} -ISB{mark}\
+#!{interpreter} {flags}{mark}\
 # for a program of {size} bytes from {time}
 import sys
 sys.path.insert(0, {runtime!a})
@@ -147,6 +148,7 @@ def wrap(programs: Iterable[Path], folder: Path, pinned: bool, seen_as: Path | N
             status = real.stat()
             script = SHIM.format(
                 interpreter=interpreter(),
+                flags=INTERPRETER_FLAGS,
                 mark=program.SHIM_MARK.decode(),
                 size=status.st_size,
                 time=status.st_mtime_ns,

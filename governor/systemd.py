@@ -5,8 +5,12 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from governor import proc
+
+if TYPE_CHECKING:
+    import asyncio
 
 PATIENCE_S = 5.0
 
@@ -19,10 +23,13 @@ def notify(state: str) -> None:
             manager.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
-def watchdog_period() -> float | None:
+def feed_watchdog(loop: "asyncio.AbstractEventLoop") -> None:
+    """From the event loop, so that a daemon that hangs is restarted."""
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     is_ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
-    return int(microseconds) / 1e6 / 3 if microseconds.isdecimal() and is_ours else None
+    if microseconds.isdecimal() and is_ours:
+        notify("WATCHDOG=1")
+        loop.call_later(int(microseconds) / 1e6 / 3, feed_watchdog, loop)
 
 
 def enter_own_scope(purpose: str) -> None:

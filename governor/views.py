@@ -59,6 +59,7 @@ def queue(registry: Registry, viewer: int | None) -> list[View]:
     for job in in_order(registry):
         view = describe(job, now)
         view.update(state=job.state.value, reason=reason(registry, job, now), cgroup=job.cgroup)
+        view.update(load=round(registry.policy.demand(job), 2))
         views.append(censored(view, viewer))
     return views
 

@@ -23,9 +23,6 @@ POLL_PAUSE_S = 0.05
 ASK_AGAIN_AFTER_S = 900.0  # the last resort, should daemon and guardian both be gone
 OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
 
-QUESTIONS = (b"--version", b"-version", b"--help", b"-help")
-# To other programs these can mean "verbose".
-COMPILER_QUESTIONS = (b"-v", b"-V", b"-vV", b"-dumpversion", b"-dumpfullversion", b"-dumpmachine")
 USAGE = "usage: governor run [--timeout TIME] [--] COMMAND..."
 
 
@@ -205,8 +202,7 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     name = real.rpartition(b"/")[2]
     elsewhere = program.on_path(name)
     path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], arguments)
-    questions = QUESTIONS + COMPILER_QUESTIONS if header else QUESTIONS
-    only_asked = bool(arguments) and all(argument in questions for argument in arguments)
+    only_asked = program.is_only_asked(arguments, is_compiler=header is not None)
     if header:
         arguments += program.ccache_probe(path, arguments, header)
     start([path, *arguments], governed=not only_asked)

@@ -79,7 +79,8 @@ def test_a_removed_job_never_runs(machine, state):
 def test_a_removed_job_may_clean_up_and_what_ignores_that_is_killed(machine):
     machine.start_daemon()
     job = machine.burner(
-        "sh -c 'trap \"\" TERM; echo $$ > child; exec sleep 1000' & trap 'echo cleaned > log; exit 3' TERM"
+        "sh -c 'trap \"\" TERM; echo $$ > child; exec sleep 1000' &"
+        " trap 'echo cleaned > log; exit 3' TERM"
     )
     child = int(until(lambda: lines(machine.work / "child"))[0])
     machine.ask("freeze", job)

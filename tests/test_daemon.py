@@ -62,15 +62,11 @@ def test_a_burst_is_held_to_the_limit_and_goes_first_come_first_served(machine):
     work = machine.script(
         "busy", 'echo "+$1" >> log; n=0; while [ $n -lt 50000 ]; do n=$((n+1)); done; echo - >> log'
     )
-    os.mkfifo(machine.work / "next")
-    shell = machine.start(
-        "sh",
-        "-c",
-        f"for n in 1 2 3 4 5 6; do governor run {work} $n & read line < next; done; wait",
-    )
+    each = f"governor run {work} $n & until [ -e listed$n ]; do sleep 0.01; done"
+    shell = machine.start("sh", "-c", f"for n in 1 2 3 4 5 6; do {each}; done; wait")
     for count in range(1, 7):
         until(lambda: len(machine.jobs()) == count)  # noqa: B023
-        (machine.work / "next").write_text("\n")
+        (machine.work / f"listed{count}").touch()
     machine.ask("set", limit=1)
     shell.wait(150)  # other work on this machine may shut the jobs out for 30 s
     assert lines(machine.log) == [word for n in range(1, 7) for word in (f"+{n}", "-")]

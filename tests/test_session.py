@@ -19,7 +19,8 @@ def write_project(folder):
             f"#include <vector>\nint f{n}() {{ return std::vector<int>({n}).size(); }}\n"
         )
     (folder / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.10)\nproject(p CXX)\nfile(GLOB all *.cc)\nadd_library(p ${all})\n"
+        "cmake_minimum_required(VERSION 3.10)\nproject(p CXX)\n"
+        "file(GLOB all *.cc)\nadd_library(p ${all})\n"
     )
     return folder
 

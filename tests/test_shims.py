@@ -106,7 +106,8 @@ class Toolchain:
         # Its version shows in the object alone, as a real compiler's does: not when preprocessing.
         path = self.machine.script(
             f"{folder}/gcc",
-            f'/usr/bin/gcc "$@" || exit\ncase " $* " in *" -E "*) ;; *) echo {version} >> log; printf {version} >> a.o; esac',
+            f'/usr/bin/gcc "$@" || exit\ncase " $* " in *" -E "*) ;; '
+            f"*) echo {version} >> log; printf {version} >> a.o; esac",
         )
         os.utime(path, (version, version))
         return path

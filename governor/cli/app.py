@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from governor import ctl, text
-from governor.cli import daemon, queue, rm, shell, wrap
+from governor.cli import daemon, doctor, history, install, queue, rm, shell, top, wrap
 from governor.errors import Problem
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     help="Keeps a machine responsive and fully used, by queueing and freezing heavy jobs.",
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    add_completion=False,
+    add_completion="_GOVERNOR_COMPLETE" in os.environ,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 OPTIONS_FIRST = {"allow_interspersed_args": False}
@@ -57,7 +57,10 @@ def run(
 
 app.command(context_settings=OPTIONS_FIRST)(shell.shell)
 app.command(context_settings=OPTIONS_FIRST)(run)
-for function in (wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm):
+for function in (
+    *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
+    *(top.top, history.history, doctor.doctor, install.install, install.uninstall),
+):
     app.command()(function)
 app.add_typer(ctl.app, name="ctl")
 

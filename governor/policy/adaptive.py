@@ -41,6 +41,7 @@ class Adaptive(Policy):
         self.others = OtherWork()
         self.demands: dict[Job, Demand] = {}
         self.governed = 0.0  # the running jobs' demand
+        self.shed: set[Job] = set()  # frozen for want of room, rather than for another's turn
         self.protected: dict[Job, float] = {}  # until when
         self.turn_began: dict[Job, float] = {}
         self.sample = Sample(now=-math.inf)
@@ -55,7 +56,7 @@ class Adaptive(Policy):
         self.shares.enrol(job)
         self.serial.arrive(job, now)
         super().enter(job, now)
-        if job.state is State.RUNNING or job.launched:
+        if job.has_run:
             self.memory.start(job)
         if job.state is State.RUNNING:
             demand = self.demands.setdefault(job, Demand())
@@ -70,6 +71,7 @@ class Adaptive(Policy):
             self.shares.charge(job, 0.0)
             del self.turn_began[job]
         self.protected.pop(job, None)
+        self.shed.discard(job)
         super().withdraw(job)
 
     def forget(self, job: Job, now: float) -> None:
@@ -120,7 +122,13 @@ class Adaptive(Policy):
         self.shares.leave_line(job)
 
     def _line(self) -> Iterator[Job]:
-        return self.shares.line()
+        return chain(self._resuming(), (job for job in self.shares.line() if job not in self.shed))
+
+    def _resuming(self) -> list[Job]:
+        return sorted(self.shed, key=lambda job: (self.shares.standing(job), job.rank))
+
+    def demand(self, job: Job) -> float:
+        return self.demands[job].cpus if job.state is State.RUNNING else 0.0
 
     # Deciding
 
@@ -151,7 +159,7 @@ class Adaptive(Policy):
     def _busy(self) -> list[Job]:
         return [job for job in self.running.values() if self.demands[job].busy]
 
-    def _may_freeze(self, job: Job, now: float) -> bool:
+    def _may_freeze(self, job: Job) -> bool:
         return job.preemptible and not (job.pinned or self.demands[job].typed_at)
 
     def _victims(self, now: float) -> list[Job]:
@@ -159,7 +167,7 @@ class Adaptive(Policy):
         victims = [
             job
             for job in self._busy()
-            if self._may_freeze(job, now)
+            if self._may_freeze(job)
             and self.protected.get(job, 0.0) <= now
             and not self.serial.in_lane(job, now)
         ]
@@ -209,6 +217,8 @@ class Adaptive(Policy):
             if self._stays_full(job, now):
                 left -= 1
                 yield Action(job, Event.PREEMPT, "the load is over the limit")
+                if job in self.lined_up:
+                    self.shed.add(job)
         self.overloaded_since = None
 
     def _protect_memory(self, now: float) -> Iterator[Action]:
@@ -220,47 +230,44 @@ class Adaptive(Policy):
             if self.sample.memory_pressure > MEMORY_PRESSURE:
                 pool = MACHINE
             rivals = pool is not None and any(pool in (MACHINE, *j.pools) for j in growing)
-            if rivals and self._may_freeze(job, now):
+            if rivals and self._may_freeze(job):
                 yield Action(job, Event.PREEMPT, "memory is short")
             else:
                 growing.append(job)
                 self.memory.take(job, spare)
 
     def _take_turns(self, now: float) -> Iterator[Action]:
-        """Let a job that has waited run in place of one that has had a long turn."""
+        """Let jobs that have waited run in place of those that have had a long turn."""
         if not self.lined_up:
             return
         done = [job for job in self._busy() if now - self.turn_began[job] >= TURN_S]
-        while done and (job := self._next_for_turn(now)):
-            owing = [other for other in done if self._owes_turn(other, job, now)]
-            victims = [other for other in self._victims(now) if other in owing]
-            # A job that cannot be frozen shares its CPU instead, with a build that has none.
-            shut_out = (
-                not self.shares.accounts(job)[1].rate
-                and self.governed < 2 * self.limits.load - ADMIT_SLACK
-            )
-            if not victims and not (owing and shut_out):
-                return
-            victim = (victims or owing)[0]
+        while done and (swap := self._find_swap(done, now)):
+            job, victim = swap
             done.remove(victim)
             self.turn_began[victim] = now
+            self.shed.clear()  # or they would take back each CPU as it came free
             yield Action(job, Event.ADMIT, "it is this job's turn")
             self.protect(job, now)
-            if victims and job.state is State.RUNNING and self._stays_full(victim, now):
+            admitted = job.state is State.RUNNING
+            if admitted and self._may_freeze(victim) and self._stays_full(victim, now):
                 yield Action(victim, Event.PREEMPT, "it has had its turn")
 
-    def _next_for_turn(self, now: float) -> Job | None:
-        job = self._next(now)
+    def _find_swap(self, done: list[Job], now: float) -> tuple[Job, Job] | None:
         new = self.shares.newcomer()
-        same_user = job and new and job.uid == new.uid and not self.moved
-        if (
-            new
-            and same_user
-            and now - new.since >= NEWCOMER_WAIT_S
-            and not self._obstacle(new, now)
-        ):
-            return new
-        return job if job and now - job.since >= WAIT_FOR_TURN_S else None
+        overdue = [new] if new and now - new.since >= NEWCOMER_WAIT_S else []
+        victims = [job for job in self._victims(now) if job in done]
+        for job in [*self.moved[:1], *overdue, *islice(self.shares.each_users_head(), LOOK_AHEAD)]:
+            if now - job.since < WAIT_FOR_TURN_S:
+                continue
+            # A job that cannot be frozen shares its CPU instead, but only with a build with none.
+            shut_out = not self.shares.accounts(job)[1].rate
+            may_share = shut_out and self.governed < 2 * self.limits.load - ADMIT_SLACK
+            owing = (
+                other for other in victims + done * may_share if self._owes_turn(other, job, now)
+            )
+            if (victim := next(owing, None)) and not self._obstacle(job, now):
+                return job, victim
+        return None
 
     def _owes_turn(self, running: Job, waiting: Job, now: float) -> bool:
         build = self.shares.accounts(waiting)[1]
@@ -277,7 +284,7 @@ class Adaptive(Policy):
 
     def _next(self, now: float) -> Job | None:
         """The most deserving job that nothing but a CPU keeps waiting."""
-        for job in islice(chain(self.moved, self.shares.heads()), LOOK_AHEAD):
+        for job in islice(chain(self.moved, self._resuming(), self.shares.heads()), LOOK_AHEAD):
             if not self._obstacle(job, now):
                 return job
             # Small jobs must not pass a big one for ever: let the running ones drain.

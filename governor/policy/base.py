@@ -53,7 +53,7 @@ class Policy(ABC):
             self.due.add(job)
         if job.terms.at_once is not None:
             quota = self.quotas[job.terms.at_once_rule]
-            if job.launched or job.state is State.RUNNING:
+            if job.has_run:
                 quota.seated.add(job)
             elif waits:
                 quota.standing.add(job)
@@ -111,6 +111,10 @@ class Policy(ABC):
 
     def protect(self, job: Job, now: float) -> None:  # noqa: B027  (only if it preempts)
         """Let a running job have a whole turn."""
+
+    def demand(self, job: Job) -> float:
+        """In CPUs."""
+        return float(job.state is State.RUNNING)
 
     @abstractmethod
     def load(self, now: float) -> float: ...

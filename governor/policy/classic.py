@@ -8,30 +8,36 @@ from governor.policy.base import Policy, by_rank
 from governor.policy.model import Action, Sample
 from governor.settings import Limits
 
+ACCOUNTING_S = 1.0  # running jobs are measured for the history; no decision depends on it
+
 
 class Classic(Policy):
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self.line = by_rank()
         self.average = 0.0
+        self.sampled_at = 0.0
         self.timer_started: float | None = None  # it runs only while jobs wait
 
     def load(self, now: float) -> float:
         return self.average
 
     def observe(self, sample: Sample) -> None:
-        self.average = sample.load_average
+        self.average, self.sampled_at = sample.load_average, sample.now
+
+    def _alarm(self) -> float:
+        return math.inf if self.timer_started is None else self.timer_started + self.limits.interval
 
     def next_sample(self, now: float) -> float | None:
-        return None if self.timer_started is None else self.timer_started + self.limits.interval
+        when = min(self._alarm(), self.sampled_at + ACCOUNTING_S if self.running else math.inf)
+        return None if when == math.inf else when
 
     def is_stale(self, now: float) -> bool:
         return True
 
     def _decide(self, now: float) -> Iterator[Action]:
         headroom = self.limits.load - self.average
-        alarm = self.next_sample(now)
-        if alarm is None or now >= alarm:
+        if self.timer_started is None or now >= self._alarm():
             self.timer_started = now
             if headroom <= 0:
                 yield from self._overdue(now)

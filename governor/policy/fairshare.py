@@ -180,6 +180,9 @@ class FairShare:
         for _, _, name in self.ledger.line:
             yield from self.users[name].heads()
 
+    def each_users_head(self) -> Iterator[Job]:
+        return (next(self.users[name].heads()) for _, _, name in self.ledger.line)
+
     def newcomer(self) -> Job | None:
         """The first job of the oldest build that has had nothing yet."""
         return next((build.waiting[0] for build in self.unserved if build.waiting), None)

@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Root = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Work on the files under DIR, and leave systemd alone."),
+]
+ForUser = Annotated[
+    bool, typer.Option("--user", help="For this user alone, under their own systemd manager.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done.")]
+
+
+def install(
+    context: typer.Context, root: Root = None, user: ForUser = False, dry_run: DryRun = False
+) -> None:
+    """Set up the boot service, the compilers' shims, a config, manual pages and completion."""
+    from governor.setup import installer, manual
+
+    installer.Installer(root, user, dry_run).install(manual.commands_page(context.find_root()))
+
+
+def uninstall(
+    root: Root = None,
+    user: ForUser = False,
+    dry_run: DryRun = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Remove the config too, even if it was edited.")
+    ] = False,
+) -> None:
+    """Thaw every job, and remove what `install` set up."""
+    from governor.setup import installer
+
+    installer.Installer(root, user, dry_run).uninstall(purge)

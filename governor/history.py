@@ -1,0 +1,78 @@
+"""The jobs that have ended lately. Kept in the spool, a line of JSON each."""
+
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from governor import views
+from governor.job import Job, State
+from governor.registry import Registry
+from governor.spool import replace
+
+MAX_ENTRIES = 5000
+MAX_ARGUMENTS = 400  # characters of each job's arguments
+
+
+def outcome(job: Job) -> str:
+    """The daemon is not the job's parent, so it cannot know the exit status."""
+    if job.removed:
+        return "removed"
+    if job.state is State.RUNNING:
+        return "finished"
+    if job.has_timeout and not job.launched:
+        return "gave up while waiting"
+    return f"killed while {job.state}"
+
+
+def _shortened(argv: list[str]) -> list[str]:
+    whole = "\0".join(argv[1:])
+    return (
+        argv
+        if len(whole) <= MAX_ARGUMENTS
+        else [argv[0], *f"{whole[:MAX_ARGUMENTS]}...".split("\0")]
+    )
+
+
+def read(spool: Path) -> list[dict[str, Any]]:
+    entries = []
+    with suppress(FileNotFoundError):
+        for line in (spool / "history").read_bytes().splitlines()[-MAX_ENTRIES:]:
+            with suppress(ValueError, msgspec.DecodeError):  # cut short by a crash or a full spool
+                entries.append(msgspec.json.decode(line, type=dict[str, Any]))
+    return entries
+
+
+class History:
+    def __init__(self, registry: Registry) -> None:
+        self.path = registry.spool.path / "history"
+        self.entries = deque(read(registry.spool.path), maxlen=MAX_ENTRIES)
+        self.unwritten = 0
+        self.room = 0  # lines that may be appended before the file is written afresh
+        registry.on_end.append(self._ended)
+
+    def _ended(self, job: Job) -> None:
+        entry = views.describe(job, time.monotonic())
+        entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
+        self.entries.append(entry)
+        self.unwritten += 1
+
+    def flush(self) -> None:
+        if not self.unwritten:
+            return
+        encode = msgspec.json.Encoder().encode_lines
+        self.room -= self.unwritten
+        try:
+            if self.room < 0:
+                replace(self.path, encode(self.entries))
+                self.room = MAX_ENTRIES
+            else:
+                with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                    file.write(encode(list(self.entries)[-self.unwritten :]))
+        except OSError:  # a full or deleted spool
+            self.room = 0
+        self.unwritten = 0

@@ -1,0 +1,1 @@
+"""`governor install` and `uninstall`."""
