@@ -314,8 +314,8 @@ class Daemon:
         finally:
             self.shells.open.pop(name, None)
             self.watcher.adjust()
-        stopped = self.ending.done() and self.ending.result()
         self._end_if_unused()
+        stopped = self.ending.done() and self.ending.result()
         if self.ending.done():
             await self.ended.wait()
         return Reply({**shell.tally(), "stopped": stopped})
