@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import subprocess
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,9 @@ from governor import api, cgroup, config, execs, folders, locate, proc, shims, t
 from governor.errors import Problem
 from governor.freezer import Freezers, job_cgroups
 from governor.sensors import Sensors
+from governor.settings import Slurm
+
+SLURM_S = 30.0
 
 
 class Finding(NamedTuple):
@@ -167,6 +171,44 @@ def connector() -> Iterator[Finding]:
         yield Finding("note", "netlink", fact, "it takes a root daemon outside a container")
 
 
+def slurm() -> Iterator[Finding]:
+    system = folders.SYSTEM_CONFIG
+    with suppress(Problem):  # `settings` reports it
+        chosen = config.load(system if system.exists() else folders.user_config(), False, {})
+        if any(rule.overflow_after is not None for rule in chosen.rules):
+            yield from _cluster(chosen.slurm)
+
+
+def _cluster(cluster: Slurm) -> Iterator[Finding]:
+    for path in cluster.shared_paths:
+        if not os.path.isdir(path):
+            yield Finding(
+                "FAIL", "shared paths", f"{path} is not a folder here", "correct `shared_paths`"
+            )
+    # --test-only asks whether Slurm would take the job, and submits nothing.
+    command = ["srun", "--test-only", "--ntasks=1", *cluster.srun_options(), "true"]
+    try:
+        result = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=SLURM_S,
+            stdin=subprocess.DEVNULL,
+        )
+    except FileNotFoundError:
+        yield Finding("FAIL", "Slurm", "srun is not on PATH", "install Slurm's client")
+    except subprocess.TimeoutExpired:
+        yield Finding("FAIL", "Slurm", "its controller does not answer", "see `scontrol ping`")
+    else:
+        if result.returncode:
+            yield Finding(
+                "FAIL", "Slurm", " ".join(result.stderr.split()), "check `[slurm]` against `sinfo`"
+            )
+        else:
+            yield Finding("ok", "Slurm", "it would take a job")
+
+
 def run() -> Iterator[Finding]:
-    for check in (daemon, spool, settings, path_order, trial_job, measurements, connector):
+    for check in (daemon, spool, settings, path_order, trial_job, measurements, connector, slurm):
         yield from check()

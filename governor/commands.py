@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from governor.api import Reply, Request
-from governor.job import Job
+from governor.job import Job, State
 from governor.registry import KILL_AFTER_S, Registry
 
 CONFIRM_S = 2.0
@@ -60,7 +60,12 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
     jobs, problems = select(registry, request, viewer)
     for job in jobs:
         registry.notice_launch(job)
-        if not job.removed and not registry.hold(job):
+        if job.state is State.REMOTE:
+            if job.pid in request.ids:
+                problems.append(
+                    f"job {job.pid} is in Slurm, and cannot be frozen; `governor rm` cancels it"
+                )
+        elif not job.removed and not registry.hold(job):
             problems.append(f"job {job.pid} runs, as {registry.why[job]}; see the spool's `errors`")
 
     def is_done(job: Job) -> bool:
@@ -74,7 +79,7 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
 async def thaw(registry: Registry, request: Request, viewer: int | None) -> Reply:
     jobs, problems = select(registry, request, viewer)
     for job in jobs:
-        job.pinned = True
+        job.pinned = job.state is not State.REMOTE
         registry.admit(job, "thawed by an admin")
     return Reply(len(jobs), problems)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from governor.errors import Problem
-from governor.settings import Settings
+from governor.settings import Rule, Settings, Slurm
 
 MAX_SIZE = 2**20  # bytes
 
@@ -57,8 +57,16 @@ def read(path: Path) -> dict[str, Any]:
 def load(path: Path, required: bool, flags: dict[str, Any]) -> Settings:
     """`config.toml` has its drop-ins in `config.d`. Their rules add up; other keys are replaced."""
     drop_ins = sorted(path.with_suffix(".d").glob("[!.]*.toml")) if path.name else []
-    merged: dict[str, Any] = {"rules": ()}
+    merged: dict[str, Any] = {}
+    rules: tuple[Rule, ...] = ()
+    slurm: dict[str, Any] = {}
     for file in [path] * (required or path.exists()) + drop_ins:
-        settings = read(file)
-        merged |= {**settings, "rules": merged["rules"] + settings["rules"]}
-    return Settings(**merged | {key: value for key, value in flags.items() if value is not None})
+        merged |= read(file)
+        rules += merged.pop("rules")
+        slurm |= merged.pop("slurm")
+    if any(rule.overflow_after is not None for rule in rules) and not slurm.get("shared_paths"):
+        raise Problem(
+            f"{path}: a rule has `overflow_after`; set `shared_paths` in a `[slurm]` table too"
+        )
+    merged |= {key: value for key, value in flags.items() if value is not None}
+    return Settings(**merged, rules=rules, slurm=Slurm(**slurm))

@@ -19,6 +19,7 @@ from governor.intake import Intake
 from governor.job import Job, State
 from governor.metrics import Metrics
 from governor.newjob import JobMaker
+from governor.overflow import Overflow
 from governor.patrol import Patrol
 from governor.peers import Peer
 from governor.policy import Classic
@@ -76,10 +77,11 @@ class Daemon:
         self.shells = Shells(self.registry)
         self.scheduler = Scheduler(self.registry, settings)
         self.maker = JobMaker(self.registry, settings)
-        self.intake = Intake(self.maker, self.scheduler.decide)
+        self.history = History(self.registry)
+        self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
+        self.intake = Intake(self.maker, self.overflow, self.scheduler.decide)
         self.patrol = Patrol(self.registry, self._patrolled)
         self.watcher = Watcher(self.maker, self.shells, self.scheduler.decide, for_shells)
-        self.history = History(self.registry)
         self.metrics = Metrics(self.registry, self._status)
         self.control = control.Control(self._handle, lambda: self.settings.admin_group)
         self.registry.on_change.append(self._changed)
@@ -118,6 +120,7 @@ class Daemon:
                 await asyncio.sleep(0)
         self.intake.recovering = self.scheduler.paused = False
         self.scheduler.decide()
+        self.overflow.reconsider()
         await self.watcher.start()
         self.metrics.configure(self.settings.metrics_file)
         self.ready.set()
@@ -132,6 +135,7 @@ class Daemon:
         """Unless they are let go, the jobs stay as they are: for a new daemon, or the guardian."""
         self.scheduler.paused = True
         self.watcher.stop()
+        self.overflow.stop()
         ours = self.spool.is_intact()
         if ours:
             self.spool.remove_sockets()
@@ -220,6 +224,7 @@ class Daemon:
         self.scheduler.configure(settings)
         self.watcher.adjust()
         self.metrics.configure(settings.metrics_file)
+        self.overflow.reconsider()
 
     def _hung_up(self) -> None:
         try:

@@ -24,6 +24,8 @@ def outcome(job: Job) -> str:
         return "removed"
     if job.state is State.RUNNING:
         return "finished"
+    if job.slurm_id:
+        return "remote"
     if job.has_timeout and not job.launched:
         return "gave up while waiting"
     return f"killed while {job.state}"

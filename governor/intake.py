@@ -11,6 +11,7 @@ from contextlib import suppress
 from governor import newjob, proc, protocol, recovery
 from governor.job import Job, State
 from governor.newjob import JobMaker, move
+from governor.overflow import Overflow
 from governor.peers import Door, Peer
 
 NOTICE_EVERY_S = 60.0
@@ -18,9 +19,10 @@ SWEEP_AFTER_S = 1.0
 
 
 class Intake:
-    def __init__(self, maker: JobMaker, decide: Callable[[Job], None]) -> None:
+    def __init__(self, maker: JobMaker, overflow: Overflow, decide: Callable[[Job], None]) -> None:
         self.maker = maker
         self.registry = maker.registry
+        self.overflow = overflow
         self.decide = decide
         self.recovering = True
         self.answered: dict[Peer, Job | None] = {}
@@ -49,7 +51,11 @@ class Intake:
         elif process is None or who is None or who.effective != peer.uid:
             self._answer(peer, protocol.RUN, b"0")  # not a process that we can see and vouch for
         elif (job := self.registry.jobs.get(peer.pid)) and job.start == process.start:
+            if job.state is State.REMOTE and self.overflow.hear(job, request.report):
+                self._decide_on(job, self.registry.take_back)
             self._reply(peer, job, request)
+        elif request.report.startswith(protocol.STARTED):  # a guardian has let it go since
+            self._answer(peer, protocol.RUN, b"0")
         elif self.maker.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {newjob.MAX_JOBS_PER_USER:,} jobs for one user"
             self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
@@ -86,9 +92,15 @@ class Intake:
             await self.maker.discard_cgroup(job, folder)
 
     def _enter(self, peer: Peer, job: Job, request: protocol.Request) -> None:
+        self._decide_on(job, self.maker.register)
+        self.registry.rehearse_wait(job)
+        self._reply(peer, job, request)
+
+    def _decide_on(self, job: Job, line_up: Callable[[Job], None]) -> None:
+        """Put in the queue a job whose shim is waiting for its answer, and record the outcome."""
         self.registry.asking = job.pid
         try:
-            self.maker.register(job)
+            line_up(job)
             self.decide(job)
             if job.state is not State.RUNNING:
                 self.registry.secure(job)
@@ -97,13 +109,13 @@ class Intake:
                 self.registry.record(job)
         finally:
             self.registry.asking = None
-        self.registry.rehearse_wait(job)
-        self._reply(peer, job, request)
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request) -> None:
         keep_cgroup = job.cgroup is not None
         if job.removed:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
+        elif job.state is State.REMOTE:
+            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
         elif job.state is State.RUNNING or job.launched or self.registry.dry_run:
             job.shim_image = None
             nice = 0 if self.registry.dry_run else job.terms.nice

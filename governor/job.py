@@ -13,12 +13,15 @@ class State(StrEnum):
     RUNNING = "running"
     FROZEN = "frozen"  # started, paused by the policy
     HELD = "held"  # paused by an admin, started or not
+    REMOTE = "remote"  # handed to Slurm
 
 
 class Event(Enum):
     ADMIT = auto()
     PREEMPT = auto()
     HOLD = auto()
+    OVERFLOW = auto()
+    RETURN = auto()  # Slurm has not started it, and now never will
 
 
 TRANSITIONS = {
@@ -29,6 +32,8 @@ TRANSITIONS = {
     (State.QUEUED, Event.HOLD): State.HELD,
     (State.RUNNING, Event.HOLD): State.HELD,
     (State.FROZEN, Event.HOLD): State.HELD,
+    (State.QUEUED, Event.OVERFLOW): State.REMOTE,
+    (State.REMOTE, Event.RETURN): State.QUEUED,
 }
 
 
@@ -42,6 +47,7 @@ class Terms(Struct, omit_defaults=True):
     memory: int | None = None
     at_once: int | None = None
     at_once_rule: int = 0  # the jobs of one rule are counted together
+    overflow_after: float | None = None
 
 
 class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
@@ -69,6 +75,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     preemptible: bool = True  # False where a shell would see the stop
     shim_image: int | None = None  # identifies the shim's memory map; None once it is told to run
     has_timeout: bool = False
+    slurm_id: int | None = None
+    stays_local: str = ""  # why it cannot overflow
 
     place: int | None = None  # set by `ctl move`, ahead of every job without one
     pinned: bool = False  # runs whatever the load
@@ -93,6 +101,12 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         return self.state is State.RUNNING or State.RUNNING in self.spent
 
     @property
+    def waiting_since(self) -> float:
+        """A try at Slurm does not begin the wait anew."""
+        earlier = sum(self.spent.values()) if self.state is State.QUEUED else 0.0
+        return self.since - earlier
+
+    @property
     def rank(self) -> tuple[int, ...]:
         """First come, first served; an inner job stands where its outer one came."""
         return (*self.seniority, self.start, self.pid)
@@ -103,7 +117,9 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     def apply(self, event: Event, now: float) -> None:
         following = TRANSITIONS[self.state, event]
         self.spent[self.state] = self.time_in(self.state, now)
-        self.state, self.since, self.place = following, now, None
+        self.state, self.since = following, now
+        if event not in (Event.OVERFLOW, Event.RETURN):
+            self.place = None
 
     def time_in(self, state: State, now: float) -> float:
         return self.spent.get(state, 0.0) + (now - self.since if state is self.state else 0.0)

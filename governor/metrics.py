@@ -104,7 +104,7 @@ class Metrics:
         by_user = Gauge("user_jobs", "Each user's jobs.", ["user", "state"], **common)
         for (uid, state), count in Counter((job.uid, job.state) for job in jobs).items():
             by_user.labels(users.name(uid), state).set(count)
-        longest = max((now - job.since for job in self.registry.policy.due), default=0)
+        longest = max((now - job.waiting_since for job in self.registry.policy.due), default=0)
         Gauge("longest_wait_seconds", "The wait of the job that has waited longest.", **common).set(
             longest
         )

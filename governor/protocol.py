@@ -12,6 +12,13 @@ RUN = b"run"  # detail: the nice value
 QUEUED = b"queued"  # detail: NOTICE, if the shim should say so
 POLL = b"poll"  # ask again
 TERMINATE = b"terminate"  # detail: why
+OVERFLOW = b"overflow"  # detail: the shared paths, an empty line, and srun's options, a line each
+
+# What a shim reports of an overflow, followed by a space and the Slurm id or the cause.
+STARTED = b"started"
+FAILED = b"failed"  # Slurm did not start it
+UNFIT = b"unfit"  # it could not work on another machine
+REMOTE_MARK = b"GOVERNOR_REMOTE"  # in a job's environment on the node
 
 NOTICE = b"notice"
 
@@ -33,20 +40,23 @@ class Request:
         self.shell = shell  # which `governor shell` counts this job, if any
         self.has_timeout = has_timeout
         self.on_terminal = on_terminal
+        self.report = b""
 
     def encode(self) -> bytes:
         flags = b"t" * self.has_timeout + b"y" * self.on_terminal
-        message = b"\0".join([VERSION, flags, self.shell[:32], *self.argv])
+        message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
         if len(message) > MAX_MESSAGE:
             return message[: MAX_MESSAGE - len(CUT)] + CUT
         return message
 
     @classmethod
     def decode(cls, message: bytes) -> "Request":
-        version, flags, shell, program, *arguments = message.split(b"\0")
+        version, flags, shell, report, program, *arguments = message.split(b"\0")
         if version != VERSION or not program:
             raise ValueError("not a request")
-        return cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
+        request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
+        request.report = report[:300]
+        return request
 
 
 def encode_answer(verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False) -> bytes:

@@ -47,8 +47,12 @@ def release(job: Job) -> None:
 def terminate(job: Job, back_end: freezer.Freezer, number: int) -> list[proc.Process]:
     """Signal a removed job, and return the processes that were told."""
     processes = [p for p in back_end.processes(job) if proc.may_signal(job.uid, p.pid)]
+    numbers: tuple[int, ...] = (number,)
+    if is_shim(job):
+        # It exits by itself, with its own status, and first cancels what it has in Slurm.
+        processes = [process for process in processes if process.pid == job.pid]
+        numbers = (protocol.REMOVED, protocol.WAKE)
     # A stopped process would never act on the signal, so here alone we continue the user's stop.
-    numbers = (protocol.REMOVED, protocol.WAKE) if is_shim(job) else (number,)
     for process in processes:
         proc.send(process.pid, process.start, *numbers, *[signal.SIGCONT] * process.stopped)
     return processes

@@ -76,7 +76,7 @@ class Registry:
         self.notice_launch(job)
         if job.removed:
             self.remove(job)
-        elif job.state is State.RUNNING:
+        elif job.state in (State.RUNNING, State.REMOTE):
             self._thaw(job)
         else:
             self.lifeline.arm()
@@ -88,6 +88,8 @@ class Registry:
         if not job.launched and not recovery.is_shim(job):
             with self.changing(job):
                 job.shim_image = None
+            if job.state is State.REMOTE:
+                self.take_back(job)
             if job.state is State.QUEUED:
                 self.admit(job, "it started while no daemon answered")
 
@@ -161,6 +163,16 @@ class Registry:
             self._apply(job, event, reason)
         return self.settle(job)
 
+    def overflow(self, job: Job) -> None:
+        """The shim wakes, asks, and is told to go to Slurm."""
+        self._apply(job, Event.OVERFLOW, "it is being submitted to Slurm")
+        self.record(job)
+        self._thaw(job)
+
+    def take_back(self, job: Job) -> None:
+        """Slurm did not start the job. Its shim is asking for a turn here again."""
+        self._apply(job, Event.RETURN, "")
+
     def hold(self, job: Job) -> bool:
         job.pinned = False
         return self.pause(job, Event.HOLD, "held by an admin")
@@ -186,7 +198,7 @@ class Registry:
         self.admit(job, reason)
 
     def freeze(self, job: Job) -> None:
-        if self.dry_run or job.state is State.RUNNING or job.pid == self.asking:
+        if self.dry_run or job.state in (State.RUNNING, State.REMOTE) or job.pid == self.asking:
             return
         # A shim with a timeout has to stay awake to keep it; one under signals sleeps by itself.
         room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS

@@ -4,6 +4,7 @@ import difflib
 import grp
 import pwd
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_args
 
@@ -88,6 +89,26 @@ def _absolute(path: str) -> str:
     return path.strip()
 
 
+def _one_line(word: str) -> str:
+    if not word.strip() or not word.isprintable():
+        raise ValueError(f"{word!r} is empty or has a control character; write it on one line")
+    return word.strip()
+
+
+def _paths(value: object) -> object:
+    return re.split(r"[,;:]\s*(?=/)", value) if isinstance(value, str) else value
+
+
+def _options(value: object) -> object:
+    """As for a shell, so that `"--time 10"` is two words also inside a list."""
+    items = value if isinstance(value, list) else [value]
+    words = [word for item in items for word in shlex.split(str(item))]
+    if words and not words[0].startswith("-"):
+        raise ValueError(f'{words[0]!r} is not an option of srun; write one as "--time=10"')
+    return words
+
+
+OneLine = AfterValidator(_one_line)
 _user = _existing("user", pwd.getpwnam, users.name)
 _group = _existing("group", grp.getgrnam, users.group_name)
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -115,6 +136,18 @@ class RuleTable(Table):
     max_time: Time | None = None
     memory: Annotated[int, PlainValidator(values.size)] | None = None
     at_once: Annotated[int, Field(ge=1, le=10**6), Number] | None = None
+    overflow_after: Time | None = None
+
+
+class SlurmTable(Table):
+    shared_paths: Annotated[
+        tuple[Annotated[AbsolutePath, OneLine], ...], BeforeValidator(_paths)
+    ] = ()
+    partition: Annotated[str, OneLine] | None = None
+    account: Annotated[str, OneLine] | None = None
+    options: Annotated[tuple[Annotated[str, OneLine], ...], BeforeValidator(_options)] = ()
+    jobs_per_user: Annotated[int, Field(ge=1, le=10**4), Number] | None = None
+    submissions_per_minute: Annotated[float, Field(ge=0.01, le=10**5), Number] | None = None
 
 
 class File(Table):
@@ -129,10 +162,11 @@ class File(Table):
     admin_group: Annotated[str, AfterValidator(_group)] | None = None
     watch: Annotated[Names, AfterValidator(_programs)] = ()
     metrics_file: AbsolutePath | None = None
+    slurm: SlurmTable = SlurmTable()
     rule: list[RuleTable] = []
 
 
-TABLES: dict[str, type[Table]] = {"": File, "rule": RuleTable}
+TABLES: dict[str, type[Table]] = {"": File, "rule": RuleTable, "slurm": SlurmTable}
 
 
 def _unknown_key(key: str, table: str) -> str:
@@ -162,10 +196,13 @@ def validate(content: dict[str, Any]) -> dict[str, Any]:
             cause = _unknown_key(str(place[-1]), str(place[0]) if len(place) > 1 else "")
         elif error["type"] == "value_error":
             cause = str(error["ctx"]["error"])
+        elif place == ("slurm",):
+            cause = "begin it with a line `[slurm]`, in single brackets"
         elif place == ("rule",):
             cause = "begin each rule with a line `[[rule]]`, in double brackets"
         else:
             cause = f"{error['msg'].replace('Input', 'it')}, not {error['input']!r}"
         raise ValueError(f"{key}: {cause}") from None
     settings["rules"] = tuple(Rule(**table.given()) for table in settings.pop("rule", []))
+    settings["slurm"] = settings.get("slurm", SlurmTable()).given()
     return settings

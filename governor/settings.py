@@ -12,6 +12,7 @@ FreezerName = Literal["auto", "cgroup", "signal"]
 
 CLASSIC_LIMIT = 10.0
 DEFAULT_INTERVAL_S = {"adaptive": 1.0, "classic": 60.0}
+RULE_KEYS = ("exempt", "weight", "nice", "max_time", "memory", "at_once", "overflow_after")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Rule:
     max_time: float | None = None
     memory: int | None = None
     at_once: int | None = None
+    overflow_after: float | None = None
 
     def names(self, program: str) -> bool:
         return any(fnmatchcase(program, pattern) for pattern in self.program)
@@ -48,6 +50,20 @@ class Rule:
             and (not self.user or user in self.user)
             and (not self.group or any(group in groups for group in self.group))
         )
+
+
+@dataclass(frozen=True)
+class Slurm:
+    shared_paths: tuple[str, ...] = ()
+    partition: str | None = None
+    account: str | None = None
+    options: tuple[str, ...] = ()
+    jobs_per_user: int = 8
+    submissions_per_minute: float = 120.0
+
+    def srun_options(self) -> list[str]:
+        named = {"partition": self.partition, "account": self.account}
+        return [*(f"--{key}={value}" for key, value in named.items() if value), *self.options]
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,7 @@ class Settings:
     admin_group: str | None = None
     watch: tuple[str, ...] = ()
     metrics_file: str | None = None
+    slurm: Slurm = Slurm()
     rules: tuple[Rule, ...] = ()
 
     def limits(self, cpus: float) -> Limits:
@@ -84,7 +101,7 @@ class Settings:
         terms = Terms(nice=self.nice)
         for number, rule in enumerate(self.rules):
             if rule.matches(program, user, groups):
-                for key in ("exempt", "weight", "nice", "max_time", "memory", "at_once"):
+                for key in RULE_KEYS:
                     if (value := getattr(rule, key)) is not None:
                         setattr(terms, key, value)
                 if rule.at_once is not None:

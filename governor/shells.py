@@ -38,7 +38,7 @@ class Shells:
 
     def _changed(self, job: Job) -> None:
         if shell := self._shell_of(job):
-            if job.state is not State.RUNNING or job.removed:
+            if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
                 shell.running.discard(job)
                 return
             shell.running.add(job)

@@ -20,11 +20,14 @@ def in_order(registry: Registry) -> list[Job]:
 def reason(registry: Registry, job: Job, now: float) -> str:
     if job.state is State.HELD:
         return "held by an admin, until `governor ctl thaw`"
-    if job.state is State.RUNNING:
+    if job.slurm_id:
+        return f"Slurm job {job.slurm_id}"
+    if job.state in (State.RUNNING, State.REMOTE):
         return registry.why.get(job, "")
     if job.suspended:
         return "stopped by its user"
-    return registry.policy.reason(job, now)
+    local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
+    return registry.policy.reason(job, now) + local
 
 
 def censored(view: View, viewer: int | None) -> View:
@@ -35,6 +38,7 @@ def censored(view: View, viewer: int | None) -> View:
 
 
 def describe(job: Job, now: float) -> View:
+    remote = job.time_in(State.REMOTE, now)
     return {
         "id": job.pid,
         "pid": job.pid,
@@ -45,11 +49,12 @@ def describe(job: Job, now: float) -> View:
         "folder": job.folder,
         "started": round(proc.epoch_of(job.start), 2),
         "build": job.build,
-        "waited": round(job.time_in(State.QUEUED, now), 3),
-        "ran": round(job.time_in(State.RUNNING, now), 3),
+        "waited": round(job.time_in(State.QUEUED, now) + (0 if job.slurm_id else remote), 3),
+        "ran": round(job.time_in(State.RUNNING, now) + (remote if job.slurm_id else 0), 3),
         "frozen": round(job.time_in(State.FROZEN, now) + job.time_in(State.HELD, now), 3),
         "cpu": round(job.cpu, 3),
         "peak_memory": job.peak_memory,
+        "slurm_id": job.slurm_id,
     }
 
 

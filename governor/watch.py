@@ -35,6 +35,10 @@ def _own_argv(pid: int, name: str) -> list[bytes]:
     return [os.fsencode(name), *argv[1:]]
 
 
+def _has_variable(pid: int, setting: bytes) -> bool:
+    return setting in proc.read(f"/proc/{pid}/environ", 2**20).split(b"\0")
+
+
 @lru_cache(maxsize=4096)
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -145,14 +149,17 @@ class Watcher:
             or any(ancestor.pid in self.tasks for ancestor in ancestors)
             or cgroup.prefix(bytes(self.registry.spool.path)) in cgroups
         )
+        on_a_node = any(a.name == "slurmstepd" for a in ancestors) and _has_variable(
+            pid, protocol.REMOTE_MARK + b"=1"
+        )
         asked = program.is_only_asked(argv[1:], bool(shims.COMPILER.fullmatch(name)))
-        if governed or asked or self.maker.is_over_quota(who.effective):
+        if governed or on_a_node or asked or self.maker.is_over_quota(who.effective):
             return None
 
         job = self.maker.describe(process, who, argv)
         shells = (self.shells.open.get(str(ancestor.pid)) for ancestor in ancestors)
         shell = next((s for s in shells if s and s.uid == job.uid and s.governs(name)), None)
-        if shell and b"LOAD=off" not in proc.read(f"/proc/{pid}/environ", 2**20).split(b"\0"):
+        if shell and not _has_variable(pid, b"LOAD=off"):
             job.shell = str(shell.pid)
         elif not _matches(name, self.maker.settings.watch) or (
             any(path in cgroups for path in SERVICE_CGROUPS) and not self._is_named(job, who)

@@ -19,6 +19,7 @@ else:
 
 PATIENCE_S = 28.0  # with start-up, under the 30 s by which a hung daemon may delay a program
 RESEND_AFTER_S = 9.0
+REPORT_PATIENCE_S = 0.5
 POLL_PAUSE_S = 0.05
 ASK_AGAIN_AFTER_S = 900.0  # the last resort, should daemon and guardian both be gone
 OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
@@ -77,7 +78,7 @@ class Turn:
 
     def __init__(self, argv: list[bytes], timeout: float | None):
         shell = posix.environ.get(b"GOVERNOR_SHELL", b"")
-        self.request = protocol.Request(argv, shell, timeout is not None, on_terminal()).encode()
+        self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: bytes | None = None
@@ -88,8 +89,12 @@ class Turn:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, OUR_SIGNALS)
         try:
             verdict, detail = self.ask()
-            while verdict == protocol.QUEUED:
-                self.sleep(min(ASK_AGAIN_AFTER_S, self.deadline - time.monotonic()))
+            while verdict in (protocol.QUEUED, protocol.OVERFLOW):
+                self.request.report = b""
+                if verdict == protocol.QUEUED:
+                    self.sleep(min(ASK_AGAIN_AFTER_S, self.deadline - time.monotonic()))
+                else:
+                    self.request.report = self.overflow(detail)
                 self.check_deadline()
                 verdict, detail = self.ask()
             if verdict == protocol.TERMINATE:
@@ -134,13 +139,37 @@ class Turn:
         if self.joined is None or not posix.access(self.joined, posix.F_OK):
             wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
             self.joined = cgroup.join(spool) if wanted else None
-        connection.send(self.request)
-        verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(4096))
+        connection.send(self.request.encode())
+        verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
         if not keep_cgroup:
             self.leave()
         if verdict == protocol.QUEUED:
             self.announce(detail)
         return verdict, detail
+
+    def overflow(self, terms: bytes) -> bytes:
+        """Run the job through Slurm, and end as it does. Returns only if it has not started."""
+        try:
+            from governor import srun
+        except ImportError as error:  # the package was removed or changed while we waited
+            return b"%s %a" % (protocol.UNFIT, str(error))
+
+        return srun.attempt(self.request.argv, terms, self.deadline, self.report, self.give_up)
+
+    def report(self, news: bytes) -> bool:
+        """Tell the daemon, if one is listening just now."""
+        self.request.report = news
+        try:
+            connection = connect(REPORT_PATIENCE_S)
+            if connection is None:
+                return False
+            try:
+                connection.send(self.request.encode())
+                return not connection.recv(protocol.MAX_MESSAGE).startswith(protocol.POLL)
+            finally:
+                connection.close()
+        except OSError:
+            return False
 
     def announce(self, notice: bytes) -> None:
         mode = posix.environ.get(b"LOAD")
@@ -177,7 +206,8 @@ def own_arguments(skip: int) -> list[bytes]:
 
 
 def start(argv: list[bytes], governed: bool, timeout: float | None = None) -> "NoReturn":
-    if governed and posix.environ.get(b"LOAD") != b"off":
+    on_a_node = protocol.REMOTE_MARK in posix.environ  # it has had its wait, on another machine
+    if governed and posix.environ.get(b"LOAD") != b"off" and not on_a_node:
         Turn(argv, timeout).wait()
     program.restore_environment()
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):

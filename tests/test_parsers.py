@@ -90,10 +90,10 @@ def test_a_version_1_record_opens_whole():
         "seniority": [90, 6], "since": 1.5, "state": "held", "folder": "/src", "outer": 6,
         "shell": "4", "pools": ["/sys/fs/cgroup/a"], "cgroup": "/sys/fs/cgroup/a/governor-0-7-100",
         "terms": {"exempt": True, "weight": 2.0, "nice": 10, "max_time": 9.0,
-                  "memory": 8, "at_once": 2, "at_once_rule": 1},
+                  "memory": 8, "at_once": 2, "at_once_rule": 1, "overflow_after": 5.0},
         "stopped_by_us": [[7, 100]], "preemptible": False, "shim_image": 3, "has_timeout": True,
         "place": 0, "pinned": True, "removed": True, "suspended": True, "spent": {"queued": 2.0},
-        "cpu": 0.5, "peak_memory": 4096,
+        "cpu": 0.5, "peak_memory": 4096, "slurm_id": 12, "stays_local": "why",
     }  # fmt: skip
     job, _ = decode_record(json.dumps({"version": 1, "boot": "b", "job": stored}).encode())
     assert json.loads(msgspec.json.encode(job)) == stored

@@ -66,7 +66,9 @@ def history(
         (
             (
                 time.strftime("%H:%M:%S", time.localtime(job["ended"])),
-                *(job[field] for field in ("id", "user", "outcome")),
+                job["id"],
+                job["user"],
+                job["outcome"] + (f", Slurm job {job['slurm_id']}" if job["slurm_id"] else ""),
                 *_figures(job),
                 text.command([job["program"], *job["argv"][1:]]),
             )

@@ -43,7 +43,7 @@ class Policy(ABC):
 
     def _deadline(self, job: Job) -> tuple[float, Rank]:
         longest = self.limits.max_time if job.terms.max_time is None else job.terms.max_time
-        return job.since + longest, job.rank
+        return job.waiting_since + longest, job.rank
 
     def enter(self, job: Job, now: float) -> None:
         waits = job.state in (State.QUEUED, State.FROZEN) and not job.suspended

@@ -186,7 +186,7 @@ open("flooding", "w")
 while True:
     for name, kind, message in (
         ("msgsock", socket.SOCK_SEQPACKET, b""),
-        ("msgsock", socket.SOCK_SEQPACKET, b"1\\0\\0\\0cc"),
+        ("msgsock", socket.SOCK_SEQPACKET, b"1\\0\\0\\0\\0cc"),
         ("cntrlsock", socket.SOCK_STREAM, b'{"operation":"queue"}\\n'),
     ):
         kept.append(connection := socket.socket(socket.AF_UNIX, kind))

@@ -1,0 +1,299 @@
+"""The shim's side of an overflow: runs its job through Slurm, exactly once.
+
+srun's exit status cannot tell "never started" from "failed", so the two sides race for a claim.
+The shim makes a folder on the shared file system. The node makes `claim` in it before it runs the
+program; the shim removes the folder before it runs it here. Only one of those can succeed.
+
+Imported only after a long wait, so unlike the rest of the shim it may use the standard library.
+"""
+
+import ctypes
+import errno
+import os
+import re
+import select
+import shlex
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+from governor import program, protocol
+
+ALLOCATE_S = 5  # a cluster with no room by then is full, and the job does better to wait here
+START_S = 60.0  # srun itself goes on trying a controller that is down
+CLEAN_UP_S = 3.0  # from passing on Ctrl-C to cancelling
+REPORT_AGAIN_S = 2.0
+MAX_SCRIPT = 100_000  # bytes; the kernel allows one argument 128 KiB
+PR_SET_PDEATHSIG = 1
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, protocol.REMOVED)
+ON_EVERY_NODE = (
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib64",
+    "/etc",
+    "/opt",
+    "/dev/null",
+    "/dev/zero",
+    "/dev/urandom",
+)
+STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr")
+# The line in which srun repeats how the program ended, which the exit status says already.
+SRUN_VERDICT = re.compile(rb"srun: error: \S+: task 0: (Exited with exit code \d+|(.+))\n")
+
+TIES = (
+    UNSHARED := "its folder is not shared",
+    DESCRIPTORS := "it holds descriptors besides the standard three, or uses a jobserver",
+    LOCAL_FILE := "an argument names a file that is not shared",
+    IN_SLURM := "it is inside a Slurm job already",
+    TOO_LONG := "its arguments are too long",
+    NO_CLAIM := "it has no shared folder that it may write to",
+)
+
+
+def is_under(path: str, folders: Iterable[str]) -> bool:
+    """`path` has no symbolic links in it."""
+    tops = (os.path.realpath(folder).rstrip("/") + "/" for folder in folders)
+    return path.startswith("/") and any(f"{path}/".startswith(top) for top in tops)
+
+
+def _names_local_file(argument: str, shared: list[str]) -> bool:
+    """Such as `/tmp/in`, `-o/tmp/out` or `--log=/tmp/log`, be it there yet or not."""
+    for word in {argument, argument.partition("=")[2], argument[2:] * argument.startswith("-")}:
+        if word and word not in STREAMS and len(word) < 4096:
+            path = os.path.realpath(word)
+            folder = os.path.dirname(path)
+            is_path = os.path.exists(path) or (folder != "/" and os.path.isdir(folder))
+            if is_path and path != "/" and not is_under(path, [*shared, *ON_EVERY_NODE]):
+                return True
+    return False
+
+
+def _tie(argv: list[str], shared: list[str]) -> str | None:
+    """What ties the job to this machine."""
+    if not is_under(os.path.realpath("/proc/self/cwd"), shared):
+        return UNSHARED
+    # The listing's own descriptor has been closed by the time that it is looked at.
+    held = {
+        name for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")
+    }
+    if held != {"0", "1", "2"} or "jobserver-auth=fifo" in os.environ.get("MAKEFLAGS", ""):
+        return DESCRIPTORS
+    if "SLURM_JOB_ID" in os.environ:
+        return IN_SLURM
+    if len(os.fsencode(shlex.join(argv))) > MAX_SCRIPT:
+        return TOO_LONG
+    return LOCAL_FILE if any(_names_local_file(argument, shared) for argument in argv) else None
+
+
+def _make_claim_folder(shared: list[str]) -> str | None:
+    for place in (os.path.realpath(os.path.expanduser("~")), os.getcwd()):
+        if is_under(place, shared):
+            with suppress(OSError):
+                return tempfile.mkdtemp(prefix=".governor-", dir=place)
+    return None
+
+
+class Submission:
+    def __init__(self, argv: list[str], claims: str) -> None:
+        self.argv = argv
+        self.claims = claims
+        self.token = os.path.basename(claims)
+        self.unread = b""  # what srun wrote before the job started
+        self.slurm_id: bytes | None = None
+        self.died_of_signal = False
+        self.ended_by: int | None = None
+
+    def _script(self) -> str:
+        """One word, since srun takes a lone `:` in its arguments for the start of another job."""
+        folder, path, claim = map(shlex.quote, (os.getcwd(), self.argv[0], f"{self.claims}/claim"))
+        return (
+            # Where a node lacks the folder, Slurm runs the job in /tmp instead.
+            f"[ . -ef {folder} ] && [ -x {path} ] || "
+            "{ echo the node lacks the folder or the program >&2; exit 1; }; "
+            f"mkdir {claim} || exit; echo {self.token} $SLURM_JOB_ID >&2; "
+            f"export {protocol.REMOTE_MARK.decode()}=1; exec {shlex.join(self.argv)}"
+        )
+
+    def start(self, srun: bytes, options: list[str]) -> None:
+        ours = [
+            *("--quiet", "--nodes=1", "--ntasks=1", "--export=ALL", f"--immediate={ALLOCATE_S}"),
+            "--disable-status",  # or it would take two Ctrl-Cs
+            f"--job-name={os.path.basename(self.argv[0])}",
+        ]
+        command = [srun, *map(os.fsencode, [*ours, *options, "/bin/sh", "-c", self._script()])]
+        input_end, self.input = os.pipe()
+        # Datagrams keep srun's own messages apart from the program's.
+        self.errors, errors_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        shim, libc = os.getpid(), ctypes.CDLL(None)
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                os.setsid()  # the terminal's signals are for us to pass on
+                libc.prctl(
+                    PR_SET_PDEATHSIG, signal.SIGTERM
+                )  # a shim that is killed cancels its job
+                os.dup2(input_end, 0)
+                os.dup2(errors_end.fileno(), 2)
+                program.restore_environment()
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
+                    signal.signal(number, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                if os.getppid() == shim:
+                    os.write(2, str(program.become(command)).encode())
+            finally:
+                os._exit(1)
+        os.close(input_end)
+        errors_end.close()
+
+    def _feed(self) -> None:
+        """Pass on standard input. Not before the claim: a local run would find it gone."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, signal.SIGTTIN])
+        with suppress(OSError), open(self.input, "wb") as sink:
+            while True:
+                select.select([0], [], [])
+                try:
+                    data = os.read(0, 2**16)
+                except BlockingIOError:
+                    continue
+                except OSError as error:
+                    if error.errno != errno.EIO or not os.isatty(0):
+                        raise
+                    time.sleep(0.5)  # we are in the background, so the keys are not ours
+                    continue
+                if not data:
+                    return
+                sink.write(data)
+                sink.flush()
+
+    def _hear(self, message: bytes) -> None:
+        if self.slurm_id is None:
+            self.unread = self.unread[-(2**16) :] + message
+            found = re.search(re.escape(self.token.encode()) + rb" (\d+)\n", self.unread)
+            if not found:
+                return
+            self.slurm_id, message = found[1], self.unread[found.end() :]
+            shutil.rmtree(self.claims, ignore_errors=True)
+            threading.Thread(target=self._feed, daemon=True).start()
+        if verdict := SRUN_VERDICT.fullmatch(message):
+            self.died_of_signal = verdict[2] is not None
+        elif self.ended_by is None or not message.startswith((b"srun: ", b"slurmstepd")):
+            with suppress(OSError), open(2, "wb", closefd=False) as stderr:
+                stderr.write(message)
+
+    def follow(self, deadline: float, report: Callable[[bytes], bool]) -> int:
+        """Until srun ends. Returns its exit status."""
+        alarms, bell = socket.socketpair()
+        bell.setblocking(False)
+        signal.set_wakeup_fd(bell.fileno())
+        heeded = [
+            n for n in ENDING if signal.getsignal(n) != signal.SIG_IGN or n == protocol.REMOVED
+        ]
+        handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [protocol.REMOVED])
+        cancel_at: float | None = min(deadline, time.monotonic() + START_S)
+        is_reported = False
+        while True:
+            if self.slurm_id and self.ended_by is None:
+                cancel_at = None
+                is_reported = is_reported or report(protocol.STARTED + b" " + self.slurm_id)
+            wait = None if is_reported else REPORT_AGAIN_S
+            if cancel_at is not None:
+                wait = max(0.0, cancel_at - time.monotonic())
+            ready = select.select([alarms, self.errors], [], [], wait)[0]
+            if alarms in ready:
+                self.ended_by = alarms.recv(1)[0]
+                cancel_at = time.monotonic()
+                if self.ended_by == signal.SIGINT and self.slurm_id:
+                    os.kill(self.pid, signal.SIGINT)  # srun passes this one on to the program
+                    cancel_at += CLEAN_UP_S
+            elif ready:
+                if not (message := self.errors.recv(2**17)):
+                    break
+                self._hear(message)
+            elif cancel_at is not None:
+                # Too slow a start is cancelled only if we win the claim; else it has just begun.
+                if self.ended_by is not None or self.withdraw():
+                    os.kill(self.pid, signal.SIGTERM)
+                cancel_at = None
+        signal.pthread_sigmask(signal.SIG_BLOCK, [protocol.REMOVED])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        for end in (alarms, bell, self.errors):
+            end.close()
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def withdraw(self) -> bool:
+        """Make sure that the job will never start on a node. False if it has."""
+        try:
+            os.rmdir(self.claims)
+        except OSError as error:
+            return error.errno == errno.ENOENT and self.slurm_id is None
+        return True
+
+
+def _die_of(number: int) -> NoReturn:
+    with suppress(OSError, ValueError):  # SIGKILL has no handler to reset
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    os._exit(128 + number)
+
+
+def attempt(
+    words: list[bytes],
+    terms: bytes,
+    deadline: float,
+    report: Callable[[bytes], bool],
+    give_up: Callable[[str], NoReturn],
+) -> bytes:
+    """Ends this process as the job ends. Returns, with the report why, if it never started."""
+    argv = [os.fsdecode(word) for word in words]
+    shared, _, options = (part.split("\n") for part in os.fsdecode(terms).partition("\n\n"))
+    if tie := _tie(argv, shared):
+        return protocol.UNFIT + b" " + tie.encode()
+    srun = next((path for path in program.on_path(b"srun") if os.access(path, os.X_OK)), None)
+    if srun is None:
+        return protocol.FAILED + b" srun is not on the job's PATH"
+    claims = _make_claim_folder(shared)
+    if claims is None:
+        return protocol.UNFIT + b" " + NO_CLAIM.encode()
+
+    submission = Submission(argv, claims)
+    try:
+        submission.start(srun, options)
+    except OSError as error:
+        submission.withdraw()
+        return b"%s %a" % (protocol.FAILED, error.strerror)
+    children = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the status would be lost
+    try:
+        status = submission.follow(deadline, report)
+    except Exception as error:  # it may have started, so it must not fall back to running here
+        give_up(f"lost track of the job in Slurm ({error}); see `squeue`")
+    signal.signal(signal.SIGCHLD, children)
+    never_started = submission.withdraw()
+    shutil.rmtree(claims, ignore_errors=True)
+
+    if submission.ended_by == protocol.REMOVED:
+        give_up(protocol.REMOVED_CAUSE.decode())
+    if submission.ended_by is not None:
+        _die_of(submission.ended_by)
+    if never_started:
+        os.close(submission.input)
+        cause = b" ".join(submission.unread.replace(b"\0", b"").split())
+        return protocol.FAILED + b" " + (cause or b"it did not start in time")
+    if status < 0 or (submission.died_of_signal and 128 < status < 128 + signal.NSIG):
+        _die_of(-status if status < 0 else status - 128)
+    if submission.slurm_id is None:  # claimed, and then the node was lost
+        sys.stderr.buffer.write(submission.unread)
+        sys.stderr.flush()
+    os._exit(status)
