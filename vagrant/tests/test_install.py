@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from guest import COMPILE, CONFIG, PIP, until
@@ -55,7 +56,7 @@ def test_removing_the_package_does_not_break_the_compilers(guest, package_restor
 
 
 def test_uninstall_leaves_no_file_unit_or_cgroup(guest, backlog):
-    guest.run(f"rm {CONFIG}; governor uninstall")
+    guest.run(f"rm -r {Path(CONFIG).parent}; governor uninstall")
     backlog.assert_each_runs_once()
 
     until(lambda: not guest.succeeds("pgrep --full '[/]opt/governor/'"), "its processes to end")
@@ -70,3 +71,19 @@ def test_uninstall_leaves_no_file_unit_or_cgroup(guest, backlog):
     assert {path for path in added if not path.startswith("/var/lib/systemd/")} == set()
     backlog.login.run(COMPILE)
     assert guest.log_in("user2").run("command -v c++") == "/usr/bin/c++"
+
+
+def test_a_user_installs_a_service_of_their_own_without_root(guest):
+    guest.run("systemctl stop governor")
+    guest.log_in().run("governor install --user")
+
+    login = guest.log_in()
+    assert login.run("command -v c++").startswith(f"{login.home}/")
+    assert login.governor("ctl status")["uid"] == login.uid
+    login.run("governor ctl set -L 0")
+    make = login.start(COMPILE)
+    until(lambda: login.governor("queue"), "the compile to be queued")
+
+    login.run("governor uninstall --user")
+    login.run(f"wait {make}")
+    assert guest.run(f"find {login.home} /run/user/{login.uid} -name '*governor*'") == ""

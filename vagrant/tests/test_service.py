@@ -1,7 +1,8 @@
 import pytest
-from guest import PATIENCE, until
+from guest import WAIT_S, until
 
-GRACE_S = 2 * PATIENCE
+GRACE_S = 3  # so that the tests need not wait for the default
+WATCHDOG_S = 20
 
 
 @pytest.mark.parametrize("verb", ["restart governor", "daemon-reload", "daemon-reexec"])
@@ -15,16 +16,23 @@ def test_the_queue_survives(guest, backlog, verb):
     backlog.assert_each_runs_once()
 
 
-def test_stopping_the_service_strands_nothing(guest, backlog):
-    guest.configure(limit=0, grace=GRACE_S)
-    guest.run("systemctl stop governor")
+@pytest.mark.parametrize("first", ["true", "systemctl restart governor"], ids=["settled", "new"])
+def test_stopping_the_service_strands_nothing(guest, backlog, first):
+    # The old guardian has to wait for the restart, which is slow on an emulated CPU.
+    guest.configure(limit=0, grace=GRACE_S if first == "true" else WAIT_S / 4)
+    guest.run(f"{first}; systemctl stop governor")
     backlog.assert_each_runs_once()
     assert guest.service("ActiveState") == "inactive"
 
 
-def test_a_killed_service_comes_back_with_its_queue(guest, backlog):
-    guest.run("systemctl kill --signal KILL governor")
-    until(lambda: guest.service("NRestarts") == "1", "systemd to restart it")
+@pytest.mark.parametrize(
+    "blow",
+    ["KILL governor", "KILL 'governor*'", "STOP governor"],
+    ids=["killed", "killed with its guardian", "hung"],
+)
+def test_a_failed_service_comes_back_with_its_queue(guest, backlog, blow):
+    guest.run(f"systemctl kill --signal {blow}")
+    until(lambda: guest.service("NRestarts") == "1", "systemd to restart it", WATCHDOG_S + WAIT_S)
     until(lambda: guest.service("ActiveState") == "active", "the new daemon")
     backlog.assert_intact()
 
