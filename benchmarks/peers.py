@@ -6,7 +6,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks.product import Governor, need_root
 from benchmarks.report import Failed, Unavailable
@@ -89,13 +91,20 @@ def _recent_make(box: Sandbox) -> str:
     micromamba = shutil.which("micromamba")
     if micromamba is None:
         raise Unavailable(f"{remedy}, or install micromamba, which can fetch it")
-    prefix = box.path / "make"
+    prefix = Path(_shelf().name, "make")
     create = [micromamba, "create", "--yes", "--root-prefix", box.path / "mamba"]
     try:
-        box.run(*create, "--prefix", prefix, "--channel", "conda-forge", "make>=4.4")
+        if not (prefix / "bin/make").exists():
+            box.run(*create, "--prefix", prefix, "--channel", "conda-forge", "make>=4.4")
     except Failed:
         raise Unavailable(f"micromamba could not fetch make; {remedy}") from None
     return str(prefix / "bin/make")
+
+
+@cache
+def _shelf() -> TemporaryDirectory[str]:
+    """Keeps a download from one sandbox to the next, and is removed when this program ends."""
+    return TemporaryDirectory(prefix="benchmark-")
 
 
 PEERS: dict[str, Peer] = {
