@@ -17,6 +17,8 @@ MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell"
 ]
+MAX_NAMES = 100
+Name = Annotated[str, msgspec.Meta(max_length=255)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
@@ -26,7 +28,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     everything: bool = False
     uid: int | None = None
     builds: list[int] = []
-    names: list[str] = []  # the programs that a shell governs; none: the compilers
+    names: Annotated[list[Name], msgspec.Meta(max_length=MAX_NAMES)] = []  # that a shell governs
     position: Annotated[int, msgspec.Meta(ge=1)] = 1
     limit: Amount | None = None
     max_time: Amount | None = None
@@ -39,6 +41,10 @@ class Reply(msgspec.Struct, omit_defaults=True):
 
 
 class NoDaemon(Problem):
+    pass
+
+
+class DaemonHangs(Problem):
     pass
 
 
@@ -74,7 +80,9 @@ class Client:
         try:
             return msgspec.json.decode(self.lines.readline(), type=Reply)
         except TimeoutError:
-            raise Problem(f"the daemon at {self.spool} hangs; see its `errors` file") from None
+            raise DaemonHangs(
+                f"the daemon at {self.spool} hangs; kill the pid in its `lock`"
+            ) from None
         except (OSError, msgspec.DecodeError):
             raise NoDaemon(f"the daemon at {self.spool} hung up; try again") from None
 

@@ -79,12 +79,13 @@ def enter(folder: bytes, pid: int) -> None:
         raise
 
 
-def join(spool: bytes) -> bytes | None:
-    """Enter a job cgroup of our own. Returns its folder, if we moved."""
+def join(spool: bytes, again: bool = False) -> tuple[bytes, bytes] | None:
+    """Enter a job cgroup of our own. Returns where we were and where we are, if we moved."""
     try:
         pid = posix.getpid()
         current = folder_of(pid, mount())
-        if current is None:
+        # `again`: the daemon knows us, so a job's cgroup is the one that it has moved us to.
+        if current is None or (again and prefix(spool) in current):
             return None
         start = int(read(b"/proc/self/stat").rpartition(b")")[2].split()[19])
         folder = job_folder(current, spool, pid, start)
@@ -93,14 +94,17 @@ def join(spool: bytes) -> bytes | None:
         enter(folder, 0)
     except OSError:  # not delegated (EACCES), read-only, too deep (EAGAIN), threaded (EOPNOTSUPP)
         return None
-    return folder
+    return current, folder
 
 
-def leave(folder: bytes) -> None:
-    """Undo `join`, as far as someone else has not."""
-    try:
-        # Never back into an outer job's cgroup: that may have been frozen or removed meanwhile.
-        write(folder.rpartition(b"/")[0] + b"/cgroup.procs", b"0")
-        posix.rmdir(folder)
-    except OSError:
+def leave(previous: bytes, folder: bytes) -> None:
+    """Undo `join`, as far as someone else has not. An outer job's cgroup may be gone by now."""
+    for refuge in (None, previous, folder.rpartition(b"/")[0]):
+        try:
+            if refuge:
+                write(refuge + b"/cgroup.procs", b"0")
+            posix.rmdir(folder)
+        except OSError:
+            if posix.access(folder, posix.F_OK):
+                continue
         return

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from governor import commands, control, proc, recovery, systemd, views
+from governor import cgroup, commands, control, proc, recovery, systemd, views
 from governor.api import Reply, Request
 from governor.errors import Problem
 from governor.history import History
@@ -53,6 +53,19 @@ def take_spool(path: Path) -> Spool:
     except OSError as error:
         raise spool.unusable(error) from None
     return spool
+
+
+def leave_job_cgroup(spool: Spool) -> None:
+    """Started by one of its own jobs, the daemon would freeze itself and its guardian."""
+    folder = cgroup.folder_of(os.getpid(), cgroup.mount()) or b""
+    outside, inside, _ = folder.partition(b"/" + cgroup.prefix(bytes(spool.path)))
+    if inside:
+        try:
+            cgroup.write(outside + b"/cgroup.procs", b"0")
+        except OSError as error:
+            raise Problem(
+                f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"
+            ) from None
 
 
 class Daemon:
@@ -303,8 +316,8 @@ class Daemon:
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """A shell keeps its connection open, and half closes it to ask for its tally."""
-        name = str(peer.pid)
-        shell = self.shells.open[name] = Shell(peer.pid, peer.uid, request.names)
+        shell = Shell(peer.pid, peer.uid, frozenset(request.names))
+        self.shells.add(shell)
         self.watcher.adjust()
         try:
             await control.send(peer, Reply(self._status()))
@@ -317,7 +330,7 @@ class Daemon:
                 wait.cancel()
             await asyncio.gather(*waits, return_exceptions=True)
         finally:
-            self.shells.open.pop(name, None)
+            self.shells.remove(shell)
             self.watcher.adjust()
         self._end_if_unused()
         stopped = self.ending.done() and self.ending.result()
@@ -334,7 +347,9 @@ def serve(
 ) -> None:
     settings = load_settings()
     os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a shell's thread starts us with some blocked
     spool = take_spool(path)
+    leave_job_cgroup(spool)
     spool.start_log()
     proc.shield_from_oom_killer()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -50,19 +51,21 @@ def _write(folder: str, name: str, content: bytes) -> None:
             raise
 
 
-def _folders(top: str) -> list[str]:
-    """A cgroup and those that its job has made inside it, the deepest first."""
-    try:
-        if os.stat(top).st_nlink == 2:  # no folder inside, as is nearly always so
-            return [top]
-    except FileNotFoundError:
-        return []
-    return [folder for folder, _, _ in os.walk(top, topdown=False)]
+def _walk(top: str, stop_at: str | None = None) -> list[str]:
+    """Parents first. Not os.walk, which recurses: any user can nest cgroups a thousand deep."""
+    folders = [top]
+    for folder in folders:
+        with suppress(OSError):
+            is_end = stop_at is not None and os.path.basename(folder).startswith(stop_at)
+            if not is_end and os.stat(folder).st_nlink > 2:  # else it has no folder inside
+                with os.scandir(folder) as entries:
+                    folders += [entry.path for entry in entries if entry.is_dir()]
+    return folders
 
 
 def pids_in(top: str) -> list[int]:
     pids = []
-    for folder in _folders(top):
+    for folder in _walk(top):
         with suppress(OSError):  # a threaded cgroup's processes are listed by its parent
             pids += [int(pid) for pid in read(folder, "cgroup.procs").split()]
     return [pid for pid in pids if pid]  # 0 stands for a process in another pid namespace
@@ -83,7 +86,7 @@ def dissolve(top: str) -> None:
         for pid in pids_in(top):
             with suppress(ProcessLookupError):
                 _write(os.path.dirname(top), "cgroup.procs", b"%d" % pid)
-        if all([remove_if_empty(folder) for folder in _folders(top)]):  # noqa: C419  (try each)
+        if all([remove_if_empty(folder) for folder in reversed(_walk(top))]):  # noqa: C419  (try each)
             return
         time.sleep(EXIT_PAUSE_S)
     os.rmdir(top)
@@ -93,12 +96,10 @@ def job_cgroups(spool: Path) -> Iterator[tuple[str, int, int]]:
     """The folder, pid and start of every cgroup that bears this spool's tag."""
     mount = cgroup.mount()
     prefix = os.fsdecode(cgroup.prefix(bytes(spool)))
-    for parent, names, _ in os.walk(os.fsdecode(mount[0])) if mount else ():
-        for name in [name for name in names if name.startswith(prefix)]:
-            names.remove(name)
-            pid, _, start = name.removeprefix(prefix).partition("-")
-            if pid.isdecimal() and start.isdecimal():
-                yield f"{parent}/{name}", int(pid), int(start)
+    for folder in _walk(os.fsdecode(mount[0]), stop_at=prefix) if mount else ():
+        name = os.path.basename(folder)
+        if found := re.fullmatch(rf"{prefix}(\d{{1,9}})-(\d+)", name, re.ASCII):
+            yield folder, int(found[1]), int(found[2])
 
 
 class CgroupFreezer:

@@ -60,6 +60,7 @@ class History:
     def _ended(self, job: Job) -> None:
         entry = views.describe(job, time.monotonic())
         entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
+        entry["folder"] = job.folder[-MAX_ARGUMENTS:]
         self.entries.append(entry)
         self.unwritten += 1
 

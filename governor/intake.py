@@ -84,17 +84,17 @@ class Intake:
         if peer in self.answered and not (known and known.start == job.start):
             if moved:
                 self.maker.claim_cgroup(job, folder)
-            self._enter(peer, job, request)
+            self._enter(peer, job, request, moved)
         else:  # it has hung up, and perhaps asked again, meanwhile
             self.door.drop(peer)
             job = known or job
         if moved and not job.cgroup:
             await self.maker.discard_cgroup(job, folder)
 
-    def _enter(self, peer: Peer, job: Job, request: protocol.Request) -> None:
+    def _enter(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
         self._decide_on(job, self.maker.register)
         self.registry.rehearse_wait(job)
-        self._reply(peer, job, request)
+        self._reply(peer, job, request, moved)
 
     def _decide_on(self, job: Job, line_up: Callable[[Job], None]) -> None:
         """Put in the queue a job whose shim is waiting for its answer, and record the outcome."""
@@ -110,8 +110,9 @@ class Intake:
         finally:
             self.registry.asking = None
 
-    def _reply(self, peer: Peer, job: Job, request: protocol.Request) -> None:
-        keep_cgroup = job.cgroup is not None
+    def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
+        # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.
+        keep_cgroup = job.cgroup is not None and not moved
         if job.removed:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
         elif job.state is State.REMOTE:

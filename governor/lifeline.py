@@ -10,11 +10,12 @@ from contextlib import suppress
 
 import msgspec
 
-from governor import proc
+from governor import proc, systemd
 from governor.guardian import MIN_HANG_S, Note, Pulse
 from governor.job import Job
 from governor.spool import Spool, log
 
+GUARDIAN_UNIT = "governor-guardian-"
 RESPAWN_PAUSE_S = 0.5
 MAX_UNSENT = 2**24  # bytes; a guardian this far behind is not reading
 
@@ -42,7 +43,7 @@ class Lifeline:
                 "--scope",
                 "--quiet",
                 "--collect",
-                f"--unit=governor-guardian-{time.monotonic_ns()}",
+                f"--unit={GUARDIAN_UNIT}{time.monotonic_ns()}",
             ]
             command = [
                 "systemd-run",
@@ -72,6 +73,8 @@ class Lifeline:
             return
         finally:
             os.close(reader)
+        if self.own_unit:  # until then it would go with our unit, so its forerunner has to stay
+            systemd.await_scope(self.process.pid, GUARDIAN_UNIT)
         handle = os.pidfd_open(self.process.pid)
         asyncio.get_running_loop().add_reader(handle, self._died, handle, time.monotonic())
         for job in list(self.noted):

@@ -5,19 +5,30 @@ import os
 import time
 from collections.abc import Iterable
 
-from governor import cgroup, freezer, lineage, proc, recovery, users
+from governor import cgroup, freezer, lineage, proc, protocol, recovery, users
 from governor.job import Job, State, Terms
 from governor.registry import Registry
 from governor.settings import Settings
 from governor.spool import log
 
 MAX_JOBS_PER_USER = 10_000
+MAX_PROGRAM = 300  # characters, from the end of its path
+MAX_ARGUMENTS = 1000
 
 
 def terms_for(settings: Settings, program: str, uid: int, groups: Iterable[int]) -> Terms:
     if not settings.rules:  # spares the name service
         return Terms(nice=settings.nice)
     return settings.terms(program, users.name(uid), {users.group_name(gid) for gid in groups})
+
+
+def _for_display(argv: list[bytes]) -> list[str]:
+    """Escapes must not multiply what a user can make the daemon and the spool hold."""
+    program = argv[0].decode(errors="backslashreplace")[-MAX_PROGRAM:]
+    words = b"\0".join(argv[1 : MAX_ARGUMENTS + 1]).decode(errors="backslashreplace")
+    cut = len(words) > protocol.MAX_MESSAGE or len(argv) > MAX_ARGUMENTS + 1
+    arguments = (words[: protocol.MAX_MESSAGE] + "..." * cut).split("\0") if argv[1:] else []
+    return [program, *arguments]
 
 
 def _is_below(pid: int, job: Job) -> bool:
@@ -78,7 +89,7 @@ class JobMaker:
             pid=process.pid,
             start=process.start,
             uid=who.effective,
-            argv=[argument.decode(errors="backslashreplace") for argument in argv],
+            argv=_for_display(argv),
             build=lineage.build(process, ancestors),
             seniority=(process.start, process.pid),
             since=now,

@@ -25,7 +25,7 @@ ENDING = sum(map(proc.bit, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal
 # These come from timers, children and terminals by themselves, and can wait for the job's turn.
 ROUTINE = sum(
     proc.bit(getattr(signal, f"SIG{name}"))
-    for name in ("CHLD", "CONT", "URG", "WINCH", "IO", "PROF", "VTALRM")
+    for name in ("CHLD", "CONT", "URG", "WINCH", "IO", "ALRM", "PROF", "VTALRM")
 )
 
 
@@ -90,6 +90,9 @@ class Patrol:
         is_new = job not in self.pending
         processes = self.registry.freezers.of(job).processes(job) if job.launched else []
         pids = [process.pid for process in processes] or [job.pid]
+        if job.launched and job.cgroup and all(p.pid != job.pid for p in processes):
+            self.registry.freeze(job)  # it has ended, or moved to another cgroup
+            return
         # A blocked signal stays pending, so only one that is new earns a thaw.
         known = self.pending.get(job, {})
         self.pending[job] = {pid: proc.pending_signals(pid) & ~ROUTINE for pid in pids}

@@ -1,6 +1,7 @@
 """Finding the real program and becoming it. Built-in modules only."""
 
 import posix
+import time
 
 from governor import protocol
 from governor.cgroup import read
@@ -9,8 +10,15 @@ from governor.locate import digest
 SHIM_MARK = b"\n# governor shim\n"
 # These pose as a compiler and then look for it on PATH, where they find the shim again.
 LAUNCHERS = (b"ccache", b"sccache", b"distcc", b"icecc", b"buildcache")
-TRAIL = b"GOVERNOR_TRIED"  # a call's identity, then the files that it has been through
-MAX_TRAIL = 16  # beyond this, programs are only handing the call to each other
+SHIM, LAUNCHER, SCRIPT, BINARY = range(4)
+
+# A launcher or a script may hand a call straight back to us. The trail has the program's name, the
+# time, and the files that the call has been through, which are then passed over. But a script that
+# is no compiler may just be calling itself, so it has to do so again and again, and quickly.
+TRAIL = b"GOVERNOR_TRIED"
+SCRIPT_TRIES = 4
+TRAIL_KEPT_S = 10
+MAX_TRAIL = 64
 
 QUESTIONS = (b"--version", b"-version", b"--help", b"-help")
 # To other programs these can mean "verbose".
@@ -23,18 +31,21 @@ class CannotRun(Exception):
         self.status = status
 
 
-def examine(path: bytes) -> tuple[bool, bool]:
-    """Whether a file is a shim, and whether it is a launcher."""
+def kind_of(path: bytes) -> int:
     try:
         descriptor = posix.open(path, posix.O_RDONLY)
-        try:
-            head = posix.read(descriptor, 300)  # a `#!` line has at most 256 bytes
-            target = posix.readlink(b"/proc/self/fd/%d" % descriptor)
-        finally:
-            posix.close(descriptor)
     except OSError:  # a program need not be readable; a shim is
-        return False, False
-    return head.startswith(b"#!") and SHIM_MARK in head, target.rpartition(b"/")[2] in LAUNCHERS
+        return BINARY
+    try:
+        head = posix.read(descriptor, 300)  # a `#!` line has at most 256 bytes
+        if head.startswith(b"#!"):
+            return SHIM if SHIM_MARK in head else SCRIPT
+        target = posix.readlink(b"/proc/self/fd/%d" % descriptor)
+    except OSError:
+        return BINARY
+    finally:
+        posix.close(descriptor)
+    return LAUNCHER if target.rpartition(b"/")[2] in LAUNCHERS else BINARY
 
 
 def on_path(name: bytes) -> list[bytes]:
@@ -42,15 +53,16 @@ def on_path(name: bytes) -> list[bytes]:
     return [(folder or b".").rstrip(b"/") + b"/" + name for folder in folders]
 
 
-def find(name: bytes, places: list[bytes], arguments: list[bytes]) -> bytes:
-    """The first of `places` that can be run, is no shim, and has not just passed this call on."""
-    # An exec keeps the pid; a launcher forks as well, so its trail goes by the name alone.
-    this_call = b"%d-%s" % (posix.getpid(), digest(b"\0".join([name, *arguments])))
-    any_call = b"launcher-" + digest(name)
-    call, *trail = posix.environ.get(TRAIL, b"").split(b" ")
-    if call not in (this_call, any_call):
-        call, trail = this_call, []
+def _trail(name: bytes, is_compiler: bool) -> list[bytes]:
+    words = posix.environ.get(TRAIL, b"").split(b" ")
+    is_ours = len(words) > 2 and words[0] == digest(name) and words[1].isdigit()
+    is_fresh = is_ours and (is_compiler or time.monotonic() - int(words[1]) < TRAIL_KEPT_S)
+    return words[2:] if is_fresh else []
 
+
+def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
+    """The first of `places` that can be run, is no shim, and does not keep passing this call on."""
+    trail = _trail(name, is_compiler)
     found = []
     denied = False
     for path in places:
@@ -61,20 +73,20 @@ def find(name: bytes, places: list[bytes], arguments: list[bytes]) -> bytes:
         if status.st_mode & 0o170000 != 0o100000 or not posix.access(path, posix.X_OK):
             denied = True
             continue
-        is_shim, is_launcher = examine(path)
+        kind = kind_of(path)
+        if kind == BINARY or b"/" in name:
+            return path
         identity = b"%d:%d" % (status.st_dev, status.st_ino)
-        if is_shim and b"/" not in name:
-            continue
-        if identity not in trail:
-            found = [(path, identity, is_launcher)]
+        tries = SCRIPT_TRIES if kind == SCRIPT and not is_compiler else 1
+        if kind != SHIM and trail.count(identity) < tries:
+            found = [(path, identity)]
             break
-        if not is_launcher:  # with nothing behind it, it may be a script that restarts itself
-            found.append((path, identity, is_launcher))
+        if kind == SCRIPT:  # with nothing behind it, it is what was meant
+            found.append((path, identity))
 
     if found and len(trail) < MAX_TRAIL:
-        path, identity, is_launcher = found[0]
-        if is_launcher or call == this_call:
-            posix.putenv(TRAIL, b" ".join([any_call if is_launcher else call, *trail, identity]))
+        path, identity = found[0]
+        posix.putenv(TRAIL, b" ".join([digest(name), b"%d" % time.monotonic(), *trail, identity]))
         return path
     if denied:
         cause = "it is not an executable file; check its permissions"
@@ -109,9 +121,13 @@ def ccache_probe(program: bytes, arguments: list[bytes], header: bytes) -> list[
 
 def restore_environment() -> None:
     """In the C locale CPython sets LC_CTYPE at start-up; /proc still has what we were given."""
-    if b"LC_CTYPE" not in posix.environ:
+    if posix.environ.get(b"LC_CTYPE") not in (b"C.UTF-8", b"C.utf8", b"UTF-8"):
         return
-    for entry in read(b"/proc/self/environ").split(b"\0"):
+    try:
+        given = read(b"/proc/self/environ").split(b"\0")
+    except OSError:  # no /proc, or we are set-uid: it is far more likely Python's than the user's
+        given = []
+    for entry in given:
         if entry.startswith(b"LC_CTYPE="):
             posix.putenv(b"LC_CTYPE", entry.partition(b"=")[2])
             return

@@ -68,12 +68,10 @@ class Registry:
             recovery.release(job)
             self.spool.delete(job.pid, job.start)
             return
-        if job.cgroup and job.pid not in freezer.pids_in(job.cgroup):
-            freezer.dissolve(job.cgroup)
-            job.cgroup, job.preemptible = None, False
         job.suspended = False
         self.add(job)
         self.notice_launch(job)
+        self.notice_departure(job)
         if job.removed:
             self.remove(job)
         elif job.state in (State.RUNNING, State.REMOTE):
@@ -92,6 +90,17 @@ class Registry:
                 self.take_back(job)
             if job.state is State.QUEUED:
                 self.admit(job, "it started while no daemon answered")
+
+    def notice_departure(self, job: Job) -> None:
+        """A job can move to another cgroup, as a snap does. From then on signals govern it."""
+        folder = job.cgroup
+        if folder and job.pid not in freezer.pids_in(folder) and proc.find(job.pid, job.start):
+            self.unfreeze(job)
+            job.cgroup, job.preemptible = None, lineage.may_stop(job.pid)
+            self.freezers.trees.forget(job)
+            self.freezers.trees.track(job)
+            self._dissolve(job, folder)
+            self.record(job)
 
     def with_inner(self, jobs: list[Job]) -> list[Job]:
         """These jobs and those started inside them, at any depth, in queue order."""
@@ -200,6 +209,8 @@ class Registry:
     def freeze(self, job: Job) -> None:
         if self.dry_run or job.state in (State.RUNNING, State.REMOTE) or job.pid == self.asking:
             return
+        if job.launched:
+            self.notice_departure(job)
         # A shim with a timeout has to stay awake to keep it; one under signals sleeps by itself.
         room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS
         if not job.launched and (job.has_timeout or not job.cgroup or not room):
@@ -250,6 +261,7 @@ class Registry:
         job.removed = job.pinned = True
         self.record(job)
         self.notice_launch(job)
+        self.notice_departure(job)
         told = recovery.terminate(job, self.freezers.of(job), signal.SIGTERM)
         self.admit(job, "it is being removed")
 
@@ -277,20 +289,22 @@ class Registry:
         self.policy.forget(job, time.monotonic())
         self.lifeline.forget(job)
         if job.cgroup and not freezer.remove_if_empty(job.cgroup):
-            cleanup = asyncio.get_running_loop().run_in_executor(
-                None, self._clean_up, job, job.cgroup
-            )
-            self.cleanups.add(cleanup)
-            cleanup.add_done_callback(self.cleanups.discard)
+            dissolving = self._dissolve(job, job.cgroup)
+            dissolving.add_done_callback(lambda _: self.spool.delete(job.pid, job.start))
         else:
             self.spool.delete(job.pid, job.start)
         for listener in self.on_end:
             listener(job)
 
-    def _clean_up(self, job: Job, folder: str) -> None:
-        with recovery.carrying_on(job.pid):
-            freezer.dissolve(folder)
-        self.spool.delete(job.pid, job.start)
+    def _dissolve(self, job: Job, folder: str) -> "asyncio.Future[None]":
+        def work() -> None:
+            with recovery.carrying_on(job.pid):
+                freezer.dissolve(folder)
+
+        cleanup = asyncio.get_running_loop().run_in_executor(None, work)
+        self.cleanups.add(cleanup)
+        cleanup.add_done_callback(self.cleanups.discard)
+        return cleanup
 
     def close(self) -> list[Job]:
         """Give up every job as it is, so that nothing still under way here can touch one."""

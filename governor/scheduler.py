@@ -75,6 +75,8 @@ class Scheduler:
             jobs.values(), self.settings.memory_reserve, began, ours
         )
         registry.policy.observe(self.latest)
+        for job in registry.sensors.absent:
+            registry.notice_departure(job)
         self.rest_until = began + (time.thread_time() - cost) / SAMPLING_SHARE
 
     def load(self) -> float:

@@ -109,6 +109,7 @@ class Sensors:
         self.pools_read_at = -math.inf
         self.asleep: dict[Job, Usage] = {}
         self.jobs_cpu = 0.0
+        self.absent: list[Job] = []  # from their own cgroups, at the last sample
 
     def _meminfo(self, name: bytes) -> int:
         return (
@@ -162,6 +163,8 @@ class Sensors:
         if job.cgroup and job in self.asleep and freezer.cpu(job, []) == job.cpu:
             return self.asleep[job]  # it has not run since, so nothing about it has changed
         processes = freezer.processes(job)
+        if all(process.pid != job.pid for process in processes):
+            self.absent.append(job)
         states = "".join(map(proc.thread_states, processes))
         self._count_cpu(job, freezer.cpu(job, processes))
         usage = Usage(
@@ -183,6 +186,7 @@ class Sensors:
         """`ours` is how many runnable threads are known to be the governor's own."""
         loadavg = proc.read(f"{self.root}/loadavg").split()
         runnable = max(0, int(loadavg[3].partition(b"/")[0]) - ours)
+        self.absent = []
         usage = {job.pid: self._usage(job) for job in running}
         governed = sum(reading.runnable for reading in usage.values())
         free = {MACHINE: self._meminfo(b"MemAvailable") - reserve.of(self.total_memory)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from governor import cgroup, folders, locate, program, protocol, shims, systemd, text
-from governor.api import Client, Request
+from governor.api import Client, DaemonHangs, Request
 from governor.errors import Problem
 from governor.lease import Lease
 
@@ -27,13 +27,13 @@ def governed_path(names: list[str]) -> str:
 
     A shim is tied to one program for good, as CMake expects of a path that it has recorded.
     """
-    named = [shims.find(name) for name in names]
+    for name in names:
+        shims.find(name)
     path = []
     for entry in os.get_exec_path():
         folder = Path(entry)
-        programs = [real for real in named if real.parent == folder]
-        if not names and folder.is_absolute():
-            programs = list(shims.compilers_in(folder))
+        offered = [folder / name for name in names] or shims.compilers_in(folder)
+        programs = [real for real in offered if folder.is_absolute() and shims.is_real(real)]
         if programs:
             key = locate.digest(os.fsencode("\0".join([str(folder), *sorted(set(names))])))
             home = folders.shell_shims() / key.decode()
@@ -83,24 +83,19 @@ def summary(tallies: list[dict[str, Any]], names: list[str]) -> str:
     )
 
 
-def look_up(argv: list[bytes]) -> bytes:
-    # By this PATH, so that the command may itself be one of the governed programs.
-    for path in [] if b"/" in argv[0] else program.on_path(argv[0]):
-        if shims.is_shim(Path(os.fsdecode(path))):
-            return path
+def look_up(name: bytes) -> bytes:
+    """A shim counts here, so that the command may itself be one of the governed programs."""
+    places = [name] if b"/" in name else program.on_path(name)
+    for path in places:
         if os.path.isfile(path) and os.access(path, os.X_OK):
-            break
+            return path
     try:
-        return program.find(
-            argv[0], [argv[0]] if b"/" in argv[0] else program.on_path(argv[0]), argv[1:]
-        )
+        return program.find(name, places)
     except program.CannotRun as problem:
         raise Problem(str(problem), problem.status) from None
 
 
-def spawn(argv: list[bytes], mask: set[int | signal.Signals]) -> int:
-    if child := os.fork():
-        return child
+def become(argv: list[bytes], mask: set[int | signal.Signals]) -> NoReturn:
     program.restore_environment()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -137,9 +132,13 @@ def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     argv = [os.fsencode(word) for word in command or [os.environ.get("SHELL") or "/bin/sh"]]
     try:
         os.environ["PATH"] = governed_path(names)
-        argv[0] = look_up(argv)
+        argv[0] = look_up(argv[0])
         lease = Lease(limit, names)
         apply_limit(lease, limit)
+    except DaemonHangs as problem:
+        print(f"governor: running ungoverned, as {text.printable(str(problem))}", file=sys.stderr)
+        os.environ["LOAD"] = "off"
+        become(argv, signal.pthread_sigmask(signal.SIG_BLOCK, []))
     except Problem as problem:
         if problem.status == 1:  # which a script would take for the command's own
             problem.status = protocol.EXIT_REFUSED
@@ -152,7 +151,8 @@ def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit status would be lost
-    child = spawn(argv, signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD}))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
+    child = os.fork() or become(argv, mask)
     lease.thread.start()
     status = wait_for(child)
     line = summary(lease.release(), names)

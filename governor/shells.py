@@ -12,7 +12,7 @@ from governor.shims import COMPILER
 class Shell:
     pid: int
     uid: int
-    names: list[str]  # the programs that it governs; none: the compilers
+    names: frozenset[str]  # the programs that it governs; none: the compilers
     present: set[Job] = field(default_factory=set)
     running: set[Job] = field(default_factory=set)
     jobs: int = 0
@@ -29,8 +29,26 @@ class Shell:
 class Shells:
     def __init__(self, registry: Registry) -> None:
         self.open: dict[str, Shell] = {}
+        self.names: frozenset[str] = frozenset()  # of all of them
+        self.any_for_compilers = False
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
+
+    def add(self, shell: Shell) -> None:
+        self.open[str(shell.pid)] = shell
+        self._sum_up()
+
+    def remove(self, shell: Shell) -> None:
+        self.open.pop(str(shell.pid), None)
+        self._sum_up()
+
+    def _sum_up(self) -> None:
+        self.names = frozenset().union(*(shell.names for shell in self.open.values()))
+        self.any_for_compilers = not all(shell.names for shell in self.open.values())
+
+    def govern(self, program: str) -> bool:
+        """Asked at every exec on the machine, so its cost does not grow with the shells."""
+        return program in self.names or bool(self.any_for_compilers and COMPILER.fullmatch(program))
 
     def _shell_of(self, job: Job) -> Shell | None:
         shell = self.open.get(job.shell)

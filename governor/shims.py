@@ -42,14 +42,16 @@ HEADER = b'#pragma GCC system_header\n#line GOVERNOR_COMPILER "%s"\n'
 
 
 def is_shim(path: Path) -> bool:
-    return path.is_file() and program.examine(bytes(path))[0]
+    return path.is_file() and program.kind_of(bytes(path)) == program.SHIM
 
 
 def is_real(path: Path) -> bool:
     """Whether this is a program, and neither a shim nor ccache or the like in disguise."""
-    return (
-        os.path.isfile(path) and os.access(path, os.X_OK) and not any(program.examine(bytes(path)))
-    )
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        return False
+    kind = program.kind_of(bytes(path))
+    in_disguise = kind == program.LAUNCHER and os.fsencode(path.name) not in program.LAUNCHERS
+    return kind != program.SHIM and not in_disguise
 
 
 def in_folder(folder: Path) -> list[Path]:
@@ -73,10 +75,8 @@ def find(name: str) -> Path:
     if name in ("governor", "governor-run"):
         raise Problem(f"{name} cannot wait for itself; wrap the programs that it runs", status=2)
     for path in (folder / name for folder in path_folders()):
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            shim, launcher = program.examine(bytes(path))
-            if not shim and (not launcher or os.fsencode(name) in program.LAUNCHERS):
-                return path
+        if is_real(path):
+            return path
     raise Problem(f"{name!r} is not on PATH; install it first", status=protocol.EXIT_NOT_FOUND)
 
 

@@ -1,8 +1,9 @@
 """The shim's side of an overflow: runs its job through Slurm, exactly once.
 
 srun's exit status cannot tell "never started" from "failed", so the two sides race for a claim.
-The shim makes a folder on the shared file system. The node makes `claim` in it before it runs the
-program; the shim removes the folder before it runs it here. Only one of those can succeed.
+The shim makes a folder on the shared file system. The node has to make `claim` in it, say so, and
+hear "go" before it runs the program. The shim removes the folder, and then either says "go" or
+keeps the job; so a node that comes late, or twice, runs nothing.
 
 Imported only after a long wait, so unlike the rest of the shim it may use the standard library.
 """
@@ -16,7 +17,6 @@ import shlex
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 import threading
 import time
@@ -32,7 +32,12 @@ CLEAN_UP_S = 3.0  # from passing on Ctrl-C to cancelling
 REPORT_AGAIN_S = 2.0
 MAX_SCRIPT = 100_000  # bytes; the kernel allows one argument 128 KiB
 PR_SET_PDEATHSIG = 1
-ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, protocol.REMOVED)
+OURS = (protocol.REMOVED, signal.SIGPIPE)  # the second: the job's output cannot be written
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *OURS)
+# With these srun would label, divert or add to the program's streams.
+STREAM_SETTINGS = re.compile(
+    r"(SLURM|SRUN)_(LABELIO|UNBUFFEREDIO|DEBUG|STD\w+MODE|INPUT|OUTPUT|ERROR)"
+)
 ON_EVERY_NODE = (
     "/usr",
     "/bin",
@@ -111,15 +116,18 @@ class Submission:
         self.slurm_id: bytes | None = None
         self.died_of_signal = False
         self.ended_by: int | None = None
+        self.withdrawn = False
+        self.write_error: OSError | None = None
+        self.drainer = threading.Thread(target=self._drain, daemon=True)
 
     def _script(self) -> str:
-        """One word, since srun takes a lone `:` in its arguments for the start of another job."""
+        """One word, since srun takes a lone `:` for the start of another job."""
         folder, path, claim = map(shlex.quote, (os.getcwd(), self.argv[0], f"{self.claims}/claim"))
         return (
             # Where a node lacks the folder, Slurm runs the job in /tmp instead.
             f"[ . -ef {folder} ] && [ -x {path} ] || "
             "{ echo the node lacks the folder or the program >&2; exit 1; }; "
-            f"mkdir {claim} || exit; echo {self.token} $SLURM_JOB_ID >&2; "
+            f"mkdir {claim} || exit; echo {self.token} $SLURM_JOB_ID >&2; read GOVERNOR_GO || exit; "
             f"export {protocol.REMOTE_MARK.decode()}=1; exec {shlex.join(self.argv)}"
         )
 
@@ -131,6 +139,7 @@ class Submission:
         ]
         command = [srun, *map(os.fsencode, [*ours, *options, "/bin/sh", "-c", self._script()])]
         input_end, self.input = os.pipe()
+        self.output, output_end = os.pipe()
         # Datagrams keep srun's own messages apart from the program's.
         self.errors, errors_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         shim, libc = os.getpid(), ctypes.CDLL(None)
@@ -142,6 +151,9 @@ class Submission:
                     PR_SET_PDEATHSIG, signal.SIGTERM
                 )  # a shim that is killed cancels its job
                 os.dup2(input_end, 0)
+                os.dup2(output_end, 1)
+                for name in filter(STREAM_SETTINGS.fullmatch, os.environ):
+                    os.unsetenv(name)
                 os.dup2(errors_end.fileno(), 2)
                 program.restore_environment()
                 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
@@ -152,12 +164,14 @@ class Submission:
             finally:
                 os._exit(1)
         os.close(input_end)
+        os.close(output_end)
         errors_end.close()
 
     def _feed(self) -> None:
         """Pass on standard input. Not before the claim: a local run would find it gone."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, signal.SIGTTIN])
         with suppress(OSError), open(self.input, "wb") as sink:
+            os.write(self.input, b"go\n")
             while True:
                 select.select([0], [], [])
                 try:
@@ -174,14 +188,28 @@ class Submission:
                 sink.write(data)
                 sink.flush()
 
+    def _drain(self) -> None:
+        """Pass on standard output. srun would go on, and succeed, after a write has failed."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+        while data := os.read(self.output, 2**16):
+            try:
+                while data and not self.write_error:
+                    select.select([], [1], [])
+                    with suppress(BlockingIOError):
+                        data = data[os.write(1, data) :]
+            except OSError as error:
+                self.write_error = error
+                os.kill(os.getpid(), signal.SIGPIPE)
+
     def _hear(self, message: bytes) -> None:
         if self.slurm_id is None:
             self.unread = self.unread[-(2**16) :] + message
             found = re.search(re.escape(self.token.encode()) + rb" (\d+)\n", self.unread)
-            if not found:
+            if not found or self.withdrawn:
                 return
             self.slurm_id, message = found[1], self.unread[found.end() :]
-            shutil.rmtree(self.claims, ignore_errors=True)
+            self.withdraw()
+            self.drainer.start()
             threading.Thread(target=self._feed, daemon=True).start()
         if verdict := SRUN_VERDICT.fullmatch(message):
             self.died_of_signal = verdict[2] is not None
@@ -194,9 +222,7 @@ class Submission:
         alarms, bell = socket.socketpair()
         bell.setblocking(False)
         signal.set_wakeup_fd(bell.fileno())
-        heeded = [
-            n for n in ENDING if signal.getsignal(n) != signal.SIG_IGN or n == protocol.REMOVED
-        ]
+        heeded = [n for n in ENDING if signal.getsignal(n) != signal.SIG_IGN or n in OURS]
         handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [protocol.REMOVED])
         cancel_at: float | None = min(deadline, time.monotonic() + START_S)
@@ -212,6 +238,7 @@ class Submission:
             if alarms in ready:
                 self.ended_by = alarms.recv(1)[0]
                 cancel_at = time.monotonic()
+                self.withdraw()
                 if self.ended_by == signal.SIGINT and self.slurm_id:
                     os.kill(self.pid, signal.SIGINT)  # srun passes this one on to the program
                     cancel_at += CLEAN_UP_S
@@ -220,9 +247,8 @@ class Submission:
                     break
                 self._hear(message)
             elif cancel_at is not None:
-                # Too slow a start is cancelled only if we win the claim; else it has just begun.
-                if self.ended_by is not None or self.withdraw():
-                    os.kill(self.pid, signal.SIGTERM)
+                self.withdraw()
+                os.kill(self.pid, signal.SIGTERM)
                 cancel_at = None
         signal.pthread_sigmask(signal.SIG_BLOCK, [protocol.REMOVED])
         for number, handler in handlers.items():
@@ -232,13 +258,12 @@ class Submission:
             end.close()
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
-    def withdraw(self) -> bool:
-        """Make sure that the job will never start on a node. False if it has."""
-        try:
-            os.rmdir(self.claims)
-        except OSError as error:
-            return error.errno == errno.ENOENT and self.slurm_id is None
-        return True
+    def withdraw(self) -> None:
+        """From now on, no node can start the job."""
+        self.withdrawn = True
+        with suppress(OSError):  # first out of a late node's reach, in one step
+            os.rename(self.claims, f"{self.claims}.done")
+        shutil.rmtree(f"{self.claims}.done", ignore_errors=True)
 
 
 def _die_of(number: int) -> NoReturn:
@@ -280,20 +305,23 @@ def attempt(
     except Exception as error:  # it may have started, so it must not fall back to running here
         give_up(f"lost track of the job in Slurm ({error}); see `squeue`")
     signal.signal(signal.SIGCHLD, children)
-    never_started = submission.withdraw()
-    shutil.rmtree(claims, ignore_errors=True)
+    submission.withdraw()
+    if submission.slurm_id and submission.ended_by is None:
+        submission.drainer.join()
 
+    if isinstance(submission.write_error, BrokenPipeError):
+        _die_of(signal.SIGPIPE)
+    if submission.write_error:
+        give_up(f"cannot write the job's output: {submission.write_error.strerror}")
     if submission.ended_by == protocol.REMOVED:
         give_up(protocol.REMOVED_CAUSE.decode())
     if submission.ended_by is not None:
         _die_of(submission.ended_by)
-    if never_started:
+    if submission.slurm_id is None:
         os.close(submission.input)
+        os.close(submission.output)
         cause = b" ".join(submission.unread.replace(b"\0", b"").split())
         return protocol.FAILED + b" " + (cause or b"it did not start in time")
     if status < 0 or (submission.died_of_signal and 128 < status < 128 + signal.NSIG):
         _die_of(-status if status < 0 else status - 128)
-    if submission.slurm_id is None:  # claimed, and then the node was lost
-        sys.stderr.buffer.write(submission.unread)
-        sys.stderr.flush()
     os._exit(status)

@@ -49,6 +49,12 @@ def enter_own_scope(purpose: str) -> None:
         subprocess.run(
             command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=PATIENCE_S
         )
-        deadline = time.monotonic() + PATIENCE_S  # the call only queues the move
-        while unit.encode() not in proc.read("/proc/self/cgroup") and time.monotonic() < deadline:
-            time.sleep(0.01)
+        await_scope(os.getpid(), unit)  # the call only queues the move
+
+
+def await_scope(pid: int, unit: str) -> None:
+    deadline = time.monotonic() + PATIENCE_S
+    while unit.encode() not in proc.read(f"/proc/{pid}/cgroup"):
+        if not proc.find(pid) or time.monotonic() > deadline:
+            return
+        time.sleep(0.01)

@@ -1,5 +1,6 @@
 """Which processes belong to a job that has no cgroup to say so."""
 
+import os
 import time
 
 import psutil
@@ -52,7 +53,8 @@ class Trees:
         pids = set(psutil.pids())
         for pid in self.seen - pids:
             self._release(pid)
-        fresh = filter(None, map(proc.find, pids - self.seen - self.members.keys()))
+        # A daemon that a job has started must not stop itself with that job.
+        fresh = filter(None, map(proc.find, pids - self.seen - self.members.keys() - {os.getpid()}))
         for process in sorted(fresh, key=lambda p: (p.start, p.pid)):  # parents first
             owner = self.owners.get(process.parent)
             if owner and proc.find(process.parent, self.members[owner][process.parent]):

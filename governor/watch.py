@@ -56,6 +56,7 @@ class Watcher:
         self.source: execs.Connector | execs.Poller | None = None
         self.connecting: asyncio.Task[None] | None = None
         self.tasks: dict[int, asyncio.Task[None]] = {}
+        self.scanned_for: tuple[str, ...] = ()
         self.active = False
 
     @property
@@ -76,6 +77,7 @@ class Watcher:
         """Listen for as long as there is something to listen for."""
         watch = self.maker.settings.watch
         if not (self.active and (watch or self.shells.open)):
+            self.scanned_for = ()
             self._use(None)
             return
         if self.source is None:
@@ -84,7 +86,8 @@ class Watcher:
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:
             self.connecting = asyncio.create_task(self._connect())
-        if watch:
+        if watch != self.scanned_for:
+            self.scanned_for = watch
             self._heard(psutil.pids())
 
     def _use(self, source: execs.Connector | execs.Poller | None) -> None:
@@ -123,9 +126,7 @@ class Watcher:
                     self.tasks[pid].add_done_callback(lambda _, pid=pid: self.tasks.pop(pid))  # type: ignore[misc]
 
     def _is_wanted(self, name: str) -> bool:
-        return _matches(name, self.maker.settings.watch) or any(
-            shell.governs(name) for shell in self.shells.open.values()
-        )
+        return _matches(name, self.maker.settings.watch) or self.shells.govern(name)
 
     def _job_for(self, pid: int, short_name: str) -> Job | None:
         argv = _own_argv(pid, short_name)

@@ -81,7 +81,7 @@ class Turn:
         self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
-        self.joined: bytes | None = None
+        self.joined: tuple[bytes, bytes] | None = None
         self.announced = False
 
     def wait(self) -> None:
@@ -136,9 +136,9 @@ class Turn:
     def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
         address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
         spool = address.rpartition(b"/")[0]
-        if self.joined is None or not posix.access(self.joined, posix.F_OK):
+        if self.joined is None or not posix.access(self.joined[1], posix.F_OK):
             wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
-            self.joined = cgroup.join(spool) if wanted else None
+            self.joined = cgroup.join(spool, again=self.announced) if wanted else None
         connection.send(self.request.encode())
         verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
         if not keep_cgroup:
@@ -188,12 +188,13 @@ class Turn:
             self.give_up(f"the job did not start within {self.timeout:g} s; see `governor queue`")
 
     def give_up(self, cause: str) -> "NoReturn":
-        self.leave()
+        if self.joined:  # not back to an outer job, which may be frozen
+            cgroup.leave(self.joined[1].rpartition(b"/")[0], self.joined[1])
         fail(cause)
 
     def leave(self) -> None:
         if self.joined:
-            cgroup.leave(self.joined)
+            cgroup.leave(*self.joined)
             self.joined = None
 
 
@@ -216,9 +217,9 @@ def start(argv: list[bytes], governed: bool, timeout: float | None = None) -> "N
     fail(problem, problem.status)
 
 
-def find(name: bytes, places: list[bytes], arguments: list[bytes]) -> bytes:
+def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
     try:
-        return program.find(name, places, arguments)
+        return program.find(name, places, is_compiler)
     except program.CannotRun as problem:
         fail(problem, problem.status)
 
@@ -230,9 +231,10 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     """
     arguments = own_arguments(1)
     name = real.rpartition(b"/")[2]
+    is_compiler = header is not None
     elsewhere = program.on_path(name)
-    path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], arguments)
-    only_asked = program.is_only_asked(arguments, is_compiler=header is not None)
+    path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], is_compiler)
+    only_asked = program.is_only_asked(arguments, is_compiler)
     if header:
         arguments += program.ccache_probe(path, arguments, header)
     start([path, *arguments], governed=not only_asked)
@@ -257,4 +259,4 @@ def run(skip: int) -> "NoReturn":
         fail(f"no command given; {USAGE}")
     name, *arguments = words
     places = [name] if b"/" in name or not name else program.on_path(name)
-    start([find(name, places, arguments), *arguments], governed=True, timeout=timeout)
+    start([find(name, places), *arguments], governed=True, timeout=timeout)

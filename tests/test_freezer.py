@@ -1,9 +1,13 @@
 """Both freezers pass the same tests."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
+from governor.freezer import pids_in
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
@@ -59,3 +63,35 @@ def test_a_cgroup_is_not_writable_by_others_whatever_the_umask(plain):
         path.stat().st_mode & 0o022
         for path in (folder, folder / "cgroup.freeze", folder / "cgroup.procs")
     )
+
+
+def test_a_job_that_moves_to_another_cgroup_is_still_held_and_removed(plain):
+    need_cgroups()
+    plain.start_daemon()
+    (plain.cgroup / "elsewhere").mkdir()
+    job = plain.burner(f"echo 0 > {plain.cgroup}/elsewhere/cgroup.procs")
+    plain.ask("freeze", job)
+    assert is_frozen(job.pid)
+    plain.ask("rm", job)
+    assert until(plain.is_clean)
+
+
+def test_an_exempt_program_stays_part_of_the_job_that_runs_it(machine):
+    machine.start_daemon(config="[[rule]]\nprogram = 'bash'\nexempt = true")
+    job = machine.submit(f"governor run bash -c 'echo $$ > log; {BURN}'; :")
+    child = int(until(lambda: lines(machine.log))[0])
+    machine.ask("freeze", job)
+    assert is_frozen(child)
+
+
+def test_cgroups_nested_beyond_pythons_recursion_limit_are_read(tmp_path):
+    folders = [tmp_path / ("a/" * depth) for depth in range(1, 1200)]
+    if os.stat(tmp_path).st_nlink != 2:
+        pytest.skip("this file system does not count a folder's links as cgroupfs does")
+    for folder in folders:
+        folder.mkdir()
+    (folders[-1] / "cgroup.procs").write_text("7\n")
+    try:
+        assert pids_in(str(tmp_path)) == [7]
+    finally:
+        subprocess.run(["rm", "-rf", folders[0]], check=True)

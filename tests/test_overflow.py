@@ -191,22 +191,20 @@ def test_when_slurm_will_not_start_it_a_job_keeps_its_place_and_its_input(lab, c
     assert machine.errors().count("Slurm did not start") == 1
 
 
-@pytest.mark.parametrize("winner", ["the node", "the shim"])
-def test_a_job_runs_once_when_srun_fails_around_its_start(lab, winner):
+@pytest.mark.parametrize("first", ["the node", "the shim"])
+def test_a_job_runs_once_when_srun_fails_around_its_start(lab, first):
     """srun is lost, but the job that it submitted goes on: before the shim looks, or after."""
     machine = lab()
     real = '/usr/bin/srun "$@" </dev/null >/dev/null 2>&1; : > remote-done'
     late = f"(until [ -e log ]; do sleep 0.01; done; {real}) >/dev/null 2>&1 &"
-    srun = machine.script("bin/srun", f"{real if winner == 'the node' else late}\nexit 1")
+    srun = machine.script("bin/srun", f"{real if first == 'the node' else late}\nexit 1")
     machine.env["PATH"] = f"{srun.parent}:{machine.env['PATH']}"
     job = machine.submit(WHERE)
-    if winner == "the shim":
-        until(lambda: machine.errors() and machine.state(job) == "queued")
-        machine.ask("thaw", job)
-    assert machine.finish(job) == [1 if winner == "the node" else 0]
+    until(lambda: machine.errors() and machine.state(job) == "queued")
+    machine.ask("thaw", job)
+    assert machine.finish(job) == [0]
     until((machine.work / "remote-done").exists)
-    [place] = lines(machine.log)
-    assert (place == "local") == (winner == "the shim")
+    assert lines(machine.log) == ["local"]
 
 
 @pytest.mark.parametrize(
@@ -260,3 +258,18 @@ def test_doctor_asks_slurm(lab, partition, verdict):
     config.write_text(machine.config.read_text())
     findings = machine.json("doctor", status=None)
     assert [f["verdict"] for f in findings if f["subject"] == "Slurm"] == [verdict]
+
+
+def test_a_remote_job_ends_when_its_output_cannot_be_written(lab):
+    machine = lab()
+    script = "governor run sh -c yes | head -1; echo ${PIPESTATUS[0]}"
+    assert machine.run("bash", "-c", script).stdout == "y\n141\n"
+    with open("/dev/full", "w") as full:
+        assert "No space left" in machine.refusal(
+            "run", "sh", "-c", "echo x", stdout=full, status=125
+        )
+
+
+def test_neither_sruns_variables_nor_the_claim_show_in_a_jobs_output(lab):
+    env = {"SLURM_LABELIO": "1", "SLURM_STDERRMODE": "none", "SLURM_STDOUTMODE": "none"}
+    assert lab().governor("run", "sh", "-c", "ls -A; echo a", env=env).stdout == "a\n"

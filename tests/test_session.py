@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -104,6 +105,8 @@ def test_a_shell_replaces_its_daemon_unless_it_was_stopped(plain):
 
     until(is_replaced)
     assert plain.state(job) == "queued"
+    status = Path(f"/proc/{plain.ask('status')['pid']}/status").read_text()
+    assert "SigBlk:\t0000000000000000" in status
     plain.ask("stop")
     shell.communicate()
     assert "no daemon" in plain.refusal("queue")
@@ -154,6 +157,18 @@ def test_a_missing_program_is_named(plain):
 
 def test_a_recorded_shim_keeps_its_compiler_when_path_changes(plain):
     old, new = plain.script("old/cc", "echo old"), plain.script("new/cc", "echo new")
-    env = {"PATH": f"{old.parent}:{plain.env['PATH']}"}
-    recorded = plain.governor("shell", "--", "sh", "-c", "command -v cc", env=env).stdout.strip()
+    env = {"PATH": f"{old.parent}:{plain.prefix}/bin"}
+    recorded = plain.governor(
+        "shell", "--", "/bin/sh", "-c", "command -v cc", env=env
+    ).stdout.strip()
     assert plain.run(recorded, env={"PATH": f"{new.parent}:{plain.env['PATH']}"}).stdout == "old\n"
+
+
+def test_a_compiler_wrapper_that_searches_path_is_not_handed_its_own_shim(plain):
+    skip_self = (
+        'IFS=:; for d in $PATH; do [ "$d/cc" = "$0" ] || [ ! -x "$d/cc" ] ||'
+        ' exec "$d/cc" -g "$@"; done'
+    )
+    wrapper, real = plain.script("wrapper/cc", skip_self), plain.script("real/cc", 'echo "$@"')
+    env = {"PATH": f"{wrapper.parent}:{real.parent}:{plain.prefix}/bin"}
+    assert plain.governor("shell", "-L", ROOMY, "cc", "a.c", env=env).stdout == "-g a.c\n"

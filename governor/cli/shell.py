@@ -2,7 +2,9 @@ from typing import Annotated
 
 import typer
 
+from governor import api
 from governor.cli.common import Limit
+from governor.errors import Problem
 
 
 def shell(
@@ -19,4 +21,8 @@ def shell(
     from governor import session
 
     names = [name.strip() for listed in wrap or [] for name in listed.split(",") if name.strip()]
+    if len(names) > api.MAX_NAMES:
+        raise Problem(
+            f"--wrap takes at most {api.MAX_NAMES} programs; use `governor wrap`", status=2
+        )
     session.run(command or [], limit, names)

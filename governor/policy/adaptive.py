@@ -8,8 +8,9 @@ from governor.job import Event, Job, State
 from governor.policy.base import Policy
 from governor.policy.demand import Demand, OtherWork
 from governor.policy.fairshare import TURN_S, FairShare
+from governor.policy.lookahead import LookAhead
 from governor.policy.memory import Memory
-from governor.policy.model import MACHINE, Action, Sample
+from governor.policy.model import Action, Sample
 from governor.policy.serial import SerialBuilds
 from governor.settings import Limits
 
@@ -19,9 +20,11 @@ CALM_SAMPLE_S = 0.25  # when no reading could change a decision
 # is frozen only if less than that would then be free, and the gap between the two stops flapping.
 ADMIT_SLACK = 0.35
 FREEZE_SLACK = 0.15
-SHED_AFTER_S = 0.1  # of overload, on top of the smoothing of its parts
+SHED_AFTER_S = 0.05  # of overload, on top of the smoothing of its parts
+SHEDDING_S = 0.5
 SHUT_OUT_S = 30.0
 WAIT_FOR_TURN_S = 2.0  # a core usually comes free before this, with nothing frozen for it
+STARTED_TURN_S = 1.0  # between started jobs a turn costs no memory, and short ones end together
 NEWCOMER_WAIT_S = 5.0  # then a build that has had nothing gets the next turn, whatever the shares
 SAME_BUILD_TURN_S = 60.0  # a build gains nothing by swapping its jobs, unless they need each other
 MEMORY_PRESSURE = 0.1
@@ -29,7 +32,9 @@ IO_PRESSURE = 0.3
 LOOK_AHEAD = 8  # builds tried when the first one's job does not fit in memory
 OVERTAKE_S = 30.0  # how long smaller jobs may pass one that does not fit
 LONG_JOB_S = 300.0  # a job this old is not about to end, so no core is kept idle in wait for it
-DORMANT_S = 60.0  # a job asleep this long may be waiting for one that we keep queued
+DORMANT_S = (
+    60.0  # a job that does next to nothing for this long may be waiting for one that we keep queued
+)
 
 
 class Adaptive(Policy):
@@ -39,6 +44,7 @@ class Adaptive(Policy):
         self.memory = Memory()
         self.serial = SerialBuilds()
         self.others = OtherWork()
+        self.sleepers = LookAhead()
         self.demands: dict[Job, Demand] = {}
         self.governed = 0.0  # the running jobs' demand
         self.shed: set[Job] = set()  # frozen for want of room, rather than for another's turn
@@ -46,7 +52,7 @@ class Adaptive(Policy):
         self.turn_began: dict[Job, float] = {}
         self.sample = Sample(now=-math.inf)
         self.unreviewed = False
-        self.last_check = -math.inf
+        self.last_check = self.last_shed = -math.inf
         self.overloaded_since: float | None = None
         self.shut_out_since: float | None = None
 
@@ -59,8 +65,9 @@ class Adaptive(Policy):
         if job.has_run:
             self.memory.start(job)
         if job.state is State.RUNNING:
+            sleeps = job not in self.demands and self._is_wanted_early(job)
             demand = self.demands.setdefault(job, Demand())
-            demand.resume(now)
+            demand.resume(now, charge=0.0 if sleeps else max(demand.cpus, 1.0))
             self.governed += demand.cpus
             self.turn_began[job] = now
             self._bill(job)
@@ -76,14 +83,15 @@ class Adaptive(Policy):
 
     def forget(self, job: Job, now: float) -> None:
         super().forget(job, now)
-        self.demands.pop(job, None)
+        if demand := self.demands.pop(job, None):
+            self.sleepers.learn(job, demand)
         self.shares.forget(job, now)
         self.serial.end(job, now)
         self.memory.end(job)
 
     def protect(self, job: Job, now: float) -> None:
         if job.state is State.RUNNING:
-            self.protected[job] = now + TURN_S
+            self.protected[job] = now + STARTED_TURN_S
 
     def observe(self, sample: Sample) -> None:
         elapsed = min(sample.now - self.sample.now, 1.0)
@@ -144,6 +152,7 @@ class Adaptive(Policy):
         if self.limits.load > 0:
             yield from self._serial_calls(now)
             yield from self._fill(now)
+            yield from self._start_sleepers(now)
             yield from self._keep_one_running(now)
             if review:
                 yield from self._take_turns(now)
@@ -168,12 +177,19 @@ class Adaptive(Policy):
             job
             for job in self._busy()
             if self._may_freeze(job)
+            and self.demands[job].awake
             and self.protected.get(job, 0.0) <= now
             and not self.serial.in_lane(job, now)
         ]
         return sorted(victims, key=lambda job: (self.shares.standing(job), job.rank), reverse=True)
 
     def _serial_calls(self, now: float) -> Iterator[Action]:
+        # A script's first call is tried too, where it would wait behind other builds' many jobs.
+        new = self.shares.newest()
+        if new and self.others.cpus < 1 and self.serial.is_worth_a_try(new, now):
+            busy = self._busy()
+            if busy and all(job.preemptible and self.shares.has_queue(job) for job in busy):
+                self.serial.try_out(new, now)
         while job := self.serial.take_lane(now, most=max(1, int(self.limits.load / 2))):
             if job in self.lined_up and not self._obstacle(job, now):
                 yield Action(job, Event.ADMIT, "its build makes one brief call at a time")
@@ -181,6 +197,17 @@ class Adaptive(Policy):
     def _fill(self, now: float) -> Iterator[Action]:
         while self._has_room(self.load(now)) and (job := self._next(now)):
             yield Action(job, Event.ADMIT, "a CPU is free")
+
+    def _start_sleepers(self, now: float) -> Iterator[Action]:
+        if not self.sleepers.known or self.moved or not self._has_room(self.others.cpus):
+            return
+        for job in list(islice(self.shares.queued_heads(), LOOK_AHEAD)):
+            if self._is_wanted_early(job) and not self._obstacle(job, now):
+                yield Action(job, Event.ADMIT, "it will sleep until a CPU is free")
+
+    def _is_wanted_early(self, job: Job) -> bool:
+        others = (other for other in self.memory.started if other is not job)
+        return self.sleepers.is_wanted(job, others, self.limits.load)
 
     def _keep_one_running(self, now: float) -> Iterator[Action]:
         """Neither ungoverned load nor a lack of memory may stop all governed work."""
@@ -208,7 +235,8 @@ class Adaptive(Policy):
             return
         if self.overloaded_since is None:
             self.overloaded_since = now
-        if now - self.overloaded_since < SHED_AFTER_S:
+        # Once it is plain that the overload lasts, each further job that wakes is not waited out.
+        if now - self.overloaded_since < SHED_AFTER_S and now - self.last_shed > SHEDDING_S:
             return
         while left > 1 and victims:
             # Each freeze changes the shares, and with them who is next.
@@ -216,6 +244,7 @@ class Adaptive(Policy):
             victims.remove(job)
             if self._stays_full(job, now):
                 left -= 1
+                self.last_shed = now
                 yield Action(job, Event.PREEMPT, "the load is over the limit")
                 if job in self.lined_up:
                     self.shed.add(job)
@@ -223,24 +252,16 @@ class Adaptive(Policy):
 
     def _protect_memory(self, now: float) -> Iterator[Action]:
         """Freezing frees nothing, so the biggest job finishes and those that would not fit wait."""
-        spare = self.memory.spare([])
-        growing: list[Job] = []
-        for job in sorted(self._busy(), key=lambda job: (-self.memory.size(job), job.rank)):
-            pool = self.memory.short_pool(job, spare)
-            if self.sample.memory_pressure > MEMORY_PRESSURE:
-                pool = MACHINE
-            rivals = pool is not None and any(pool in (MACHINE, *j.pools) for j in growing)
-            if rivals and self._may_freeze(job):
+        under_pressure = self.sample.memory_pressure > MEMORY_PRESSURE
+        for job in self.memory.crowded_out(self._busy(), under_pressure):
+            if self._may_freeze(job):
                 yield Action(job, Event.PREEMPT, "memory is short")
-            else:
-                growing.append(job)
-                self.memory.take(job, spare)
 
     def _take_turns(self, now: float) -> Iterator[Action]:
         """Let jobs that have waited run in place of those that have had a long turn."""
         if not self.lined_up:
             return
-        done = [job for job in self._busy() if now - self.turn_began[job] >= TURN_S]
+        done = [job for job in self._busy() if now - self.turn_began[job] >= STARTED_TURN_S]
         while done and (swap := self._find_swap(done, now)):
             job, victim = swap
             done.remove(victim)
@@ -257,7 +278,7 @@ class Adaptive(Policy):
         overdue = [new] if new and now - new.since >= NEWCOMER_WAIT_S else []
         victims = [job for job in self._victims(now) if job in done]
         for job in [*self.moved[:1], *overdue, *islice(self.shares.each_users_head(), LOOK_AHEAD)]:
-            if now - job.since < WAIT_FOR_TURN_S:
+            if job.state is State.QUEUED and now - job.since < WAIT_FOR_TURN_S:
                 continue
             # A job that cannot be frozen shares its CPU instead, but only with a build with none.
             shut_out = not self.shares.accounts(job)[1].rate
@@ -271,6 +292,8 @@ class Adaptive(Policy):
 
     def _owes_turn(self, running: Job, waiting: Job, now: float) -> bool:
         build = self.shares.accounts(waiting)[1]
+        if waiting.state is State.QUEUED and running.time_in(State.RUNNING, now) < TURN_S:
+            return False
         if running.uid != waiting.uid:
             return self.shares.is_owed(waiting, by=running)
         if running.build != waiting.build:
@@ -284,7 +307,8 @@ class Adaptive(Policy):
 
     def _next(self, now: float) -> Job | None:
         """The most deserving job that nothing but a CPU keeps waiting."""
-        for job in islice(chain(self.moved, self._resuming(), self.shares.heads()), LOOK_AHEAD):
+        heads = chain(self.moved, self._resuming(), self.shares.heads(self.limits.load))
+        for job in islice(heads, LOOK_AHEAD):
             if not self._obstacle(job, now):
                 return job
             # Small jobs must not pass a big one for ever: let the running ones drain.
@@ -300,7 +324,7 @@ class Adaptive(Policy):
 
     def _will_drain(self, job: Job, now: float) -> bool:
         rivals = self._rivals(job, now)
-        crowded = self.memory.short_pool(job, self.memory.spare(rivals)) == MACHINE
+        crowded = self.memory.is_short_everywhere(job, rivals)
         return crowded and all(j.time_in(State.RUNNING, now) < LONG_JOB_S for j in rivals)
 
     def _rivals(self, job: Job, now: float) -> list[Job]:
@@ -313,22 +337,18 @@ class Adaptive(Policy):
 
         def counts(other: Job) -> bool:
             if other.state is State.RUNNING:
-                asleep = self.demands[other].asleep_since
-                return other not in around and (asleep is None or now - asleep < DORMANT_S)
+                return other not in around and now - self.demands[other].active_at < DORMANT_S
             return other.state is State.FROZEN and job.state is State.QUEUED
 
         return [other for other in self.memory.started if counts(other)]
 
     def _is_working(self, job: Job) -> bool:
-        return self.demands[job].asleep_since is None
+        return not self.demands[job].asleep
 
     def _obstacle(self, job: Job, now: float) -> str | None:
-        """What, besides a CPU, the job lacks. With no rivals it lacks nothing: it runs alone."""
-        rivals = self._rivals(job, now)
-        spare = self.memory.spare(rivals)
-        pool = self.memory.short_pool(job, spare)
-        if pool is not None and any(pool in (MACHINE, *other.pools) for other in rivals):
-            return self.memory.shortfall(job, spare[pool])
+        """What, besides a CPU, the job lacks."""
+        if shortfall := self.memory.obstacle(job, self._rivals(job, now)):
+            return shortfall
         for name, pressure, bound in (
             ("memory", self.sample.memory_pressure, MEMORY_PRESSURE),
             ("I/O", self.sample.io_pressure, IO_PRESSURE),

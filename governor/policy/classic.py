@@ -39,7 +39,7 @@ class Classic(Policy):
         headroom = self.limits.load - self.average
         if self.timer_started is None or now >= self._alarm():
             self.timer_started = now
-            if headroom <= 0:
+            if headroom <= 0 or (self.due and self.due[0] not in self.lined_up):
                 yield from self._overdue(now)
             for _ in range(min(math.ceil(headroom), len(self.lined_up))):
                 yield Action(

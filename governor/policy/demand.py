@@ -9,48 +9,51 @@ from governor.policy.model import Usage
 SMOOTHING_S = 0.1
 ASLEEP_BELOW = 0.05  # CPUs
 BUSY_ABOVE = 0.25  # CPUs; freezing a job that uses less gains nothing
+START_UP_CPU_S = 0.05
+ACTIVE_CPU_S = 2.0  # more than a job that only polls will use in a minute
 OVERLOAD_PATIENCE_S = 0.3  # a page load or a `git status` is over before this
 
 
 @dataclass(slots=True)
 class Demand:
-    """One job's. It is charged a CPU from its admission until it is measured."""
+    """One job's. From its admission until it is measured, it is what the job is charged."""
 
-    cpus: float = 1.0
+    cpus: float = 0.0
     cpu_seconds: float | None = None
     read_at: float = 0.0
-    asleep_since: float | None = None
-    in_io: bool = False
+    awake: bool = False  # seen runnable at the last reading
+    asleep: bool = False  # neither working nor waiting for a disk
     typed_at: bool = False
+    lead_in: float = 0.0  # seconds slept before its first real work
+    active_at: float = 0.0  # when it last did more than tick over
+    cpu_when_active: float = 0.0
 
     @property
     def busy(self) -> bool:
         return self.cpus > BUSY_ABOVE
 
-    def resume(self, now: float) -> None:
-        self.cpus, self.read_at, self.asleep_since = max(self.cpus, 1.0), now, None
+    def resume(self, now: float, charge: float) -> None:
+        self.cpus, self.read_at, self.active_at, self.asleep = charge, now, now, False
 
     def observe(self, usage: Usage, now: float) -> None:
         elapsed = now - self.read_at
         if elapsed <= 0:
             return
         # One instant can fall between two of a job's processes; the CPU time tells that from sleep.
-        idle = self.cpu_seconds is not None and (
-            usage.cpu - self.cpu_seconds < ASLEEP_BELOW * elapsed
-        )
-        if idle and not usage.runnable:
+        used = math.inf if self.cpu_seconds is None else usage.cpu - self.cpu_seconds
+        idle = used < ASLEEP_BELOW * elapsed and not usage.runnable
+        if idle:
             self.cpus = 0.0
-            if usage.in_io:
-                self.asleep_since = None
-            elif self.asleep_since is None:
-                self.asleep_since = now
         else:
             if self.cpus == 0 and usage.runnable:
                 self.cpus = 1.0  # as at admission: better to be charged at once
             self.cpus += (usage.runnable - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
-            self.asleep_since = None
-        self.cpu_seconds, self.read_at = usage.cpu, now
-        self.in_io, self.typed_at = usage.in_io, usage.typed_at
+        self.awake, self.asleep = usage.runnable > 0, idle and not usage.in_io
+        if self.asleep and usage.cpu < START_UP_CPU_S:
+            self.lead_in += elapsed
+        if usage.cpu - self.cpu_when_active >= ACTIVE_CPU_S:
+            self.active_at, self.cpu_when_active = now, usage.cpu
+        self.cpu_seconds, self.read_at, self.typed_at = usage.cpu, now, usage.typed_at
 
 
 class OtherWork:

@@ -8,6 +8,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from sortedcontainers import SortedKeyList, SortedList
 
@@ -17,6 +18,7 @@ from governor.policy.base import Rank
 TURN_S = 3.0  # long enough for most compiles to finish, short enough to start a new job in 10 s
 MAX_LEAD_S = 2 * TURN_S  # the past counts for this much, so nobody saves up or pays off for long
 RESUME_FIRST_S = TURN_S / 2  # the head start of a frozen or inner job: work that has begun
+BATCH_S = 1.5  # of CPU time
 REMEMBER_S = 10.0  # an account outlives its jobs, or each pause between two would wipe its bill
 
 
@@ -94,6 +96,18 @@ class User(Account):
 
     def heads(self) -> Iterator[Job]:
         return (self.builds[name].waiting[0] for _, _, name in self.ledger.line)
+
+    def batch(self) -> Iterator[Job]:
+        """The next job of a build that is running, if it is not yet far ahead.
+
+        With more builds than CPUs they take turns anyway, and it is better to do so build by build:
+        the kernel weighs sessions, so an editor competes with one of them rather than with several.
+        """
+        best = self.builds[self.ledger.line[0][2]]
+        running = (self.builds[account.name] for account in self.ledger.busy)
+        ready = [b for b in running if b.waiting and b.bill < best.bill + BATCH_S]
+        if ready:
+            yield max(ready, key=lambda build: (build.rate, -build.bill, build.name)).waiting[0]
 
 
 def _interleave(lanes: Iterable[tuple[float, Iterable[Job]]]) -> Iterator[Job]:
@@ -175,10 +189,19 @@ class FairShare:
         user.ledger.file(build, head, RESUME_FIRST_S if resumes else 0.0)
         self.ledger.file(user, next(user.heads(), None))
 
-    def heads(self) -> Iterator[Job]:
+    def heads(self, cpus: float) -> Iterator[Job]:
         """Each build's next job, the most deserving first."""
         for _, _, name in self.ledger.line:
-            yield from self.users[name].heads()
+            user = self.users[name]
+            if len(user.ledger.line) > cpus:
+                yield from user.batch()
+            yield from user.heads()
+
+    def queued_heads(self) -> Iterator[Job]:
+        """As `heads`, passing over frozen jobs."""
+        for user in (self.users[name] for _, _, name in self.ledger.line):
+            for build in (user.builds[name] for _, _, name in user.ledger.line):
+                yield from islice(build.waiting.irange_key((True, 0.0, ())), 1)
 
     def each_users_head(self) -> Iterator[Job]:
         return (next(self.users[name].heads()) for _, _, name in self.ledger.line)
@@ -186,6 +209,15 @@ class FairShare:
     def newcomer(self) -> Job | None:
         """The first job of the oldest build that has had nothing yet."""
         return next((build.waiting[0] for build in self.unserved if build.waiting), None)
+
+    def newest(self) -> Job | None:
+        """The first job of the newest build that has had nothing yet."""
+        return next((build.waiting[0] for build in reversed(self.unserved) if build.waiting), None)
+
+    def has_queue(self, job: Job) -> bool:
+        """Whether the job's build has jobs yet to start."""
+        waiting = self.accounts(job)[1].waiting
+        return bool(waiting) and waiting[-1].state is State.QUEUED
 
     def standing(self, job: Job) -> tuple[float, float]:
         """The higher, the more the job's user, and then its build, has had."""

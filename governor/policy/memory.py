@@ -1,7 +1,8 @@
 """What programs have been seen to need, and whether one more job fits."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from governor import text
@@ -12,6 +13,7 @@ UNSEEN_NEED = 2**30  # bytes: a heavy C++ compile
 MARGIN = 1.1  # a peak can fall between two readings
 GROWTH = 1.5  # how much further a job is expected to grow once it has outgrown its program's past
 SETTLED_AFTER_S = 2.0  # a job that has not grown for this long has shown its size
+NEGLIGIBLE = 0.25  # of a pool's free memory
 RUNS_KEPT = 20
 PROGRAMS_KEPT = 1000
 
@@ -32,6 +34,7 @@ class Memory:
         self.started: dict[Job, Footprint] = {}
         self.free: dict[str, int] = {}
         self.expected: dict[Program, float] = {}  # for programs with a started job
+        self.settled: set[Program] = set()
 
     def start(self, job: Job) -> None:
         self.started.setdefault(job, Footprint(job.peak_memory, job.peak_memory))
@@ -60,9 +63,7 @@ class Memory:
 
     def _expect(self) -> None:
         """Jobs that are still going teach us too, or a first wave would all be let in."""
-        self.expected = {}
-        unseen: set[Program] = set()
-        seen = set(self.peaks)
+        self.expected, self.settled = {}, set()
         for job, footprint in self.started.items():
             program = job.uid, job.program
             past = max(self.peaks.get(program, [0])) * MARGIN
@@ -70,19 +71,26 @@ class Memory:
             outgrowing = job.peak_memory > past and not settled
             size = job.peak_memory * (GROWTH if outgrowing else MARGIN)
             self.expected[program] = max(self.expected.get(program, past), size)
-            (seen if settled else unseen).add(program)
-        for program in unseen - seen:
-            self.expected[program] = max(self.expected[program], UNSEEN_NEED)
+            if settled:
+                self.settled.add(program)
 
-    def need(self, job: Job) -> float:
-        """The bytes that a job has yet to take."""
+    def _is_unseen(self, job: Job) -> bool:
         program = job.uid, job.program
+        return (
+            job.terms.memory is None and program not in self.peaks and program not in self.settled
+        )
+
+    def need(self, job: Job, wary: bool) -> float:
+        """The bytes that a job has yet to take.
+
+        Only a start is `wary` of programs not yet seen. A started job is frozen on evidence alone.
+        """
+        program = job.uid, job.program
+        peak = self.expected.get(program) or max(self.peaks.get(program, [0])) * MARGIN
         if job.terms.memory is not None:
-            peak: float = job.terms.memory
-        elif program in self.expected:
-            peak = self.expected[program]
-        else:
-            peak = max(self.peaks[program]) * MARGIN if program in self.peaks else UNSEEN_NEED
+            peak = job.terms.memory
+        elif wary and self._is_unseen(job):
+            peak = max(peak, UNSEEN_NEED)
         return max(0.0, peak - self.size(job))
 
     def size(self, job: Job) -> int:
@@ -91,22 +99,35 @@ class Memory:
     def _pools(self, job: Job) -> list[str]:
         return [pool for pool in (MACHINE, *job.pools) if pool in self.free]
 
-    def spare(self, growing: Iterable[Job]) -> dict[str, float]:
-        """What each pool will have free once these jobs have reached their peaks."""
-        spare: dict[str, float] = dict(self.free)
-        for job in growing:
-            self.take(job, spare)
-        return spare
-
-    def take(self, job: Job, spare: dict[str, float]) -> None:
-        need = self.need(job)
+    def obstacle(self, job: Job, rivals: list[Job]) -> str | None:
+        """Why a job should wait for these started ones. With none in its way, it runs alone."""
+        wary = job not in self.started
+        need = self.need(job, wary)
         for pool in self._pools(job):
-            spare[pool] -= need
+            sharing = [other for other in rivals if pool in self._pools(other)]
+            growth = sum(self.need(other, wary) for other in sharing)
+            spare = self.free[pool] - growth
+            if sharing and spare < need:
+                # On a small machine the guess never fits, and a small job may run for days.
+                taken = growth + sum(map(self.size, sharing))
+                if spare < self.need(job, wary=False) or taken > NEGLIGIBLE * self.free[pool]:
+                    return f"needs {text.size(need)} of memory, {text.size(spare)} free"
+        return None
 
-    def short_pool(self, job: Job, spare: dict[str, float]) -> str | None:
-        """A pool in which the job does not fit."""
-        need = self.need(job)
-        return next((pool for pool in self._pools(job) if spare[pool] < need), None)
+    def crowded_out(self, running: Iterable[Job], under_pressure: bool) -> Iterator[Job]:
+        """The jobs that do not fit beside the bigger ones."""
+        spare: dict[str, float] = dict(self.free)
+        in_use: set[str] = set()
+        for job in sorted(running, key=lambda job: (-self.size(job), job.rank)):
+            need, pools = self.need(job, wary=False), self._pools(job)
+            if any(pool in in_use and (under_pressure or spare[pool] < need) for pool in pools):
+                yield job
+                continue
+            in_use.update(pools)
+            for pool in pools:
+                spare[pool] -= need
 
-    def shortfall(self, job: Job, spare: float) -> str:
-        return f"needs {text.size(self.need(job))} of memory, {text.size(spare)} free"
+    def is_short_everywhere(self, job: Job, rivals: list[Job]) -> bool:
+        """Whether it is the machine that lacks room, and not just a cgroup of the job's own."""
+        growth = sum(self.need(other, wary=True) for other in rivals)
+        return self.free.get(MACHINE, math.inf) - growth < self.need(job, wary=True)

@@ -3,12 +3,14 @@
 Such a build uses at most one CPU, yet would wait for one again at every call. So it keeps a lane.
 """
 
+import math
 from collections import Counter, OrderedDict
 
 from governor.job import Job, State
 
 BRIEF_S = 0.5
 GAP_S = 1.0  # the longest pause between two calls of one streak
+ALONE_S = 0.06  # by then a parallel build's second job has arrived
 LANE_KEPT_S = 0.05  # the next call's shim starts within this; no other job takes the CPU meanwhile
 
 Caller = tuple[int, int, int | None]
@@ -26,6 +28,7 @@ class SerialBuilds:
         self.streaks: OrderedDict[Caller, float] = OrderedDict()  # when the last brief call ended
         self.due: dict[Caller, Job] = {}  # calls that go on with a streak, and have yet to start
         self.lanes: dict[Caller, float] = {}  # when each lane is given up
+        self.tried_at = -math.inf
 
     def arrive(self, job: Job, now: float) -> None:
         if job in self.present:
@@ -57,6 +60,14 @@ class SerialBuilds:
                 self.lanes[caller] = now + LANE_KEPT_S
         while self.streaks and next(iter(self.streaks.values())) < now - GAP_S:
             self.streaks.popitem(last=False)
+
+    def is_worth_a_try(self, job: Job, now: float) -> bool:
+        """Whether a build's first call may be the start of a streak."""
+        is_lone_call = self.lone.get(_caller(job)) is job and job.pid != job.build
+        return is_lone_call and now - job.since >= ALONE_S and now - self.tried_at >= GAP_S
+
+    def try_out(self, job: Job, now: float) -> None:
+        self.due[_caller(job)], self.tried_at = job, now
 
     def take_lane(self, now: float, most: int) -> Job | None:
         """A call that has just arrived and need not wait."""

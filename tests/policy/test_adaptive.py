@@ -220,3 +220,45 @@ def test_any_work_ends_with_every_waiting_job_listed_and_explained(builds, limit
         assert sum(job.launched for job in run.jobs if job.terms.at_once) <= 1
     assert run.policy.load(run.now + 1) == pytest.approx(others)
     assert not (run.policy.demands or run.policy.memory.started or run.policy.shares.rates)
+
+
+def test_jobs_known_to_begin_with_a_sleep_start_ahead_so_that_no_core_waits_for_them():
+    builds = [Build(works(30, 0.3, sleep=0.7), jobs=8) for _ in range(4)]
+    run = Simulation(2, builds, memory=8 * GIB).run()
+    assert run.now < 1.05 * (0.7 + 120 * 0.3 / 2)
+    assert run.most_started <= 12
+
+
+def test_with_more_builds_than_cpus_they_take_turns_build_by_build():
+    builds = [Build([Work(0.25), *works(40, 0.5)][n % 2 :], jobs=8) for n in range(6)]
+    run = Simulation(2, builds)
+    together = [
+        len({build for _, _, build in run.run(until=n / 10).running()}) == 1 for n in range(1, 400)
+    ]
+    assert sum(together) > 0.6 * len(together)
+    assert max(run.served.values()) - min(run.served.values()) < 4
+
+
+def test_a_scripts_first_call_does_not_wait_behind_parallel_builds():
+    script = Build(works(5, 0.025), jobs=1, at=1)
+    Simulation(2, [Build(works(9, 20), jobs=8), script]).run(until=5)
+    assert script.ended < 1.5
+
+
+def test_on_a_small_machine_a_small_long_job_does_not_keep_out_a_new_program():
+    new = Work(1, program="other")
+    Simulation(2, [Build([Work(1000, memory=2**20)]), Build([new], at=200)], memory=GIB / 2).run(
+        until=210
+    )
+    assert (new.began, new.freezes) == (new.arrived, 0)
+
+
+def test_a_job_that_only_polls_does_not_keep_a_big_one_waiting_for_ever():
+    class Poller(Work):
+        @property
+        def threads(self):
+            return int(self.slept % 2 < STEP_S)
+
+    big = Build([Work(1, program="ld")], at=1, terms=Terms(memory=2 * GIB))
+    Simulation(2, [Build([Poller(1000)]), big], memory=GIB).run(until=70)
+    assert big.ended < 70

@@ -1,11 +1,12 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 
 from tests.conftest import need_cgroups, need_root
-from tests.machine import is_alive, is_frozen, lines, makes_progress, until
+from tests.machine import BURN, is_alive, is_frozen, lines, makes_progress, until
 
 
 @pytest.fixture
@@ -206,3 +207,43 @@ def test_a_shim_that_dies_before_it_asks_leaves_no_cgroup(plain):
     job.wait()
     plain.daemon.send_signal(signal.SIGCONT)
     assert until(plain.is_clean)
+
+
+def test_a_daemon_that_a_job_has_started_does_not_freeze_itself(machine):
+    machine.start_daemon()
+    daemon = f"governor daemon --freezer {machine.freezer}"
+    job = machine.submit(f"until [ -e go ]; do sleep 0.01; done; {daemon} & {BURN}")
+    machine.kill_daemon()
+    (machine.work / "go").touch()
+    until(lambda: machine.governor("ctl", "status", status=None).returncode == 0)
+    machine.ask("freeze", job)
+    machine.ask("thaw", job)
+    assert makes_progress(job.pid)
+
+
+def test_the_longest_wait_overrides_a_rules_quota_under_classic(plain):
+    plain.start_daemon("--policy", "classic", "-M", 0.1, "-T", 0.1, config="[[rule]]\nat_once = 1")
+    plain.submit("sleep 1000")
+    assert plain.finish(plain.marker("second")) == [0]
+
+
+def test_a_shim_in_a_pid_namespace_leaves_no_cgroup(plain):
+    need_root()
+    need_cgroups()
+    plain.start_daemon(limit=0)
+    job = plain.start(
+        "unshare",
+        "-pf",
+        "--mount-proc",
+        "governor",
+        "run",
+        "cat",
+        "/proc/self/cgroup",
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    [listed] = until(plain.jobs).values()
+    until(lambda: is_frozen(listed["pid"]))
+    plain.ask("thaw", listed["id"])
+    assert os.path.basename(listed["cgroup"]) in job.communicate()[0]
+    until(plain.is_clean)

@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -155,3 +156,21 @@ def test_configure_gives_the_same_results_when_some_calls_are_queued(plain):
     until(is_done)
     assert any("-fPIC" in argv for argv in queued)
     assert (plain.work / "output").read_text() == expected
+
+
+def test_a_program_that_restarts_itself_through_path_gets_the_same_program(plain):
+    first = plain.folder / "first/tool"
+    first.parent.mkdir()
+    shutil.copy("/bin/sh", first)
+    second = plain.script("second/tool", "echo the wrong one")
+    plain.env["PATH"] += f":{first.parent}:{second.parent}"
+    plain.wrap("tool")
+    again = 'export N=$((N + 1)); [ $N = 20 ] && echo done || exec tool -c "$0" "$0"'
+    assert plain.run("tool", "-c", again, again).stdout == "done\n"
+
+
+def test_a_shim_works_where_it_cannot_read_its_own_environment(plain, users):
+    plain.wrap("printenv")
+    ids = (f"--ruid={users[0]}", f"--euid={users[1]}")
+    result = plain.run("setpriv", *ids, plain.shims / "printenv", env={"LANG": None})
+    assert "TERM=xterm" in result.stdout and "LC_CTYPE" not in result.stdout

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from governor.registry import MAX_FROZEN_SHIMS
-from tests.conftest import need_cgroups
+from tests.conftest import need_cgroups, need_programs
 from tests.machine import BURN, ROOMY, is_alive, is_frozen, is_stopped, lines, makes_progress, until
 
 
@@ -173,3 +173,17 @@ def test_signals_reach_every_job_of_a_long_queue(plain):
     for job in psutil.Process(shell.pid).children():
         job.send_signal(signal.SIGQUIT)
     assert until(lambda: not plain.jobs())
+
+
+def test_the_policy_sends_no_stop_that_script_would_relay_to_a_shell(plain):
+    need_programs("script")
+    plain.freezer = "signal"
+    plain.start_daemon()
+    plain.ask("thaw", plain.burner())
+    other = plain.burner()
+    command = f"script -qec \"exec governor run sh -c '{BURN}' < /dev/null\" /dev/null"
+    pid = typed_job(plain, plain.terminal(), command, "running")
+    makes_progress(pid)
+    plain.ask("set", limit=0)
+    until(lambda: plain.state(other) == "frozen")
+    assert plain.state(pid) == "running"

@@ -3,9 +3,11 @@ import os
 import random
 import socket
 import subprocess
+from contextlib import closing
 
 import pytest
 
+from governor import api
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
@@ -92,7 +94,7 @@ def test_a_forged_cgroup_or_message_freezes_nobody_else(plain, users):
     for path in (delegated, delegated / "cgroup.procs"):
         os.chown(path, users[0], users[0])
     bystander = plain.start("sh", "-c", BURN, uid=users[1], cgroups=[delegated])
-    prepare = f"cgroup.write(cgroup.join(spool) + b'/cgroup.procs', b'{bystander.pid}')"
+    prepare = f"cgroup.write(cgroup.join(spool)[1] + b'/cgroup.procs', b'{bystander.pid}')"
     claims = ["cc", bystander.pid, delegated]
     forger = plain.start(
         "python", "-c", CLIENT.format(prepare=prepare), *claims, uid=users[0], cgroups=[delegated]
@@ -206,3 +208,12 @@ def test_one_users_flood_does_not_shut_another_out(plain, users):
         assert plain.governor("run", "--timeout", 20, "nice", uid=users[1]).stdout == "19\n"
         assert plain.json("ctl", "status", uid=users[1])["pid"] == plain.daemon.pid
     assert flood.poll() is None
+
+
+def test_a_client_cannot_make_the_daemon_keep_much(plain):
+    plain.start_daemon(limit=0)
+    plain.start("python", "-c", CLIENT.format(prepare="sys.argv[1:] = ['x' * 5000] + [''] * 5000"))
+    [job] = until(plain.jobs).values()
+    assert len(job["program"]) == 300 and len(job["argv"]) == 1001
+    with closing(api.Client([plain.spool])) as client:
+        assert client.ask(api.Request("shell", names=["x"] * 1000)).problems
