@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import os
 import signal
 import time
@@ -136,6 +137,7 @@ class Daemon:
         self.overflow.reconsider()
         await self.watcher.start()
         self.metrics.configure(self.settings.metrics_file)
+        gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         self.ready.set()
         systemd.notify("READY=1")
         systemd.feed_watchdog(self.loop)

@@ -16,7 +16,7 @@ import psutil
 from governor import proc
 
 SUBSCRIBE_S = 2.0  # in a container the kernel never replies
-BATCH_S = 0.015  # the pause after each batch of events, which bounds their cost
+BATCH_S = 0.015  # the pause after a batch of other events, which bounds their cost
 MAX_BATCH = 2000
 BUFFER_SIZE = 2**22  # bytes
 POLL_S = 0.04
@@ -30,7 +30,7 @@ SO_RCVBUFFORCE = 33
 FILTER_REQUEST = struct.Struct("=IHHII IIIIHH II")
 EVENT = struct.Struct("=36x I 12x 4x I")  # what happened, and to which thread group
 
-Heard = Callable[[Iterable[int]], None]
+Heard = Callable[[Iterable[int]], bool]  # whether any was of interest
 
 
 def _subscribe() -> socket.socket:
@@ -104,7 +104,9 @@ class Connector:
                 kind, pid = EVENT.unpack_from(message)
                 if kind == PROC_EVENT_EXEC:
                     pids[pid] = None
-        self.heard(psutil.pids() if dropped else pids)
+        if self.heard(psutil.pids() if dropped else pids):  # one match brings more, so no pause
+            self.timer.cancel()
+            self._listen()
 
     def close(self) -> None:
         self.timer.cancel()

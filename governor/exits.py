@@ -3,7 +3,9 @@
 import asyncio
 import os
 import resource
+import signal
 from collections.abc import Callable
+from contextlib import suppress
 
 from governor import proc
 from governor.job import Job, State
@@ -31,6 +33,14 @@ class Exits:
         else:
             self.handles[job] = handle
             loop.add_reader(handle, self.ended, job)
+
+    def send(self, job: Job, number: int) -> None:
+        """As `proc.send`, but cheaper where we hold the pidfd already."""
+        if job not in self.handles:
+            proc.send(job.pid, job.start, number)
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            signal.pidfd_send_signal(self.handles[job], number)
 
     def forget(self, job: Job) -> None:
         if (handle := self.handles.pop(job, None)) is not None:

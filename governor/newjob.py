@@ -12,6 +12,7 @@ from governor.settings import Settings
 from governor.spool import log
 
 MAX_JOBS_PER_USER = 10_000
+LINEAGE_KEPT_S = 1.0
 MAX_PROGRAM = 300  # characters, from the end of its path
 MAX_ARGUMENTS = 1000
 
@@ -53,6 +54,8 @@ class JobMaker:
         self.settings = settings
         self.mount = cgroup.mount()
         self.warned = False
+        self.lineages: dict[int, list[proc.Process]] = {}  # by parent
+        self.lineages_since = 0.0
 
     @property
     def uses_cgroups(self) -> bool:
@@ -75,6 +78,14 @@ class JobMaker:
     def is_over_quota(self, uid: int) -> bool:
         return self.registry.per_user[uid] >= MAX_JOBS_PER_USER
 
+    def ancestors(self, process: proc.Process) -> list[proc.Process]:
+        """Kept for a moment: a build's jobs share them, and reading them is a fifth of our work."""
+        if time.monotonic() - self.lineages_since > LINEAGE_KEPT_S:
+            self.lineages, self.lineages_since = {}, time.monotonic()
+        if process.parent not in self.lineages:
+            self.lineages[process.parent] = list(proc.ancestors(process))
+        return self.lineages[process.parent]
+
     def outer(self, ancestors: Iterable[proc.Process]) -> Job | None:
         for ancestor in ancestors:
             job = self.registry.jobs.get(ancestor.pid)
@@ -84,7 +95,7 @@ class JobMaker:
 
     def describe(self, process: proc.Process, who: proc.Credentials, argv: list[bytes]) -> Job:
         now = time.monotonic()
-        ancestors = list(proc.ancestors(process))
+        ancestors = self.ancestors(process)
         job = Job(
             pid=process.pid,
             start=process.start,

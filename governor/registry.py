@@ -235,7 +235,7 @@ class Registry:
     def _thaw(self, job: Job) -> None:
         self.unfreeze(job)
         if not job.launched:
-            proc.send(job.pid, job.start, protocol.WAKE)
+            self.exits.send(job, protocol.WAKE)
 
     def _record_stops(self, job: Job) -> None:
         self.lifeline.note(job)

@@ -121,13 +121,14 @@ class Submission:
         self.drainer = threading.Thread(target=self._drain, daemon=True)
 
     def _script(self) -> str:
-        """One word, since srun takes a lone `:` for the start of another job."""
+        """One word, since to srun a lone `:` begins another job."""
         folder, path, claim = map(shlex.quote, (os.getcwd(), self.argv[0], f"{self.claims}/claim"))
         return (
             # Where a node lacks the folder, Slurm runs the job in /tmp instead.
             f"[ . -ef {folder} ] && [ -x {path} ] || "
             "{ echo the node lacks the folder or the program >&2; exit 1; }; "
-            f"mkdir {claim} || exit; echo {self.token} $SLURM_JOB_ID >&2; read GOVERNOR_GO || exit; "
+            f"mkdir {claim} || exit; echo {self.token} $SLURM_JOB_ID >&2; "
+            "read GOVERNOR_GO || exit; "
             f"export {protocol.REMOTE_MARK.decode()}=1; exec {shlex.join(self.argv)}"
         )
 

@@ -113,7 +113,7 @@ class Watcher:
         self._use(None)
         self.adjust()
 
-    def _heard(self, pids: Iterable[int]) -> None:
+    def _heard(self, pids: Iterable[int]) -> bool:
         for pid in pids:
             if pid in self.registry.jobs or pid in self.tasks:
                 continue
@@ -124,6 +124,7 @@ class Watcher:
                 if job := self._job_for(pid, name):
                     self.tasks[pid] = asyncio.create_task(self._adopt(job))
                     self.tasks[pid].add_done_callback(lambda _, pid=pid: self.tasks.pop(pid))  # type: ignore[misc]
+        return bool(self.tasks)
 
     def _is_wanted(self, name: str) -> bool:
         return _matches(name, self.maker.settings.watch) or self.shells.govern(name)
@@ -143,7 +144,7 @@ class Watcher:
             or os.geteuid() not in (0, who.effective)
         ):
             return None
-        ancestors = list(proc.ancestors(process))
+        ancestors = self.maker.ancestors(process)
         cgroups = proc.read(f"/proc/{pid}/cgroup")
         governed = (
             self.maker.outer(ancestors)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from governor.job import Event, Job, State
-from governor.policy.base import Policy
+from governor.policy.base import Policy, Rank
 from governor.policy.demand import Demand, OtherWork
 from governor.policy.fairshare import TURN_S, FairShare
 from governor.policy.lookahead import LookAhead
@@ -14,7 +14,8 @@ from governor.policy.model import Action, Sample
 from governor.policy.serial import SerialBuilds
 from governor.settings import Limits
 
-SAMPLE_S = 0.025  # the longest that a core idles because a job fell asleep
+SAMPLE_S = 0.025  # while things change: a new job may go straight to sleep
+STEADY_SAMPLE_S = 0.06
 CALM_SAMPLE_S = 0.25  # when no reading could change a decision
 # A job starts when this much of a CPU is free: to wait for a whole one would leave it idle. A job
 # is frozen only if less than that would then be free, and the gap between the two stops flapping.
@@ -118,10 +119,21 @@ class Adaptive(Policy):
     def next_sample(self, now: float) -> float | None:
         if not self.running and not self.due:
             return None
-        young = any(now - job.since < TURN_S for job in self.running.values())
-        urgent = young or (self.lined_up and self.limits.load) or len(self._busy()) > 1
-        period = SAMPLE_S if urgent else CALM_SAMPLE_S if self.running else math.inf
+        youngest = now - max((job.since for job in self.running.values()), default=-math.inf)
+        contended = (self.lined_up and self.limits.load) or len(self._busy()) > 1
+        new = (job for job in self.running.values() if now - job.since < STEADY_SAMPLE_S)
+        in_flux = any(map(self._may_sleep, new)) or self.others.is_changing or self.overloaded_since
+        if in_flux and (contended or self.running):
+            period = SAMPLE_S
+        elif contended or youngest < TURN_S:
+            period = STEADY_SAMPLE_S
+        else:
+            period = CALM_SAMPLE_S if self.running else math.inf
         return self.sample.now + min(period, self.limits.interval)
+
+    def _may_sleep(self, job: Job) -> bool:
+        program = job.uid, job.program
+        return program in self.sleepers.known or program not in self.memory.peaks
 
     def _join_line(self, job: Job, now: float) -> None:
         self.shares.join_line(job)
@@ -133,7 +145,10 @@ class Adaptive(Policy):
         return chain(self._resuming(), (job for job in self.shares.line() if job not in self.shed))
 
     def _resuming(self) -> list[Job]:
-        return sorted(self.shed, key=lambda job: (self.shares.standing(job), job.rank))
+        return sorted(self.shed, key=self._standing)
+
+    def _standing(self, job: Job) -> tuple[tuple[float, float], Rank]:
+        return self.shares.batched_standing(job, self.limits.load), job.rank
 
     def demand(self, job: Job) -> float:
         return self.demands[job].cpus if job.state is State.RUNNING else 0.0
@@ -181,7 +196,7 @@ class Adaptive(Policy):
             and self.protected.get(job, 0.0) <= now
             and not self.serial.in_lane(job, now)
         ]
-        return sorted(victims, key=lambda job: (self.shares.standing(job), job.rank), reverse=True)
+        return sorted(victims, key=self._standing, reverse=True)
 
     def _serial_calls(self, now: float) -> Iterator[Action]:
         # A script's first call is tried too, where it would wait behind other builds' many jobs.
@@ -240,7 +255,7 @@ class Adaptive(Policy):
             return
         while left > 1 and victims:
             # Each freeze changes the shares, and with them who is next.
-            job = max(victims, key=lambda job: (self.shares.standing(job), job.rank))
+            job = max(victims, key=self._standing)
             victims.remove(job)
             if self._stays_full(job, now):
                 left -= 1

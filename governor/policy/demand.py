@@ -66,6 +66,7 @@ class OtherWork:
     def __init__(self) -> None:
         self.readings: deque[tuple[float, float]] = deque()
         self.cpus = 0.0
+        self.is_changing = False
 
     def observe(self, runnable: float, now: float) -> None:
         self.readings.append((now, runnable))
@@ -73,3 +74,4 @@ class OtherWork:
             self.readings.popleft()
         values = [value for _, value in self.readings]
         self.cpus = min(sorted(values)[len(values) // 4], max(values[-2:]))
+        self.is_changing = runnable < self.cpus or min(values[-2:]) >= self.cpus + 1

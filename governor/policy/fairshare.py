@@ -224,6 +224,14 @@ class FairShare:
         user, build = self.accounts(job)
         return user.score, build.score
 
+    def batched_standing(self, job: Job, cpus: float) -> tuple[float, float]:
+        """As `standing`, but keeping a build's jobs together where `User.batch` would."""
+        user, build = self.accounts(job)
+        if len(user.ledger.line) <= cpus:
+            return user.score, build.score
+        has_company = build.rate - self.rates.get(job, 0.0) > 0.1
+        return user.score, build.bill - BATCH_S * has_company
+
     def is_owed(self, job: Job, by: Job) -> bool:
         """Whether shares would be more equal if `job` ran in place of the running job `by`."""
         level = 0 if job.uid != by.uid else 1

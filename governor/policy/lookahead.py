@@ -21,15 +21,17 @@ class LookAhead:
 
     def learn(self, job: Job, demand: Demand) -> None:
         self.known.pop((job.uid, job.program), None)
-        # One that never works needs no CPU kept for it, and frees its share anyway.
-        if demand.lead_in >= MIN_LEAD_IN_S and (work := demand.cpu_seconds or 0.0) >= MIN_LEAD_IN_S:
-            self.known[job.uid, job.program] = min(demand.lead_in / work + 1, MAX_AHEAD)
+        if demand.lead_in >= MIN_LEAD_IN_S:
+            work = demand.cpu_seconds or 0.0
+            # One that never works needs no CPU kept for it.
+            ahead = min(demand.lead_in / work + 1, MAX_AHEAD) if work >= MIN_LEAD_IN_S else 0.0
+            self.known[job.uid, job.program] = ahead
             if len(self.known) > PROGRAMS_KEPT:
                 self.known.popitem(last=False)
 
     def is_wanted(self, job: Job, started: Iterable[Job], cpus: float) -> bool:
         ahead = self.known.get((job.uid, job.program))
-        if ahead is None:
+        if not ahead:
             return False
         alike = sum((other.uid, other.program) == (job.uid, job.program) for other in started)
         return alike < cpus * (1 + ahead)
