@@ -1,13 +1,13 @@
 """Runs the demo and every benchmark, one after another. Options go to `benchmarks.storms`."""
 
-from benchmarks import demo, overhead, refusal, report, scale, storms, watch
+from benchmarks import demo, overflow, overhead, refusal, report, scale, storms, watch
 
 
 def main(argv: list[str]) -> None:
     markdown = ["--markdown"] if storms.parse(argv).markdown else []
     failed = []
     # The storms come before `scale`, which leaves a load average that `classic` would feel.
-    for benchmark in (demo, overhead, watch, storms, scale, refusal):
+    for benchmark in (demo, overhead, overflow, watch, storms, scale, refusal):
         try:
             benchmark.main(argv if benchmark is storms else markdown)
         except (report.Unavailable, report.Failed) as error:

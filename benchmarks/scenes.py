@@ -68,8 +68,9 @@ SCENES = {
         {"time": 1.10, "fg": 1.6},
     ),
     "serial": Scene(
-        "50 governed calls of 20 ms in a row, beside 2 builds of 12 jobs of 0.5 s",
-        2 * [Terminal(12, 0.5)] + [Terminal(50, 0.02, kind=Kind.SCRIPT, after_s=0.5)],
+        "50 governed calls of 20 ms in a row, beside 2 builds of 24 jobs of 0.5 s",
+        # The builds outlast the calls even under a peer that makes each call wait for a job.
+        2 * [Terminal(24, 0.5)] + [Terminal(50, 0.02, kind=Kind.SCRIPT, after_s=0.5)],
         {"time": 1.05, "fg": 2.0},
     ),
     "builds": Scene(
