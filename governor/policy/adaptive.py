@@ -211,6 +211,8 @@ class Adaptive(Policy):
 
     def _fill(self, now: float) -> Iterator[Action]:
         while self._has_room(self.load(now)) and (job := self._next(now)):
+            if job.state is State.QUEUED and self.sleepers.is_started_ahead(job) and not self.moved:
+                job = self._biggest_frozen(now) or job  # which would use the CPU now
             yield Action(job, Event.ADMIT, "a CPU is free")
 
     def _start_sleepers(self, now: float) -> Iterator[Action]:

@@ -106,6 +106,8 @@ class User(Account):
         best = self.builds[self.ledger.line[0][2]]
         running = (self.builds[account.name] for account in self.ledger.busy)
         ready = [b for b in running if b.waiting and b.bill < best.bill + BATCH_S]
+        if best.waiting[0].state is State.FROZEN:  # a batch is no reason to start another job
+            ready = [build for build in ready if build.waiting[0].state is State.FROZEN]
         if ready:
             yield max(ready, key=lambda build: (build.rate, -build.bill, build.name)).waiting[0]
 

@@ -29,6 +29,9 @@ class LookAhead:
             if len(self.known) > PROGRAMS_KEPT:
                 self.known.popitem(last=False)
 
+    def is_started_ahead(self, job: Job) -> bool:
+        return bool(self.known.get((job.uid, job.program)))
+
     def is_wanted(self, job: Job, started: Iterable[Job], cpus: float) -> bool:
         ahead = self.known.get((job.uid, job.program))
         if not ahead:
