@@ -227,7 +227,13 @@ class Machine:
     def submit(self, script, *arguments, **options):
         """Run a shell script as a job, and return once the daemon has it, or it has ended."""
         job = self.start("governor", "run", "/bin/sh", "-c", script, *arguments, **options)
-        until(lambda: self.state(job) or job.poll() is not None, "the job to be listed")
+
+        def is_settled():
+            # On a small machine a program not yet seen waits a moment for memory.
+            listed = self.jobs().get(job.pid)
+            return "memory" not in listed["reason"] if listed else job.poll() is not None
+
+        until(is_settled, "the job to be listed")
         return job
 
     def marker(self, name, **options):

@@ -8,6 +8,7 @@ from governor.policy.model import Usage
 
 SMOOTHING_S = 0.1
 ASLEEP_BELOW = 0.05  # CPUs
+STEADY_ABOVE = 0.5  # CPUs; a job that has used this many was not asleep, whatever an instant shows
 BUSY_ABOVE = 0.25  # CPUs; freezing a job that uses less gains nothing
 START_UP_CPU_S = 0.05
 ACTIVE_CPU_S = 2.0  # more than a job that only polls will use in a minute
@@ -47,7 +48,9 @@ class Demand:
         else:
             if self.cpus == 0 and usage.runnable:
                 self.cpus = 1.0  # as at admission: better to be charged at once
-            self.cpus += (usage.runnable - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
+            worked_throughout = self.cpu_seconds is not None and used > STEADY_ABOVE * elapsed
+            runnable = max(usage.runnable, worked_throughout)
+            self.cpus += (runnable - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
         self.awake, self.asleep = usage.runnable > 0, idle and not usage.in_io
         if self.asleep and usage.cpu < START_UP_CPU_S:
             self.lead_in += elapsed

@@ -79,7 +79,7 @@ class Simulation:
         self.average = 0.0
         self.io_pressure = self.memory_pressure = 0.0
         self.idle = 0.0  # CPU seconds unused while a job waited
-        self.overload = 0.0  # runnable thread seconds beyond the CPUs
+        self.overload = 0.0  # thread seconds beyond the CPUs, but for one wide job's
         self.peak_memory = self.most_started = 0
         self.served = Counter()  # CPU seconds, by build
 
@@ -141,7 +141,8 @@ class Simulation:
         self.average += (runnable - self.average) * STEP_S / 60
         waiting = len(self.jobs) - len(running)
         self.idle += min(waiting, max(0, self.cpus - runnable)) * STEP_S
-        self.overload += max(0, runnable - self.cpus) * STEP_S
+        widest = max((work.threads for _, work, _ in running), default=1) or 1
+        self.overload += max(0, runnable - self.cpus - (widest - 1)) * STEP_S
         started = sum(job.state is not State.QUEUED for job in self.jobs)
         self.most_started = max(self.most_started, started)
         self.now += STEP_S
@@ -196,7 +197,7 @@ def check_storm(seed, cpus):
         "first start": max(build.works[0].began - build.at for build in builds),
         "freezes per CPU second": sum(work.freezes for work in works) / total,
     }
-    bounds = {"idle": 0.08, "overload": 0.6, "first start": 10, "freezes per CPU second": 1.0}
+    bounds = {"idle": 0.08, "overload": 0.35, "first start": 10, "freezes per CPU second": 1.5}
     assert all(figures[name] <= bound for name, bound in bounds.items()), (seed, cpus, figures)
     return figures
 

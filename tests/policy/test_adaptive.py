@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from governor.job import State, Terms
 from governor.policy.adaptive import SHUT_OUT_S
+from governor.policy.demand import Demand
+from governor.policy.model import Usage
 from governor.settings import Limits
 from tests.policy.simulator import GIB, STEP_S, Build, Simulation, Work, check_storm
 
@@ -262,3 +264,11 @@ def test_a_job_that_only_polls_does_not_keep_a_big_one_waiting_for_ever():
     big = Build([Work(1, program="ld")], at=1, terms=Terms(memory=2 * GIB))
     Simulation(2, [Build([Poller(1000)]), big], memory=GIB).run(until=70)
     assert big.ended < 70
+
+
+def test_a_reading_between_two_of_a_jobs_processes_does_not_free_its_share():
+    demand = Demand()
+    demand.resume(0, charge=1)
+    for now, runnable in ((0.06, 1), (0.12, 0)):
+        demand.observe(Usage(runnable, cpu=now), now)
+    assert demand.cpus == 1
