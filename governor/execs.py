@@ -131,9 +131,11 @@ class Poller:
         is_idle = now - self.forked_at > RESCAN_S and newest == self.newest
         self.timer = self.loop.call_later(IDLE_POLL_S if is_idle else POLL_S, self._poll)
         if newest != self.newest:
+            self.newest, self.forked_at = newest, now
+        if now - self.forked_at < YOUNG_S:  # a pid is handed out before its process shows
             pids = set(psutil.pids())
             self.young |= dict.fromkeys(sorted(pids - self.known), now)
-            self.known, self.newest, self.forked_at = pids, newest, now
+            self.known = pids
         self.young = {
             pid: at for pid, at in self.young.items() if now - at < YOUNG_S and pid in self.known
         }

@@ -8,6 +8,7 @@ import psutil
 from governor import proc
 from governor.job import Job
 
+FORK_S = 1.0  # a pid is handed out some time before its process shows in /proc
 TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reuse one
 
 
@@ -19,7 +20,7 @@ class Trees:
         self.owners: dict[int, int] = {}
         self.seen: set[int] = set()
         self.newest = b""
-        self.refreshed = 0.0
+        self.refreshed = self.forked_at = 0.0
 
     def track(self, job: Job) -> None:
         """Jobs with a cgroup are tracked too, which keeps them out of an outer job's tree."""
@@ -47,9 +48,10 @@ class Trees:
         if now - self.refreshed > TRUST_PIDS_S:
             self.seen, self.newest = set(self.members), b""
         self.refreshed = now
-        if newest == self.newest:  # nothing has forked
+        if newest != self.newest:
+            self.newest, self.forked_at = newest, now
+        elif now - self.forked_at > FORK_S:
             return
-        self.newest = newest
         pids = set(psutil.pids())
         for pid in self.seen - pids:
             self._release(pid)
