@@ -3,7 +3,7 @@ PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python
 	$$p -c 'import ensurepip, tomllib' 2>/dev/null && { echo $$p; break; }; done)
 BIN := .venv/bin
 
-.PHONY: test lint demo bench lock
+.PHONY: test lint demo bench vm-test lock
 
 test: .venv/ready
 	$(BIN)/pytest
@@ -19,6 +19,9 @@ demo: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
+
+vm-test: .venv/ready
+	vagrant/run-tests system
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header \

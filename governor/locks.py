@@ -12,11 +12,9 @@ def contended() -> set[bytes]:
     return set(re.findall(rb"-> .*?" + FILE, cgroup.read(b"/proc/locks")))
 
 
-def holds(pid: int, files: set[bytes]) -> bool:
+def held(pid: int, among: set[bytes]) -> set[bytes]:
     # The pid in /proc/locks will not do: it is missing for an OFD lock, and for a shell's
     # `flock 9` it is that of a process long gone.
     folder = f"/proc/{pid}/fdinfo"
-    return any(
-        files.intersection(re.findall(rb"\nlock:.*?" + FILE, proc.read(f"{folder}/{name}")))
-        for name in proc.entries(folder)
-    )
+    texts = (proc.read(f"{folder}/{name}") for name in proc.entries(folder))
+    return {file for text in texts for file in re.findall(rb"\nlock:.*?" + FILE, text)} & among

@@ -158,8 +158,15 @@ class Patrol:
                 job.suspended = True
 
     async def _free_locks(self) -> None:
+        """A whole build can inherit one lock, so one of its jobs at work is enough."""
         files = await asyncio.to_thread(locks.contended)
-        for job in self._frozen() if files else ():
+        policy = self.registry.policy
+        for job in [*policy.running.values(), *sorted(self._frozen(), key=lambda job: job.rank)]:
+            is_running = job.state is State.RUNNING
+            if not files or job.suspended or (is_running and not policy.demand(job)):
+                continue
             processes = self.registry.freezers.of(job).processes(job)
-            if not job.suspended and any(locks.holds(process.pid, files) for process in processes):
+            held = {file for process in processes for file in locks.held(process.pid, files)}
+            files -= held
+            if held and not is_running:
                 self._let_run(job, "it holds a lock that another process waits for")

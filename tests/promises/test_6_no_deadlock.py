@@ -96,3 +96,19 @@ def test_a_server_that_a_job_leaves_behind_is_never_left_frozen(machine, ending)
         job.send_signal(signal.SIGKILL)
     until(machine.is_clean)
     assert makes_progress(server)
+
+
+def test_a_lock_that_a_whole_build_has_inherited_thaws_its_jobs_one_at_a_time(machine):
+    machine.start_daemon()
+    machine.ask("thaw", pinned := machine.burner())
+    job = "governor run sh -c 'echo $$ >> log; until [ -e end ]; do :; done' &"
+    build = machine.start("flock", "lock", "sh", "-c", f"{job} {job} {job} wait")
+    until(lambda: len(lines(machine.log)) == 3)
+    machine.ask("set", limit=0)
+    until(lambda: len(machine.in_state("frozen")) == 3)
+    pinned.kill()
+    waiter = machine.start("flock", "lock", "true")
+    until(lambda: len(machine.in_state("frozen")) < 3 and not machine.state(pinned))
+    assert len(machine.in_state("frozen")) == 2
+    (machine.work / "end").touch()
+    assert machine.finish(build, waiter) == [0, 0]
