@@ -4,13 +4,12 @@ The limit is 0 and the job overflows at once, so each figure is a median from sp
 program that does nothing. The two take turns, each once the cluster is empty again.
 """
 
-import contextlib
 import os
 import shutil
 import statistics
+import time
 
 from benchmarks import report
-from benchmarks.overhead import time_command
 from benchmarks.product import install
 from benchmarks.sandbox import sandbox
 from tests.cluster import PROGRAMS, Cluster
@@ -32,7 +31,7 @@ def main(argv: list[str]) -> None:
     if os.geteuid() != 0 or not all(map(shutil.which, PROGRAMS)):
         raise report.Unavailable("it needs root, and Debian's slurm-wlm and munge")
 
-    with sandbox() as box, Cluster() as cluster, contextlib.chdir(box.path):
+    with sandbox() as box, Cluster() as cluster:
         box.env |= cluster.env
         governor = install(box)
         commands = {
@@ -43,7 +42,9 @@ def main(argv: list[str]) -> None:
         with governor.daemon("-L", "0", config=CONFIG.format(folder=box.path)):
             for name, command in args.rounds * list(commands.items()):
                 cluster.until(lambda: not cluster.jobs())
-                times[name].append(1000 * time_command(box, *command))
+                began = time.perf_counter()
+                box.run(*command)
+                times[name].append(1000 * (time.perf_counter() - began))
 
     bare, overflowed = map(statistics.median, times.values())
     added = report.against(overflowed - bare, TARGET_MS, 0, " ms")

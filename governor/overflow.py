@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from governor import protocol, srun, users
+from governor import protocol, ties, users
 from governor.history import History
 from governor.job import Job, State
 from governor.policy.memory import RUNS_KEPT
@@ -96,8 +96,8 @@ class Overflow:
                 self._review_at(due)
             elif self.registry.is_suspended(job):
                 self._review_at(now + RETRY_S)
-            elif not srun.is_under(job.folder, self.cluster().shared_paths):
-                job.stays_local = srun.UNSHARED  # the shim looks for the other ties
+            elif not ties.is_under(job.folder, self.cluster().shared_paths):
+                job.stays_local = ties.UNSHARED  # the shim looks for the other ties
                 self.candidates.remove(job)
             else:
                 self.next_submission = now + 60 / self.cluster().submissions_per_minute
@@ -132,7 +132,7 @@ class Overflow:
             back_off.pause = 0.0
         elif kind == protocol.UNFIT:
             # The reason is shown to everyone, so it has to be one of ours.
-            job.stays_local = words if words in srun.TIES else "its shim cannot submit it"
+            job.stays_local = words if words in ties.ALL else "its shim cannot submit it"
             self.next_submission = 0.0
         elif kind == protocol.FAILED:
             now = time.monotonic()

@@ -20,17 +20,16 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from governor import program, protocol
+from governor import program, protocol, ties
 
 ALLOCATE_S = 5  # a cluster with no room by then is full, and the job does better to wait here
 START_S = 60.0  # srun itself goes on trying a controller that is down
 CLEAN_UP_S = 3.0  # from passing on Ctrl-C to cancelling
 REPORT_AGAIN_S = 2.0
-MAX_SCRIPT = 100_000  # bytes; the kernel allows one argument 128 KiB
 PR_SET_PDEATHSIG = 1
 OURS = (protocol.REMOVED, signal.SIGPIPE)  # the second: the job's output cannot be written
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *OURS)
@@ -38,70 +37,13 @@ ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *OURS)
 STREAM_SETTINGS = re.compile(
     r"(SLURM|SRUN)_(LABELIO|UNBUFFEREDIO|DEBUG|STD\w+MODE|INPUT|OUTPUT|ERROR)"
 )
-ON_EVERY_NODE = (
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib64",
-    "/etc",
-    "/opt",
-    "/dev/null",
-    "/dev/zero",
-    "/dev/urandom",
-)
-STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr")
 # The line in which srun repeats how the program ended, which the exit status says already.
 SRUN_VERDICT = re.compile(rb"srun: error: \S+: task 0: (Exited with exit code \d+|(.+))\n")
-
-TIES = (
-    UNSHARED := "its folder is not shared",
-    DESCRIPTORS := "it holds descriptors besides the standard three, or uses a jobserver",
-    LOCAL_FILE := "an argument names a file that is not shared",
-    IN_SLURM := "it is inside a Slurm job already",
-    TOO_LONG := "its arguments are too long",
-    NO_CLAIM := "it has no shared folder that it may write to",
-)
-
-
-def is_under(path: str, folders: Iterable[str]) -> bool:
-    """`path` has no symbolic links in it."""
-    tops = (os.path.realpath(folder).rstrip("/") + "/" for folder in folders)
-    return path.startswith("/") and any(f"{path}/".startswith(top) for top in tops)
-
-
-def _names_local_file(argument: str, shared: list[str]) -> bool:
-    """Such as `/tmp/in`, `-o/tmp/out` or `--log=/tmp/log`, be it there yet or not."""
-    for word in {argument, argument.partition("=")[2], argument[2:] * argument.startswith("-")}:
-        if word and word not in STREAMS and len(word) < 4096:
-            path = os.path.realpath(word)
-            folder = os.path.dirname(path)
-            is_path = os.path.exists(path) or (folder != "/" and os.path.isdir(folder))
-            if is_path and path != "/" and not is_under(path, [*shared, *ON_EVERY_NODE]):
-                return True
-    return False
-
-
-def _tie(argv: list[str], shared: list[str]) -> str | None:
-    """What ties the job to this machine."""
-    if not is_under(os.path.realpath("/proc/self/cwd"), shared):
-        return UNSHARED
-    # The listing's own descriptor has been closed by the time that it is looked at.
-    held = {
-        name for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")
-    }
-    if held != {"0", "1", "2"} or "jobserver-auth=fifo" in os.environ.get("MAKEFLAGS", ""):
-        return DESCRIPTORS
-    if "SLURM_JOB_ID" in os.environ:
-        return IN_SLURM
-    if len(os.fsencode(shlex.join(argv))) > MAX_SCRIPT:
-        return TOO_LONG
-    return LOCAL_FILE if any(_names_local_file(argument, shared) for argument in argv) else None
 
 
 def _make_claim_folder(shared: list[str]) -> str | None:
     for place in (os.path.realpath(os.path.expanduser("~")), os.getcwd()):
-        if is_under(place, shared):
+        if ties.is_under(place, shared):
             with suppress(OSError):
                 return tempfile.mkdtemp(prefix=".governor-", dir=place)
     return None
@@ -285,14 +227,14 @@ def attempt(
     """Ends this process as the job ends. Returns, with the report why, if it never started."""
     argv = [os.fsdecode(word) for word in words]
     shared, _, options = (part.split("\n") for part in os.fsdecode(terms).partition("\n\n"))
-    if tie := _tie(argv, shared):
+    if tie := ties.find(argv, shared):
         return protocol.UNFIT + b" " + tie.encode()
     srun = next((path for path in program.on_path(b"srun") if os.access(path, os.X_OK)), None)
     if srun is None:
         return protocol.FAILED + b" srun is not on the job's PATH"
     claims = _make_claim_folder(shared)
     if claims is None:
-        return protocol.UNFIT + b" " + NO_CLAIM.encode()
+        return protocol.UNFIT + b" " + ties.NO_CLAIM.encode()
 
     submission = Submission(argv, claims)
     try:

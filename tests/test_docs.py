@@ -1,4 +1,4 @@
-"""Runs the docs' examples. Those in `console` blocks change a whole machine; the VM runs those."""
+"""Runs the docs' examples. A `console` block changes a whole machine, and is left to the VM."""
 
 import re
 from pathlib import Path
