@@ -120,6 +120,13 @@ class CgroupFreezer:
         _write(str(job.cgroup), "cgroup.freeze", b"0")
 
 
+def _is_halted(process: proc.Process) -> bool:
+    states = set(proc.thread_states(process))
+    # A parent in vfork sleeps until its stopped child execs, and would stop as soon as it woke.
+    about_to = states == {"D"} and proc.pending_signals(process.pid) & proc.bit(signal.SIGSTOP)
+    return bool(states & {"T", "t"} or about_to)
+
+
 class SignalFreezer:
     """SIGSTOP and SIGCONT. It continues only what it stopped, and the user has not stopped too."""
 
@@ -137,7 +144,7 @@ class SignalFreezer:
         return [
             process
             for process in self.processes(job)
-            if not {"T", "t"} & set(proc.thread_states(process))
+            if not _is_halted(process)
             and proc.may_signal(job.uid, process.pid)
             and proc.may_signal(os.geteuid(), process.pid)
         ]
@@ -156,7 +163,8 @@ class SignalFreezer:
             sent.update(fresh)
 
     def is_frozen(self, job: Job) -> bool:
-        return not self._unstopped(job)
+        # Twice: a process can finish a fork, and stop, between the listing and its reading.
+        return not self._unstopped(job) and not self._unstopped(job)
 
     def thaw(self, job: Job) -> None:
         for pid, start in reversed(job.stopped_by_us):

@@ -95,7 +95,9 @@ class Patrol:
             return
         # A blocked signal stays pending, so only one that is new earns a thaw.
         known = self.pending.get(job, {})
-        self.pending[job] = {pid: proc.pending_signals(pid) & ~ROUTINE for pid in pids}
+        # Under signals a pending SIGSTOP is ours, or one that needs no thaw to take effect.
+        unheeded = ROUTINE if job.cgroup else ROUTINE | proc.bit(signal.SIGSTOP)
+        self.pending[job] = {pid: proc.pending_signals(pid) & ~unheeded for pid in pids}
         fresh = 0
         for pid, signals in self.pending[job].items():
             fresh |= signals & ~known.get(pid, 0)
