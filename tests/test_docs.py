@@ -1,4 +1,4 @@
-"""Runs the docs' examples. A `console` block changes a whole machine, and is left to the VM."""
+"""Runs the docs' examples. A `console` block installs on the machine itself, so it is not run."""
 
 import re
 from pathlib import Path
