@@ -102,3 +102,6 @@ async def move(registry: Registry, request: Request, viewer: int | None) -> Repl
                 other.place = place
             registry.record(other)
     return Reply(len(moving))
+
+
+BY_OPERATION = {"rm": remove, "freeze": freeze, "thaw": thaw, "move": move}

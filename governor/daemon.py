@@ -3,21 +3,17 @@
 import asyncio
 import dataclasses
 import gc
-import os
 import signal
-import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from governor import cgroup, commands, control, proc, recovery, systemd, views
+from governor import commands, control, recovery, status, systemd, views
 from governor.api import Reply, Request
 from governor.errors import Problem
 from governor.history import History
 from governor.intake import Intake
-from governor.job import Job, State
+from governor.job import Job
 from governor.metrics import Metrics
 from governor.newjob import JobMaker
 from governor.overflow import Overflow
@@ -34,39 +30,6 @@ from governor.watch import Watcher
 PUBLISH_AFTER_S = 1.0
 FIRST_SHELL_S = 30.0
 ADOPTED_PER_TURN = 100
-JOB_COMMANDS = {
-    "rm": commands.remove,
-    "freeze": commands.freeze,
-    "thaw": commands.thaw,
-    "move": commands.move,
-}
-
-
-def take_spool(path: Path) -> Spool:
-    spool = Spool(path)
-    spool.create()
-    deadline = time.monotonic() + recovery.LOCK_PATIENCE_S
-    try:
-        while not spool.lock(patience=0.2):
-            if (pid := spool.signer()) or time.monotonic() > deadline:
-                holder = f"another daemon (pid {pid})" if pid else "another process"
-                raise Problem(f"{holder} holds {spool.path}/lock; stop it with `governor ctl stop`")
-    except OSError as error:
-        raise spool.unusable(error) from None
-    return spool
-
-
-def leave_job_cgroup(spool: Spool) -> None:
-    """Started by one of its own jobs, the daemon would freeze itself and its guardian."""
-    folder = cgroup.folder_of(os.getpid(), cgroup.mount()) or b""
-    outside, inside, _ = folder.partition(b"/" + cgroup.prefix(bytes(spool.path)))
-    if inside:
-        try:
-            cgroup.write(outside + b"/cgroup.procs", b"0")
-        except OSError as error:
-            raise Problem(
-                f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"
-            ) from None
 
 
 class Daemon:
@@ -285,36 +248,12 @@ class Daemon:
                     raise Problem(f"{problem}; the old settings stay") from None
             case operation:
                 self.loop.call_soon(self.scheduler.decide)
-                return await JOB_COMMANDS[operation](self.registry, request, viewer)
+                return await commands.BY_OPERATION[operation](self.registry, request, viewer)
         self.scheduler.decide()
         return Reply()
 
     def _status(self) -> dict[str, Any]:
-        registry = self.registry
-        limits = registry.policy.limits
-        states = Counter(job.state for job in registry.jobs.values())
-        return {
-            "pid": os.getpid(),
-            "uid": os.geteuid(),
-            "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
-            "policy": self.settings.policy,
-            "freezer": self.maker.freezer_name(),
-            "limit": limits.load,
-            "max_time": limits.max_time,
-            "interval": limits.interval,
-            "grace": self.settings.grace,
-            "load": round(self.scheduler.load(), 2),
-            "cpus": registry.sensors.cpus.usable,
-            "memory_free": self.scheduler.latest.free.get("", 0),
-            "memory_pressure": round(self.scheduler.latest.memory_pressure, 3),
-            "io_pressure": round(self.scheduler.latest.io_pressure, 3),
-            "jobs": {state.value: states[state] for state in State},
-            "guardian": registry.lifeline.process.pid,
-            "dry_run": registry.dry_run,
-            "for_shells": self.for_shells,
-            "watch": self.watcher.method,
-            "notes": registry.sensors.missing() + self.maker.notes(),
-        }
+        return status.report(self.scheduler, self.maker, self.watcher.method, self.for_shells)
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """A shell keeps its connection open, and half closes it to ask for its tally."""
@@ -339,23 +278,3 @@ class Daemon:
         if self.ending.done():
             await self.ended.wait()
         return Reply({**shell.tally(), "stopped": stopped})
-
-
-def serve(
-    path: Path,
-    load_settings: Callable[[], Settings],
-    dry_run: bool = False,
-    for_shells: bool = False,
-) -> None:
-    settings = load_settings()
-    os.umask(0o022)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a shell's thread starts us with some blocked
-    spool = take_spool(path)
-    leave_job_cgroup(spool)
-    spool.start_log()
-    proc.shield_from_oom_killer()
-
-    async def main() -> None:
-        await Daemon(spool, load_settings, settings, dry_run, for_shells).run()
-
-    asyncio.run(main())

@@ -1,13 +1,12 @@
 """`governor shell`: puts shims on PATH, runs the command beside a daemon, and sums up."""
 
 import os
-import resource
 import signal
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from governor import cgroup, folders, locate, program, protocol, shims, systemd, text
+from governor import cgroup, ending, folders, locate, program, protocol, shims, systemd, text
 from governor.api import Client, DaemonHangs, Request
 from governor.errors import Problem
 from governor.lease import Lease
@@ -118,16 +117,6 @@ def wait_for(child: int) -> int:
             os.kill(child, received.si_signo)
 
 
-def exit_as(status: int) -> NoReturn:
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    os._exit(status)
-
-
 def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     argv = [os.fsencode(word) for word in command or [os.environ.get("SHELL") or "/bin/sh"]]
     try:
@@ -159,4 +148,4 @@ def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     if sys.stderr and sys.stderr.isatty():
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         print(f"governor: {text.printable(line)}", file=sys.stderr, flush=True)
-    exit_as(status)
+    ending.exit_as(status)

@@ -21,7 +21,17 @@ from governor.spool import replace
 
 SUPPORT = ".governor"
 INTERPRETER_FLAGS = "-ISB"  # deaf to PYTHON* variables, no `site`, and writing no bytecode
-MODULES = ("__init__", "wrapper", "program", "protocol", "locate", "cgroup", "srun", "ties")
+MODULES = (
+    "__init__",
+    "wrapper",
+    "program",
+    "protocol",
+    "locate",
+    "cgroup",
+    "srun",
+    "ties",
+    "ending",
+)
 COMPILER = re.compile(
     r"([\w.]+-){0,4}"  # a target triplet
     r"(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|c89|c99|tcc|icc|icpc|icx|icpx|nvcc"

@@ -25,6 +25,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from governor import program, protocol, ties
+from governor.ending import die_of, exit_as
 
 ALLOCATE_S = 5  # a cluster with no room by then is full, and the job does better to wait here
 START_S = 60.0  # srun itself goes on trying a controller that is down
@@ -209,14 +210,6 @@ class Submission:
         shutil.rmtree(f"{self.claims}.done", ignore_errors=True)
 
 
-def _die_of(number: int) -> NoReturn:
-    with suppress(OSError, ValueError):  # SIGKILL has no handler to reset
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.raise_signal(number)
-    os._exit(128 + number)
-
-
 def attempt(
     words: list[bytes],
     terms: bytes,
@@ -253,18 +246,17 @@ def attempt(
         submission.drainer.join()
 
     if isinstance(submission.write_error, BrokenPipeError):
-        _die_of(signal.SIGPIPE)
+        die_of(signal.SIGPIPE)
     if submission.write_error:
         give_up(f"cannot write the job's output: {submission.write_error.strerror}")
     if submission.ended_by == protocol.REMOVED:
         give_up(protocol.REMOVED_CAUSE.decode())
     if submission.ended_by is not None:
-        _die_of(submission.ended_by)
+        die_of(submission.ended_by)
     if submission.slurm_id is None:
         os.close(submission.input)
         os.close(submission.output)
         cause = b" ".join(submission.unread.replace(b"\0", b"").split())
         return protocol.FAILED + b" " + (cause or b"it did not start in time")
-    if status < 0 or (submission.died_of_signal and 128 < status < 128 + signal.NSIG):
-        _die_of(-status if status < 0 else status - 128)
-    os._exit(status)
+    is_signal = submission.died_of_signal and 128 < status < 128 + signal.NSIG
+    return exit_as(128 - status if is_signal else status)

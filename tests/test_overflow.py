@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import resource
 import signal
 import subprocess
 
@@ -95,6 +96,17 @@ def test_a_failure_after_the_start_is_the_jobs_own_and_is_not_run_again(lab):
     assert machine.finish(*jobs) == [1, -signal.SIGUSR1, 130]
     assert len(set(lines(machine.log))) == 3 and "local" not in lines(machine.log)
     assert machine.errors() == ""
+
+
+def test_a_remote_crash_does_not_make_the_shim_dump_its_own_core(lab):
+    def allow_cores():
+        most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+        resource.setrlimit(resource.RLIMIT_CORE, (most, most))
+
+    job = lab().submit("ulimit -c 0; kill -ABRT $$", before=allow_cores)
+    flags = os.WEXITED | os.WNOWAIT | os.WNOHANG
+    end = until(lambda: os.waitid(os.P_PID, job.pid, flags))
+    assert (end.si_code, end.si_status) == (os.CLD_KILLED, signal.SIGABRT)
 
 
 def test_on_the_node_a_job_is_not_queued_again(lab):

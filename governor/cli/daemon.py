@@ -42,7 +42,7 @@ def daemon(
 ) -> None:
     """Run the daemon, in the foreground."""
     from governor import config, systemd
-    from governor.daemon import serve
+    from governor.startup import serve
 
     flags = {
         "limit": limit,
