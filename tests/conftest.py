@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests import installation
-from tests.machine import USERS, Machine, can_make_cgroups
+from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,7 +37,7 @@ def need_root():
 
 
 def pytest_collection_modifyitems(config, items):
-    timeout = float(config.getini("timeout")) * float(os.environ.get("TEST_PATIENCE", "1"))
+    timeout = float(config.getini("timeout")) * SLOWNESS
     for item in items:
         item.add_marker(pytest.mark.timeout(timeout))
 

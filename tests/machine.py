@@ -17,7 +17,9 @@ import psutil
 from governor import api, cgroup
 from governor.errors import Problem
 
-PATIENCE_S = 30 * float(os.environ.get("TEST_PATIENCE", "1"))
+SLOWNESS = float(os.environ.get("TEST_PATIENCE", "1"))
+PATIENCE_S = 30 * SLOWNESS
+POLL_S = 0.01 * SLOWNESS  # or on a slow machine the asking would itself be a load
 ROOMY = 1000  # a limit that nothing else on the machine can reach
 BURN = "while :; do :; done"
 USERS = (61001, 61002, 61003)  # uids with no account; the kernel needs none
@@ -27,7 +29,7 @@ def until(condition, what=None):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.01)
+        time.sleep(POLL_S)
     return result
 
 

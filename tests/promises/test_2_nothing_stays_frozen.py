@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.conftest import need_cgroups, need_root
+from tests.conftest import need_cgroups, need_programs, need_root
 from tests.machine import BURN, is_alive, is_frozen, lines, makes_progress, until
 
 
@@ -180,6 +180,7 @@ def test_a_cgroup_that_was_removed_does_not_stall_the_rest(plain):
 def test_a_task_that_will_not_freeze_does_not_stall_the_rest(plain):
     need_root()
     need_cgroups()
+    need_programs("mkfs.ext4", "fsfreeze")
     disk, image = plain.work / "disk", plain.work / "image"
     disk.mkdir()
     plain.run("truncate", "-s", "8M", image)
