@@ -160,7 +160,8 @@ class Story:
         self.submit("pinned", WORK)
         self.thaw("pinned")
         self.submit("long", WORK)
-        until(lambda: len(lines(machine.log)) == 2)
+        # It asks the daemon, which on a small machine can die while "long" waits for memory.
+        until(lambda: machine.jobs() and len(lines(machine.log)) == 2)
         machine.ask("set", limit=0)
         until(lambda: machine.state(self.jobs["long"]) == "frozen")
         self.hold("pinned")
