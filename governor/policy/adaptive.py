@@ -20,8 +20,6 @@ SHUT_OUT_S = 30.0
 WAIT_FOR_TURN_S = 2.0  # a core usually comes free before this, with nothing frozen for it
 NEWCOMER_WAIT_S = 5.0  # then a build that has had nothing gets the next turn, whatever the shares
 SAME_BUILD_TURN_S = 60.0  # a build gains nothing by swapping its jobs, unless they need each other
-MEMORY_PRESSURE = 0.1
-IO_PRESSURE = 0.3
 LOOK_AHEAD = 8  # builds tried when the first one's job does not fit in memory
 OVERTAKE_S = 30.0  # how long smaller jobs may pass one that does not fit
 LONG_JOB_S = 300.0  # a job this old is not about to end, so no core is kept idle in wait for it
@@ -141,8 +139,7 @@ class Adaptive(Tracker):
 
     def _protect_memory(self, now: float) -> Iterator[Action]:
         """Freezing frees nothing, so the biggest job finishes and those that would not fit wait."""
-        under_pressure = self.sample.memory_pressure > MEMORY_PRESSURE
-        for job in self.memory.crowded_out(self._busy(), under_pressure):
+        for job in self.memory.crowded_out(self._busy(), self.pressure.short_pools):
             if self._may_freeze(job):
                 yield Action(job, Event.PREEMPT, "memory is short")
 
@@ -231,20 +228,11 @@ class Adaptive(Tracker):
 
         return [other for other in self.memory.started if counts(other)]
 
-    def _is_working(self, job: Job) -> bool:
-        return not self.demands[job].asleep
-
     def _obstacle(self, job: Job, now: float) -> str | None:
         """What, besides a CPU, the job lacks."""
-        if shortfall := self.memory.obstacle(job, self._rivals(job, now)):
-            return shortfall
-        for name, pressure, bound in (
-            ("memory", self.sample.memory_pressure, MEMORY_PRESSURE),
-            ("I/O", self.sample.io_pressure, IO_PRESSURE),
-        ):
-            if pressure > bound and any(map(self._is_working, self.running.values())):
-                return f"{name} pressure is {pressure:.0%}"
-        return None
+        shortfall = self.memory.obstacle(job, self._rivals(job, now))
+        working = (other for other in self.running.values() if not self.demands[other].asleep)
+        return shortfall or self.pressure.obstacle(job, working)
 
     def _reason(self, job: Job, now: float) -> str:
         load = self.load(now)

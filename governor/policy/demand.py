@@ -12,6 +12,8 @@ STEADY_ABOVE = 0.5  # CPUs; a job that has used this many was not asleep, whatev
 BUSY_ABOVE = 0.25  # CPUs; freezing a job that uses less gains nothing
 START_UP_CPU_S = 0.05
 ACTIVE_CPU_S = 2.0  # more than a job that only polls will use in a minute
+STALL_SMOOTHING_S = 1.0
+STALLED_ABOVE = 0.15  # of its time; one reading that happens on a short wait stays under this
 OVERLOAD_PATIENCE_S = 0.3  # a page load or a `git status` is over before this
 
 
@@ -24,6 +26,7 @@ class Demand:
     read_at: float = 0.0
     awake: bool = False  # seen runnable at the last reading
     asleep: bool = False  # neither working nor waiting for a disk
+    stall: float = 0.0  # the share of recent time for which it waited for a disk or for memory
     typed_at: bool = False
     lead_in: float = 0.0  # seconds slept before its first real work
     active_at: float = 0.0  # when it last did more than tick over
@@ -32,6 +35,10 @@ class Demand:
     @property
     def busy(self) -> bool:
         return self.cpus > BUSY_ABOVE
+
+    @property
+    def stalled(self) -> bool:
+        return self.stall > STALLED_ABOVE
 
     def resume(self, now: float, charge: float) -> None:
         self.cpus, self.read_at, self.active_at, self.asleep = charge, now, now, False
@@ -52,6 +59,7 @@ class Demand:
             runnable = max(usage.runnable, worked_throughout)
             self.cpus += (runnable - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
         self.awake, self.asleep = usage.runnable > 0, idle and not usage.in_io
+        self.stall += (usage.in_io - self.stall) * -math.expm1(-elapsed / STALL_SMOOTHING_S)
         if self.asleep and usage.cpu < START_UP_CPU_S:
             self.lead_in += elapsed
         if usage.cpu - self.cpu_when_active >= ACTIVE_CPU_S:

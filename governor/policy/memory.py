@@ -99,6 +99,9 @@ class Memory:
     def _pools(self, job: Job) -> list[str]:
         return [pool for pool in (MACHINE, *job.pools) if pool in self.free]
 
+    def tightest_pool(self, job: Job) -> str:
+        return min(self._pools(job), key=self.free.__getitem__, default=MACHINE)
+
     def obstacle(self, job: Job, rivals: list[Job]) -> str | None:
         """Why a job should wait for these started ones. With none in its way, it runs alone."""
         wary = job not in self.started
@@ -114,13 +117,13 @@ class Memory:
                     return f"needs {text.size(need)} of memory, {text.size(spare)} free"
         return None
 
-    def crowded_out(self, running: Iterable[Job], under_pressure: bool) -> Iterator[Job]:
-        """The jobs that do not fit beside the bigger ones."""
+    def crowded_out(self, running: Iterable[Job], short: set[str]) -> Iterator[Job]:
+        """The jobs that do not fit beside the bigger ones. A `short` pool has room for one."""
         spare: dict[str, float] = dict(self.free)
         in_use: set[str] = set()
         for job in sorted(running, key=lambda job: (-self.size(job), job.rank)):
             need, pools = self.need(job, wary=False), self._pools(job)
-            if any(pool in in_use and (under_pressure or spare[pool] < need) for pool in pools):
+            if any(pool in in_use and (pool in short or spare[pool] < need) for pool in pools):
                 yield job
                 continue
             in_use.update(pools)

@@ -11,6 +11,7 @@ from governor.policy.fairshare import TURN_S, FairShare
 from governor.policy.lookahead import LookAhead
 from governor.policy.memory import Memory
 from governor.policy.model import Sample
+from governor.policy.pressure import Pressure
 from governor.policy.serial import SerialBuilds
 from governor.settings import Limits
 
@@ -25,6 +26,7 @@ class Tracker(Policy):
         super().__init__(limits)
         self.shares = FairShare()
         self.memory = Memory()
+        self.pressure = Pressure()
         self.serial = SerialBuilds()
         self.others = OtherWork()
         self.sleepers = LookAhead()
@@ -82,6 +84,8 @@ class Tracker(Policy):
                 self.demands[job].observe(usage, sample.now)
                 self._bill(job)
         self.governed = sum(self.demands[job].cpus for job in self.running.values())
+        stalled = (job for job in self.running.values() if self.demands[job].stalled)
+        self.pressure.observe(sample, stalled, self.memory)
         self.sample, self.unreviewed = sample, True
 
     def _bill(self, job: Job) -> None:

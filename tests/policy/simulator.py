@@ -29,6 +29,7 @@ class Work:
     memory: int = GIB // 100
     program: str = "cc"
     preemptible: bool = True
+    stalls: bool = False  # it also has a thread that waits for a disk or for memory
     done: float = 0.0
     slept: float = 0.0
     arrived: float = math.nan
@@ -55,6 +56,7 @@ class Build:
     at: float = 0.0
     gap: float = 0.0  # from one job's end to the next one's arrival
     terms: Terms = field(default_factory=Terms)
+    pools: tuple = ()
 
     @property
     def ended(self):
@@ -78,6 +80,7 @@ class Simulation:
                 self.schedule(build, build.at)
         self.average = 0.0
         self.io_pressure = self.memory_pressure = 0.0
+        self.free_in_pools = {}
         self.idle = 0.0  # CPU seconds unused while a job waited
         self.overload = 0.0  # thread seconds beyond the CPUs, but for one wide job's
         self.peak_memory = self.most_started = 0
@@ -95,9 +98,9 @@ class Simulation:
         self.peak_memory = max(self.peak_memory, resident)
         usage = {}
         for job, work, _ in self.running():
-            usage[job.pid] = Usage(work.threads, work.done, work.resident)
+            usage[job.pid] = Usage(work.threads, work.done, work.resident, work.stalls)
             job.peak_memory = max(job.peak_memory, work.resident)
-        free = {MACHINE: int(0.95 * self.memory) - resident}
+        free = {MACHINE: int(0.95 * self.memory) - resident, **self.free_in_pools}
         pressures = self.memory_pressure, self.io_pressure
         self.policy.observe(
             Sample(self.now, self.average, self.others(self.now), usage, free, *pressures)
@@ -124,7 +127,7 @@ class Simulation:
             job = Job(
                 pid=pid, start=start, uid=build.uid, argv=[work.program], build=self.numbers[build],
                 seniority=(start, pid), since=self.now, shim_image=1, terms=build.terms,
-                preemptible=work.preemptible,
+                preemptible=work.preemptible, pools=build.pools,
             )  # fmt: skip
             work.arrived = self.now
             self.jobs[job] = work, build

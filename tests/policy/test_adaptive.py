@@ -159,13 +159,39 @@ def test_a_job_bigger_than_the_machine_gets_its_turn_alone():
     assert not any(other.began <= work.began < other.ended for other in small.works)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("io_pressure", "I/O"), ("memory_pressure", "memory")])
-def test_under_pressure_jobs_start_one_at_a_time(kind, name):
-    run = Simulation(4, [Build(works(4, 1))])
+KINDS_OF_PRESSURE = [("io_pressure", "I/O"), ("memory_pressure", "memory")]
+
+
+@pytest.mark.parametrize(("kind", "name"), KINDS_OF_PRESSURE)
+def test_jobs_that_stall_under_pressure_go_on_one_at_a_time(kind, name):
+    build = Build(works(12, 1, stalls=True))
+    run = Simulation(4, [build])
     setattr(run, kind, 0.8)
-    run.run(until=0.5)
+    run.run(until=2.5)
     assert run.policy.reason(run.policy.order()[0], run.now) == f"{name} pressure is 80%"
-    assert run.run().most_started == 1
+    while run.jobs:
+        assert len(run.running()) == 1
+        run.step()
+    assert max(work.freezes for work in build.works) <= 1
+
+
+@pytest.mark.parametrize("kind", dict(KINDS_OF_PRESSURE))
+def test_pressure_that_no_job_feels_leaves_no_core_idle(kind):
+    run = Simulation(4, [Build(works(12, 1))])
+    setattr(run, kind, 0.8)
+    assert run.run().idle == 0
+
+
+@pytest.mark.parametrize("kind", dict(KINDS_OF_PRESSURE))
+def test_a_user_who_stalls_at_their_own_limit_holds_back_nobody_else(kind):
+    confined = Build(works(9, 100, stalls=True), pools=("slice",))
+    other = Build(works(900, 0.5), jobs=8, uid=2)
+    run = Simulation(4, [confined, other])
+    run.free_in_pools = {"slice": 10 * GIB}
+    setattr(run, kind, 0.8)
+    run.run(until=30)
+    assert run.idle < 0.01 * 4 * 30
+    assert run.served[other] > 0.45 * 4 * 30
 
 
 def calls_per_decision(waiting, builds):

@@ -87,6 +87,9 @@ class Login:
         until(lambda: self.guest.is_frozen(pid), f"job {name} to be frozen")
         return pid
 
+    def confine(self, limit: str) -> None:
+        self.guest.run(f"systemctl set-property --runtime user-{self.uid}.slice {limit}")
+
     def ran(self) -> list[str]:
         return self.guest.run(f"cat {self.home}/ran || true").split()
 

@@ -24,10 +24,6 @@ def test_two_users_share_equally_however_wide_their_builds(guest):
     assert objects(wide) - before[0] == pytest.approx(COMPILES, abs=COMPILES / 3)
 
 
-def confine(login, limit: str) -> None:
-    login.guest.run(f"systemctl set-property --runtime user-{login.uid}.slice {limit}")
-
-
 def assert_gets_a_cgroup_in_its_slice(login) -> None:
     path = login.run("governor-run cat /proc/self/cgroup").rpartition("0::")[2]
     assert f"/sys/fs/cgroup{path}".startswith(
@@ -37,7 +33,7 @@ def assert_gets_a_cgroup_in_its_slice(login) -> None:
 
 def test_a_job_stays_under_its_users_memory_limit(guest):
     login = guest.log_in()
-    confine(login, "MemoryMax=200M")
+    login.confine("MemoryMax=200M")
     assert_gets_a_cgroup_in_its_slice(login)
 
     login.run(f"governor-run python3 {PROGRAMS}/work.py 50 0")
@@ -48,7 +44,7 @@ def test_a_job_stays_under_its_users_memory_limit(guest):
 
 def test_a_job_stays_under_its_users_cpu_quota(guest):
     login = guest.log_in()
-    confine(login, "CPUQuota=25%")
+    login.confine("CPUQuota=25%")
     assert_gets_a_cgroup_in_its_slice(login)
 
     throttled = guest.count(f"{login.slice}/cpu.stat", "nr_throttled")
