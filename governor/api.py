@@ -81,7 +81,8 @@ class Client:
             return msgspec.json.decode(self.lines.readline(), type=Reply)
         except TimeoutError:
             raise DaemonHangs(
-                f"the daemon at {self.spool} hangs; kill the pid in its `lock`"
+                f"the daemon at {self.spool} has not answered in {TIMEOUT_S:g} s; "
+                "unless the machine is swamped, kill the pid in its `lock`"
             ) from None
         except (OSError, msgspec.DecodeError):
             raise NoDaemon(f"the daemon at {self.spool} hung up; try again") from None

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from governor import cgroup, proc, recovery
@@ -12,6 +13,10 @@ from governor.daemon import Daemon
 from governor.errors import Problem
 from governor.settings import Settings
 from governor.spool import Spool
+
+# The weight of 28 ordinary threads. With an equal share, the very storm that the daemon is there
+# for could starve it until shims, guardian and watchdog all took it for hung.
+NICE = -15
 
 
 def take_spool(path: Path) -> Spool:
@@ -41,6 +46,13 @@ def leave_job_cgroup(spool: Spool) -> None:
             ) from None
 
 
+def raise_priority() -> None:
+    """Before any thread is started, and the guardian. A value that an admin chose stays."""
+    if os.getpriority(os.PRIO_PROCESS, 0) == 0:
+        with suppress(PermissionError):  # it takes CAP_SYS_NICE
+            os.setpriority(os.PRIO_PROCESS, 0, NICE)
+
+
 def serve(
     path: Path,
     load_settings: Callable[[], Settings],
@@ -54,6 +66,7 @@ def serve(
     leave_job_cgroup(spool)
     spool.start_log()
     proc.shield_from_oom_killer()
+    raise_priority()
 
     async def main() -> None:
         await Daemon(spool, load_settings, settings, dry_run, for_shells).run()

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,8 @@ def plain(prefix):
     machine = Machine(prefix)
     yield machine
     errors = machine.errors() if (machine.spool / "errors").is_file() else ""
+    with suppress(OSError):  # pytest shows it if the test has failed
+        print("the queue:", (machine.spool / "list").read_text(), sep="\n")
     machine.close()
     assert "Traceback" not in errors, errors
 

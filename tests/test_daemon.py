@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.conftest import need_programs
+from tests.conftest import need, need_programs
 from tests.machine import ROOMY, lines, until
 
 
@@ -27,6 +27,17 @@ def test_a_second_daemon_is_refused_and_disturbs_nothing(plain):
 @pytest.mark.parametrize("spool", ["/proc/nonesuch", "/etc/passwd"])
 def test_a_spool_that_cannot_be_written_is_refused(plain, spool):
     assert "spool" in plain.refusal("daemon", "--spool", spool)
+
+
+@pytest.mark.parametrize(("given", "taken"), [(0, -15), (5, 5)])
+def test_roots_daemon_and_guardian_go_ahead_of_the_load_unless_given_a_nice_value(
+    plain, given, taken
+):
+    may = plain.run("nice", "-n", -1, "true").stderr == ""
+    need(may, "needs the right to raise a priority")
+    plain.start_daemon(before=lambda: os.setpriority(os.PRIO_PROCESS, 0, given))
+    pids = plain.daemon.pid, plain.ask("status")["guardian"]
+    assert [os.getpriority(os.PRIO_PROCESS, pid) for pid in pids] == [taken, taken]
 
 
 def test_with_no_jobs_the_daemon_has_no_timer(plain):

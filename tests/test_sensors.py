@@ -66,9 +66,9 @@ def confined(plain):
 
     def confine(controller, v1, v2):
         hierarchy = confines.Hierarchy(controller)
-        folder = (
-            Path(hierarchy.folder_of(os.getpid()) or "/nonexistent") / f"limit-{plain.folder.name}"
-        )
+        # On v2 only the root, or a cgroup with no process in it, passes controllers on.
+        parent = os.environ.get("TEST_LIMITS_IN") or hierarchy.folder_of(os.getpid())
+        folder = Path(parent or "/nonexistent", f"limit-{plain.folder.name}")
         need(os.access(folder.parent / "cgroup.procs", os.W_OK), "needs a cgroup to write to")
         folder.mkdir()
         made.append(folder)
