@@ -33,17 +33,22 @@ def test_a_wrapped_make_that_calls_wrapped_compilers_finishes(machine):
 
 def test_an_inner_job_has_the_outer_ones_place_and_a_cgroup_beside_it(machine):
     machine.start_daemon(limit=0)
-    os.mkfifo(machine.work / "go")
-    outer = machine.submit("read line < go; governor run true; :")
+    for name in ("next", "go"):
+        os.mkfifo(machine.work / name)
+    # One build, or shares would decide the order. Only its outer job ties the inner one to it.
+    script = 'governor run sh -c "$0" & read line < next; governor run echo later; :'
+    machine.start("sh", "-c", script, "read line < go; setsid governor run true; :")
+    [outer] = until(machine.jobs)
     machine.ask("thaw", outer)
-    later = machine.marker("later")
+    (machine.work / "next").write_text("\n")
+    [later] = until(lambda: machine.in_state("queued"))
     (machine.work / "go").write_text("\n")
-    until(lambda: machine.in_state("queued")[1:] == [later.pid])
+    until(lambda: machine.in_state("queued")[1:] == [later])
     inner = machine.in_state("queued")[0]
     jobs = machine.jobs()
-    assert jobs[inner]["build"] == jobs[outer.pid]["build"]
+    assert jobs[inner]["build"] == jobs[outer]["build"]
     if machine.freezer == "cgroup":
-        assert os.path.dirname(jobs[inner]["cgroup"]) == os.path.dirname(jobs[outer.pid]["cgroup"])
+        assert os.path.dirname(jobs[inner]["cgroup"]) == os.path.dirname(jobs[outer]["cgroup"])
 
 
 def test_a_hold_or_removal_of_the_outer_job_applies_to_the_inner(machine):
