@@ -12,10 +12,6 @@ def assert_runs_two_jobs_at_once(login) -> None:
     until(lambda: running <= set(login.guest.states()), "both jobs to run")
 
 
-def reason(guest, pid: int) -> str:
-    return next((job["reason"] for job in guest.queue() if job["pid"] == pid), "")
-
-
 def test_one_users_memory_stalls_do_not_hold_back_another(guest):
     guest.configure(limit=8)
     confined, other = map(guest.log_in, USERS)
@@ -33,9 +29,15 @@ def test_a_slow_disk_holds_back_only_the_program_that_waits_for_it(guest):
     login = guest.log_in()
     login.run(f"{SLOW_READ} count=1")  # from now on the programs themselves are cached
     login.confine("IOReadBandwidthMax='/ 4K'")
-    login.start(SLOW_READ)
-    until(lambda: guest.status()["io_pressure"] > 0.3, "I/O pressure")
+    # A CPU counts as stalled only while nothing runs on it, so all else keeps to the other one.
+    login.run("taskset --pid --cpu-list 0 $$")
+    login.start(f"taskset --cpu-list 1 {SLOW_READ}")
+    until(lambda: login.governor("ctl status")["io_pressure"] > 0.3, "I/O pressure")
 
-    second = login.start(SLOW_READ)
-    until(lambda: "I/O pressure" in reason(guest, second), "the second read to wait")
     login.run("governor-run true")
+
+    def another_read_waits() -> bool:  # our own work makes the pressure dip, which lets one in
+        login.start(SLOW_READ)
+        return any("I/O pressure" in job["reason"] for job in login.governor("queue"))
+
+    assert until(another_read_waits, "a read to wait")
