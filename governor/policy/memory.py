@@ -12,6 +12,9 @@ from governor.policy.model import MACHINE, Sample
 UNSEEN_NEED = 2**30  # bytes: a heavy C++ compile
 MARGIN = 1.1  # a peak can fall between two readings
 GROWTH = 1.5  # how much further a job is expected to grow once it has outgrown its program's past
+# A job that grows past both of these shows that its program's past, a `configure` say, is no guide.
+SURPRISE_FACTOR = 2
+SURPRISE_SIZE = 2**26  # bytes
 SETTLED_AFTER_S = 2.0  # a job that has not grown for this long has shown its size
 NEGLIGIBLE = 0.25  # of a pool's free memory
 RUNS_KEPT = 20
@@ -70,6 +73,9 @@ class Memory:
             settled = footprint.steady_for >= SETTLED_AFTER_S
             outgrowing = job.peak_memory > past and not settled
             size = job.peak_memory * (GROWTH if outgrowing else MARGIN)
+            is_surprise = job.peak_memory > max(SURPRISE_FACTOR * past, SURPRISE_SIZE)
+            if outgrowing and is_surprise and program in self.peaks:
+                size = max(size, UNSEEN_NEED)
             self.expected[program] = max(self.expected.get(program, past), size)
             if settled:
                 self.settled.add(program)

@@ -150,6 +150,13 @@ def test_jobs_that_outgrow_their_programs_past_are_kept_within_memory():
     assert Simulation(4, [build], memory=6 * GIB).run().peak_memory <= 6 * GIB
 
 
+@pytest.mark.parametrize(("cpus", "memory", "size"), [(8, 2, 0.9), (4, 1, 0.5)])
+def test_small_runs_of_a_program_do_not_lead_its_big_ones_out_of_memory(cpus, memory, size):
+    probes = Build(works(3, 0.1), jobs=1)
+    big = Build(works(cpus, 4, memory=int(size * GIB)), at=2)
+    assert Simulation(cpus, [probes, big], memory=memory * GIB).run().peak_memory <= memory * GIB
+
+
 def test_a_job_bigger_than_the_machine_gets_its_turn_alone():
     small = Build(works(400, 0.5), jobs=8)
     huge = Build([Work(1, program="ld")], at=1, terms=Terms(memory=100 * GIB))

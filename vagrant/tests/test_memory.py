@@ -13,6 +13,7 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest):
     assert "Killed" in output
     assert guest.count("/proc/vmstat", "oom_kill") > kills
 
+    login.run(f"governor-run python3 {PROGRAMS}/work.py 0 0")  # a past that misleads
     kills = guest.count("/proc/vmstat", "oom_kill")
     login.run(f"{BUILD} PREFIX=governor-run", 3 * WAIT_S)
     assert guest.count("/proc/vmstat", "oom_kill") == kills
