@@ -3,10 +3,13 @@ PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python
 	$$p -c 'import ensurepip, tomllib' 2>/dev/null && { echo $$p; break; }; done)
 BIN := .venv/bin
 
-.PHONY: test lint demo bench vm-test lock
+.PHONY: test test-unit lint demo bench vm-test lock
 
 test: .venv/ready
 	$(BIN)/pytest
+
+test-unit: .venv/ready
+	$(BIN)/pytest -q -m unit
 
 lint: .venv/ready
 	$(BIN)/ruff check .

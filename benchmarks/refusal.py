@@ -15,7 +15,7 @@ import psutil
 from benchmarks import report, workload
 from benchmarks.product import Governor
 from benchmarks.sandbox import PATIENCE_S, Sandbox, sandbox
-from governor import protocol
+from governor.shim import protocol
 
 JOBS = 10_000
 STAND_IN_BYTES = 500_000  # with what the kernel keeps for a process and its cgroup

@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from governor import api, text
-from governor.api import Request
 from governor.cli.common import (
     Builds,
     Everything,
@@ -20,7 +18,10 @@ from governor.cli.common import (
     print_table,
     selection,
 )
-from governor.errors import Problem
+from governor.core import text
+from governor.core.errors import Problem
+from governor.jobs import api
+from governor.jobs.api import Request
 
 app = typer.Typer(help="Look at the daemon and control it.", rich_markup_mode=None)
 
@@ -76,7 +77,7 @@ def thaw(
     except api.NoDaemon:
         if not everything:
             raise
-        from governor import recovery
+        from governor.jobs import recovery
 
         count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
     print_count(count, "thawed", as_json)

@@ -3,33 +3,39 @@
 import asyncio
 import dataclasses
 import gc
+import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from governor import commands, control, recovery, status, systemd, views
-from governor.api import Reply, Request
-from governor.errors import Problem
-from governor.history import History
-from governor.intake import Intake
-from governor.job import Job
-from governor.metrics import Metrics
-from governor.newjob import JobMaker
-from governor.overflow import Overflow
-from governor.patrol import Patrol
-from governor.peers import Peer
-from governor.policy import Classic
-from governor.registry import Registry
-from governor.scheduler import Scheduler
-from governor.settings import Settings
-from governor.shells import Shell, Shells
-from governor.spool import Spool, log, replace
-from governor.watch import Watcher
+from governor.core.errors import Problem
+from governor.core.job import Job
+from governor.core.settings import Settings
+from governor.jobs import recovery
+from governor.jobs.api import Reply, Request
+from governor.jobs.guardian_link import GuardianLink
+from governor.jobs.history import History
+from governor.jobs.patrol import Patrol
+from governor.jobs.registry import Registry
+from governor.jobs.spool import Spool, log, replace
+from governor.kernel import proc, systemd
+from governor.kernel.job_processes import JobProcesses
+from governor.kernel.sensors import Sensors
+from governor.server import commands, control, reports, startup
+from governor.server.intake import Intake
+from governor.server.listener import Peer
+from governor.server.metrics import Metrics
+from governor.server.overflow import Overflow
+from governor.server.scheduler import Scheduler
+from governor.server.shells import Shell, Shells
+from governor.server.shim_requests import ShimRequests
+from governor.server.watch import Watcher
 
 PUBLISH_AFTER_S = 1.0
 FIRST_SHELL_S = 30.0
-ADOPTED_PER_TURN = 100
+RESTORED_PER_TURN = 100
 
 
 class Daemon:
@@ -43,6 +49,7 @@ class Daemon:
     ) -> None:
         self.spool = spool
         self.load_settings = load_settings
+        self.settings = settings
         self.for_shells = for_shells  # started by `governor shell`, and ends after the last one
         self.loop = asyncio.get_running_loop()
         self.ending: asyncio.Future[bool] = self.loop.create_future()  # whether to let jobs go
@@ -50,23 +57,28 @@ class Daemon:
         self.ended = asyncio.Event()
         self.publish_due = False
 
-        self.registry = Registry(spool, Classic(settings.limits(1)), settings.grace, dry_run)
-        self.shells = Shells(self.registry)
-        self.scheduler = Scheduler(self.registry, settings)
-        self.maker = JobMaker(self.registry, settings)
-        self.history = History(self.registry)
-        self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
-        self.intake = Intake(self.maker, self.overflow, self.scheduler.decide)
-        self.patrol = Patrol(self.registry, self._patrolled)
-        self.watcher = Watcher(self.maker, self.shells, self.scheduler.decide, for_shells)
-        self.metrics = Metrics(self.registry, self._status)
-        self.control = control.Control(self._handle, lambda: self.settings.admin_group)
-        self.registry.on_change.append(self._changed)
-        self.registry.on_end.append(self._changed)
+        self.processes = JobProcesses()
+        self.sensors = Sensors(self.processes)
+        self.guardian = GuardianLink(spool, settings.grace)
+        self.history = History(spool.path)
 
-    @property
-    def settings(self) -> Settings:
-        return self.scheduler.settings
+        # A job's path, from its end: registry, policy, intake, and the two ways in.
+        self.registry = Registry(spool, self.processes, self.guardian, dry_run)
+        self.shells = Shells(self.registry)  # counts an exit before the policy starts the next job
+        self.scheduler = Scheduler(spool, self.registry, self.sensors, settings)
+        self.intake = Intake(spool, self.registry, self.scheduler, settings)
+        self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
+        self.shims = ShimRequests(spool, self.registry, self.intake, self.overflow)
+        self.watcher = Watcher(self.intake, self.shells, self._renice, for_shells)
+
+        self.patrol = Patrol(self.registry, self.processes, self.guardian)
+        self.reports = reports.Reports(self.registry, self.scheduler)
+        self.metrics = Metrics(self.registry, self.reports.figures)
+        self.control = control.Control(self._handle, lambda: self.settings.admin_group)
+        self.patrol.on_round += [self._repair_spool, self.scheduler.decide]
+        self.patrol.on_let_run.append(self.scheduler.protect)
+        self.registry.on_change.append(self._changed)
+        self.registry.on_end += [self.history.add, self._changed]
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -83,23 +95,22 @@ class Daemon:
 
     def _open(self) -> None:
         self.spool.sign_lock()
-        self.spool.allow_cgroups(self.maker.uses_cgroups)
+        self.spool.allow_cgroups(self.intake.uses_cgroups)
         for_shims, for_control = self.spool.listen()
-        self.intake.listen(for_shims)
+        self.shims.listen(for_shims)
         self.control.listen(for_control)
         replace(self.spool.path / "list", b"", 0o644)
 
     async def _recover(self) -> None:
         for count, job in enumerate(await asyncio.to_thread(recovery.recover, self.spool), 1):
-            with recovery.carrying_on(job.pid):
-                self.registry.adopt(job)
-            if count % ADOPTED_PER_TURN == 0:
+            with recovery.logging_errors(job.pid):
+                self.registry.restore(job)
+            if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
-        self.intake.recovering = self.scheduler.paused = False
+        self._configure(self.settings)
+        self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
-        self.overflow.reconsider()
         await self.watcher.start()
-        self.metrics.configure(self.settings.metrics_file)
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         self.ready.set()
         systemd.notify("READY=1")
@@ -110,29 +121,24 @@ class Daemon:
             self.ending.set_result(let_go)
 
     async def _close(self, let_go: bool) -> None:
-        """Unless they are let go, the jobs stay as they are: for a new daemon, or the guardian."""
+        """Stop. Unless they are let go, the jobs stay as they are, for a new daemon or the guardian."""
         self.scheduler.paused = True
         self.watcher.stop()
         self.overflow.stop()
         ours = self.spool.is_intact()
         if ours:
             self.spool.remove_sockets()
-        self.intake.door.close()
-        self.control.door.close()
-        await asyncio.gather(
-            *self.intake.tasks,
-            *self.watcher.tasks.values(),
-            *self.registry.cleanups,
-            return_exceptions=True,
-        )
-        jobs = self.registry.close()
+        self.shims.listener.close()
+        self.control.listener.close()
+        await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
+        jobs = await self.registry.close()
         if let_go or not jobs:
             recovery.release_all(self.spool, jobs)
             if ours:
                 recovery.sweep(self.spool)
                 with suppress(OSError):
                     replace(self.spool.path / "list", b"", 0o644)
-            self.registry.lifeline.dismiss()
+            self.guardian.dismiss()
         if ours:
             self.scheduler.save_peaks()
             self.history.flush()
@@ -146,6 +152,12 @@ class Daemon:
         if self.for_shells and not self.shells.open and not self.registry.jobs:
             self.end(let_go=True)
 
+    def _renice(self, job: Job) -> None:
+        """Give a caught program its nice value. A shim sets its own."""
+        if not self.registry.dry_run:
+            for process in self.processes.of(job):
+                proc.renice(process.pid, job.terms.nice)
+
     # The spool
 
     def _changed(self, job: Job) -> None:
@@ -157,30 +169,26 @@ class Daemon:
 
     def _publish(self) -> None:
         self.publish_due = False
-        self._mend_spool()
+        self._repair_spool()
         if not self.ending.done():
             self.history.flush()
             with suppress(OSError):
-                replace(self.spool.path / "list", views.listing(self.registry), 0o644)
+                replace(self.spool.path / "list", self.reports.listing(), 0o644)
 
-    def _patrolled(self) -> None:
-        self._mend_spool()
-        self.scheduler.decide()
-
-    def _mend_spool(self) -> None:
-        """With its spool deleted nobody could reach the daemon, or recover its jobs."""
+    def _repair_spool(self) -> None:
+        """Make a deleted spool again, or nobody could reach the daemon or recover its jobs."""
         if self.ending.done() or self.spool.is_intact():
             return
         try:
             if not self.spool.path.parent.exists():
-                raise Problem("the folder above it is gone too")
+                raise Problem("the directory above it is gone too")
             self.spool.create()
             self.spool.unlock()
             if not self.spool.lock():
                 raise Problem("another daemon has it")
             self.spool.start_log()
-            self.intake.door.close()
-            self.control.door.close()
+            self.shims.listener.close()
+            self.control.listener.close()
             self._open()
         except (OSError, Problem) as error:
             log.error("the spool was deleted, and cannot be made again: %s; all jobs run", error)
@@ -193,14 +201,14 @@ class Daemon:
     # Settings
 
     def _configure(self, settings: Settings) -> None:
-        self.maker.settings = settings
-        with suppress(OSError):
-            self.spool.allow_cgroups(self.maker.uses_cgroups)
-        lifeline = self.registry.lifeline
-        lifeline.pulse.grace = settings.grace
-        lifeline.beat(lifeline.pulse.armed)
+        self.settings = settings
+        self.guardian.set_grace(settings.grace)
         self.scheduler.configure(settings)
-        self.watcher.adjust()
+        self.intake.configure(settings)
+        with suppress(OSError):
+            self.spool.allow_cgroups(self.intake.uses_cgroups)
+        self.shims.always_notify = settings.policy == "classic"
+        self.watcher.configure(settings)
         self.metrics.configure(settings.metrics_file)
         self.overflow.reconsider()
 
@@ -221,9 +229,9 @@ class Daemon:
             case "status":
                 return Reply(self._status())
             case "queue":
-                return Reply(views.queue(self.registry, viewer))
+                return Reply(self.reports.queue(viewer))
             case "history":
-                return Reply([views.censored(entry, viewer) for entry in self.history.entries])
+                return Reply([reports.as_seen_by(viewer, entry) for entry in self.history.entries])
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":
@@ -246,6 +254,9 @@ class Daemon:
                     self._configure(self.load_settings())
                 except Problem as problem:
                     raise Problem(f"{problem}; the old settings stay") from None
+            case "move":
+                self.loop.call_soon(self.scheduler.decide)
+                return commands.move(self.registry, self.scheduler.order(), request, viewer)
             case operation:
                 self.loop.call_soon(self.scheduler.decide)
                 return await commands.BY_OPERATION[operation](self.registry, request, viewer)
@@ -253,10 +264,23 @@ class Daemon:
         return Reply()
 
     def _status(self) -> dict[str, Any]:
-        return status.report(self.scheduler, self.maker, self.watcher.method, self.for_shells)
+        return self.reports.figures() | {
+            "pid": os.getpid(),
+            "uid": os.geteuid(),
+            "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
+            "policy": self.settings.policy,
+            "freezer": self.intake.freezer_name(),
+            "grace": self.settings.grace,
+            "cpus": self.sensors.cpus.usable,
+            "guardian": self.guardian.pid,
+            "dry_run": self.registry.dry_run,
+            "for_shells": self.for_shells,
+            "watch": self.watcher.method,
+            "notes": self.sensors.missing() + self.intake.notes(),
+        }
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
-        """A shell keeps its connection open, and half closes it to ask for its tally."""
+        """Serve a governed shell until it half closes its connection to ask for its counts."""
         shell = Shell(peer.pid, peer.uid, frozenset(request.names))
         self.shells.add(shell)
         self.watcher.adjust()
@@ -277,4 +301,25 @@ class Daemon:
         stopped = self.ending.done() and self.ending.result()
         if self.ending.done():
             await self.ended.wait()
-        return Reply({**shell.tally(), "stopped": stopped})
+        return Reply({**shell.counts(), "stopped": stopped})
+
+
+def serve(
+    path: Path,
+    load_settings: Callable[[], Settings],
+    dry_run: bool = False,
+    for_shells: bool = False,
+) -> None:
+    settings = load_settings()
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a shell's thread starts us with some blocked
+    spool = startup.take_spool(path)
+    startup.leave_job_cgroup(spool)
+    spool.start_log()
+    proc.shield_from_oom_killer()
+    startup.raise_priority()
+
+    async def main() -> None:
+        await Daemon(spool, load_settings, settings, dry_run, for_shells).run()
+
+    asyncio.run(main())

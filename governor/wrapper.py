@@ -8,7 +8,7 @@ import posix
 import sys
 import time
 
-from governor import cgroup, locate, program, protocol
+from governor.shim import cgroup, locate, program, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Turn:
     def overflow(self, terms: bytes) -> bytes:
         """Run the job through Slurm, and end as it does. Returns only if it has not started."""
         try:
-            from governor import srun
+            from governor.shim import srun
         except ImportError as error:  # the package was removed or changed while we waited
             return b"%s %a" % (protocol.UNFIT, str(error))
 
@@ -199,7 +199,7 @@ class Turn:
 
 
 def own_arguments(skip: int) -> list[bytes]:
-    """`sys.argv[skip:]` as we were given it. First of all, Ctrl-C is made silent again."""
+    """Make Ctrl-C silent again, and return `sys.argv[skip:]` as we were given it."""
     if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     encoding = sys.getfilesystemencoding()
@@ -251,8 +251,10 @@ def run(skip: int) -> "NoReturn":
             sys.exit(0)
         if option != b"--timeout" or not (equals or words):
             fail(f"cannot read the option {option.decode(errors='replace')!r}; {USAGE}")
+        from governor.shim import units  # here, so that a shim does not pay for it
+
         try:
-            timeout = protocol.seconds((value if equals else words.pop(0)).decode(errors="replace"))
+            timeout = units.seconds((value if equals else words.pop(0)).decode(errors="replace"))
         except ValueError as problem:
             fail(f"--timeout: {problem}")
     if not words:

@@ -19,14 +19,14 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={directory}/munge.socket
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd-%n.pid
-SlurmctldLogFile={folder}/slurmctld.log
-SlurmdLogFile={folder}/slurmd-%n.log
+StateSaveLocation={directory}/state
+SlurmdSpoolDir={directory}/spool-%n
+SlurmctldPidFile={directory}/slurmctld.pid
+SlurmdPidFile={directory}/slurmd-%n.pid
+SlurmctldLogFile={directory}/slurmctld.log
+SlurmdLogFile={directory}/slurmd-%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -63,18 +63,18 @@ class Cluster(ExitStack):
         return self
 
     def _start(self):
-        self.folder = folder = Path(
+        self.directory = directory = Path(
             self.enter_context(tempfile.TemporaryDirectory(prefix="slurm-"))
         )
-        folder.chmod(0o755)
+        directory.chmod(0o755)
         self.callback(self._end_steps)
         host = socket.gethostname().partition(".")[0]
-        (folder / "slurm.conf").write_text(
-            CONFIG.format(folder=folder, host=host, ports=free_ports(3))
+        (directory / "slurm.conf").write_text(
+            CONFIG.format(directory=directory, host=host, ports=free_ports(3))
         )
-        (folder / "key").touch(0o600)
-        (folder / "key").write_bytes(os.urandom(128))
-        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        (directory / "key").touch(0o600)
+        (directory / "key").write_bytes(os.urandom(128))
+        self.env = {"SLURM_CONF": str(directory / "slurm.conf")}
         files = {
             "socket": "munge.socket",
             "key-file": "key",
@@ -85,9 +85,9 @@ class Cluster(ExitStack):
             "munged",
             "--foreground",
             "--force",
-            *(f"--{key}={folder / name}" for key, name in files.items()),
+            *(f"--{key}={directory / name}" for key, name in files.items()),
         )
-        self.until((folder / "munge.socket").exists)
+        self.until((directory / "munge.socket").exists)
         self.controller = self.spawn("slurmctld", "-D")
         for node in NODES:
             self.spawn("slurmd", "-D", "-N", node)
@@ -98,7 +98,7 @@ class Cluster(ExitStack):
 
     def spawn(self, *argv):
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        process = subprocess.Popen(argv, env=self._environment(), cwd=self.folder, **quiet)
+        process = subprocess.Popen(argv, env=self._environment(), cwd=self.directory, **quiet)
         self.callback(self._end, process)
         return process
 
@@ -107,9 +107,9 @@ class Cluster(ExitStack):
         process.wait()
 
     def _end_steps(self):
-        """A slurmstepd detaches from its slurmd, but works in the folder of the logs."""
+        """A slurmstepd detaches from its slurmd, but works in the directory of the logs."""
         for process in psutil.process_iter(["cwd"]):
-            if process.info["cwd"] == str(self.folder):
+            if process.info["cwd"] == str(self.directory):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
 
@@ -119,7 +119,7 @@ class Cluster(ExitStack):
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE_S
         while not condition():
-            logs = "".join(log.read_text()[-1000:] for log in self.folder.glob("*.log"))
+            logs = "".join(log.read_text()[-1000:] for log in self.directory.glob("*.log"))
             assert time.monotonic() < deadline, logs
             time.sleep(0.05)
 

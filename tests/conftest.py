@@ -30,26 +30,29 @@ def need_programs(*names):
 
 
 def need_cgroups():
-    need(can_make_cgroups(), "needs a cgroup v2 folder that this user may write to")
+    need(can_make_cgroups(), "needs a cgroup v2 directory that this user may write to")
 
 
 def need_root():
     need(os.geteuid() == 0, "needs root")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     timeout = float(config.getini("timeout")) * SLOWNESS
     for item in items:
         item.add_marker(pytest.mark.timeout(timeout))
+        if "prefix" not in item.fixturenames:
+            item.add_marker(pytest.mark.unit)
 
 
 @pytest.fixture(scope="session")
 def prefix():
     os.umask(0o022)
-    with tempfile.TemporaryDirectory(prefix="gov-prefix-") as folder:
-        os.chmod(folder, 0o755)
-        installation.install(Path(folder))
-        yield Path(folder)
+    with tempfile.TemporaryDirectory(prefix="gov-prefix-") as directory:
+        os.chmod(directory, 0o755)
+        installation.install(Path(directory))
+        yield Path(directory)
 
 
 @pytest.fixture

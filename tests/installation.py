@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -22,20 +23,29 @@ def dependencies(name, found):
     return found
 
 
-def install(prefix):
+def _python(*arguments, cwd=CHECKOUT):
+    subprocess.run([sys.executable, "-m", *arguments], cwd=cwd, check=True, umask=0o022)
+
+
+def install_package(prefix, source=CHECKOUT):
+    """Build a wheel of `source`, and install it in place of any other release."""
+    with tempfile.TemporaryDirectory() as wheels:
+        _python("hatchling", "build", "-t", "wheel", "-d", wheels, cwd=source)
+        options = ["-q", "--no-deps", "--no-index", "--force-reinstall"]
+        _python(
+            "pip", "--python", prefix / "bin/python", "install", *options, *Path(wheels).glob("*")
+        )
+
+
+def install(prefix, source=CHECKOUT, also=()):
     """Needs no network: the dependencies are copied from the environment that runs the tests."""
-
-    def python(*arguments):
-        subprocess.run([sys.executable, "-m", *arguments], cwd=CHECKOUT, check=True, umask=0o022)
-
-    python("venv", "--without-pip", prefix)
-    python("hatchling", "build", "-t", "wheel", "-d", prefix / "dist")
-    [wheel] = (prefix / "dist").iterdir()
-    python(
-        "pip", "--python", prefix / "bin/python", "install", "-q", "--no-deps", "--no-index", wheel
-    )
+    _python("venv", "--without-pip", prefix)
+    install_package(prefix, source)
+    names = set(also)
+    for name in ("governor", *also):
+        dependencies(name, names)
     packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
-    for name in dependencies("governor", set()):
+    for name in names:
         for file in importlib.metadata.files(name):
             if ".." not in file.parts and file.locate().exists():
                 (packages / file).parent.mkdir(parents=True, exist_ok=True)

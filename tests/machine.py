@@ -14,8 +14,9 @@ from pathlib import Path
 import pexpect
 import psutil
 
-from governor import api, cgroup
-from governor.errors import Problem
+from governor.core.errors import Problem
+from governor.jobs import api
+from governor.shim import cgroup, files
 
 SLOWNESS = float(os.environ.get("TEST_PATIENCE", "1"))
 PATIENCE_S = 30 * SLOWNESS
@@ -34,8 +35,8 @@ def until(condition, what=None):
 
 
 def own_cgroup():
-    folder = cgroup.folder_of(os.getpid(), cgroup.mount())
-    return folder and Path(os.fsdecode(folder))
+    directory = cgroup.directory_of(os.getpid(), cgroup.mount())
+    return directory and Path(os.fsdecode(directory))
 
 
 def can_make_cgroups():
@@ -55,9 +56,9 @@ def is_stopped(pid):
 
 def is_frozen(pid):
     """By the kernel's word, under either freezer."""
-    folder = cgroup.folder_of(pid, cgroup.mount())
+    directory = cgroup.directory_of(pid, cgroup.mount())
     with suppress(OSError, TypeError):
-        if b"frozen 1" in cgroup.read(folder + b"/cgroup.events"):
+        if b"frozen 1" in files.read(directory + b"/cgroup.events"):
             return True
     return is_stopped(pid)
 
@@ -75,21 +76,21 @@ class Machine:
     def __init__(self, prefix, freezer="auto"):
         self.prefix = prefix
         self.freezer = freezer
-        self.folder = Path(tempfile.mkdtemp(prefix="gov-"))
-        self.folder.chmod(0o755)
-        self.work = self.folder / "work"
+        self.directory = Path(tempfile.mkdtemp(prefix="gov-"))
+        self.directory.chmod(0o755)
+        self.work = self.directory / "work"
         self.work.mkdir()
         self.work.chmod(0o1777)
-        self.spool = self.folder / "spool"
-        self.shims = self.folder / "shims"
-        self.config = self.folder / "config.toml"
+        self.spool = self.directory / "spool"
+        self.shims = self.directory / "shims"
+        self.config = self.directory / "config.toml"
         self.config.touch()
         self.log = self.work / "log"
         self.env = {
             "PATH": f"{prefix}/bin:/usr/local/bin:/usr/bin:/bin",
-            "HOME": str(self.folder / "home"),
+            "HOME": str(self.directory / "home"),
             "GOVERNOR_SPOOL": str(self.spool),
-            "TEST_MACHINE": self.folder.name,
+            "TEST_MACHINE": self.directory.name,
             "LANG": "C.UTF-8",
             "TERM": "xterm",
         }
@@ -98,15 +99,15 @@ class Machine:
         self.daemon = None
         self.cgroup = None
         if can_make_cgroups():
-            self.cgroup = own_cgroup() / f"test-{self.folder.name}"
+            self.cgroup = own_cgroup() / f"test-{self.directory.name}"
             self.cgroup.mkdir()
 
     # Processes
 
     def entering(self, uid=None, groups=(), cgroups=()):
         def enter():
-            for folder in filter(None, (self.cgroup, *cgroups)):
-                (folder / "cgroup.procs").write_text("0")
+            for directory in filter(None, (self.cgroup, *cgroups)):
+                (directory / "cgroup.procs").write_text("0")
             for number in (
                 signal.SIGINT,
                 signal.SIGQUIT,
@@ -170,7 +171,7 @@ class Machine:
         return terminal
 
     def script(self, path, body):
-        path = self.folder / path
+        path = self.directory / path
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"#!/bin/sh\n{body}\n")
         path.chmod(0o755)
@@ -277,7 +278,7 @@ class Machine:
             with suppress(OSError):
                 return [int(pid) for f in self.cgroup.glob("**/cgroup.procs") for pid in lines(f)]
         processes = psutil.process_iter(["environ"])
-        name = self.folder.name
+        name = self.directory.name
         return [p.pid for p in processes if (p.info["environ"] or {}).get("TEST_MACHINE") == name]
 
     def close(self):
@@ -286,9 +287,9 @@ class Machine:
             for pid in survivors:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            for folder, _, _ in os.walk(self.cgroup, topdown=False) if self.cgroup else ():
+            for directory, _, _ in os.walk(self.cgroup, topdown=False) if self.cgroup else ():
                 with suppress(OSError):
-                    os.rmdir(folder)
+                    os.rmdir(directory)
             return not survivors and not (self.cgroup and self.cgroup.exists())
 
         for process in self.processes:
@@ -299,4 +300,4 @@ class Machine:
                 pass
         for terminal in self.terminals:
             terminal.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from governor import config
-from governor.settings import Settings
+from governor.config import loading
+from governor.core.settings import Settings
 from tests.conftest import need_programs
 from tests.installation import CHECKOUT
 from tests.machine import ROOMY
@@ -41,10 +41,10 @@ def test_a_shell_example_runs(plain, script):
 @pytest.mark.parametrize("content", list(examples("toml")))
 def test_a_config_example_loads(tmp_path, content):
     (tmp_path / "config.toml").write_text(content)
-    assert config.load(tmp_path / "config.toml", True, {}) != Settings()
+    assert loading.load(tmp_path / "config.toml", True, {}) != Settings()
 
 
-@pytest.mark.parametrize("page", [CHECKOUT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*CHECKOUT.glob("*.md"), *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / target).exists()

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from governor.freezer import pids_in
+from governor.kernel.job_cgroups import pids_in
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
@@ -58,10 +58,10 @@ def test_a_cgroup_is_not_writable_by_others_whatever_the_umask(plain):
     need_cgroups()
     plain.start_daemon(limit=0)
     job = plain.submit("true", umask=0)
-    folder = Path(plain.jobs()[job.pid]["cgroup"])
+    directory = Path(plain.jobs()[job.pid]["cgroup"])
     assert not any(
         path.stat().st_mode & 0o022
-        for path in (folder, folder / "cgroup.freeze", folder / "cgroup.procs")
+        for path in (directory, directory / "cgroup.freeze", directory / "cgroup.procs")
     )
 
 
@@ -85,13 +85,13 @@ def test_an_exempt_program_stays_part_of_the_job_that_runs_it(machine):
 
 
 def test_cgroups_nested_beyond_pythons_recursion_limit_are_read(tmp_path):
-    folders = [tmp_path / ("a/" * depth) for depth in range(1, 1200)]
+    directories = [tmp_path / ("a/" * depth) for depth in range(1, 1200)]
     if os.stat(tmp_path).st_nlink != 2:
-        pytest.skip("this file system does not count a folder's links as cgroupfs does")
-    for folder in folders:
-        folder.mkdir()
-    (folders[-1] / "cgroup.procs").write_text("7\n")
+        pytest.skip("this file system does not count a directory's links as cgroupfs does")
+    for directory in directories:
+        directory.mkdir()
+    (directories[-1] / "cgroup.procs").write_text("7\n")
     try:
         assert pids_in(str(tmp_path)) == [7]
     finally:
-        subprocess.run(["rm", "-rf", folders[0]], check=True)
+        subprocess.run(["rm", "-rf", directories[0]], check=True)

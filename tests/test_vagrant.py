@@ -23,17 +23,17 @@ class Catalogue(http.server.SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def catalogue(folder):
+def catalogue(directory):
     """Serves the public box, with no disk in it, on loopback."""
-    handler = functools.partial(Catalogue, directory=folder)
+    handler = functools.partial(Catalogue, directory=directory)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        (folder / "metadata.json").write_text('{"provider": "libvirt"}')
-        with tarfile.open(folder / "empty.box", "w") as box:
-            box.add(folder / "metadata.json", "metadata.json")
+        (directory / "metadata.json").write_text('{"provider": "libvirt"}')
+        with tarfile.open(directory / "empty.box", "w") as box:
+            box.add(directory / "metadata.json", "metadata.json")
         version = {"version": "1", "providers": [{"name": "libvirt", "url": f"{url}/empty.box"}]}
-        (folder / PUBLIC_BOX).parent.mkdir()
-        (folder / PUBLIC_BOX).write_text(json.dumps({"name": PUBLIC_BOX, "versions": [version]}))
+        (directory / PUBLIC_BOX).parent.mkdir()
+        (directory / PUBLIC_BOX).write_text(json.dumps({"name": PUBLIC_BOX, "versions": [version]}))
         threading.Thread(target=server.serve_forever).start()
         try:
             yield url
@@ -52,14 +52,14 @@ def unreachable():
 def builds_a_box(plain):
     """Runs get-box as on a host of some architecture, with a build-box that only reports."""
     need_programs("vagrant", "libvirtd")
-    shutil.copytree(CHECKOUT / "vagrant", plain.folder / "vagrant")
+    shutil.copytree(CHECKOUT / "vagrant", plain.directory / "vagrant")
     plain.script("vagrant/build-box", "echo BUILDING")
 
     def run(server, architecture="x86_64", *arguments):
         uname = plain.script("bin/uname", f"echo {architecture}")
         env = {"PATH": f"{uname.parent}:{plain.env['PATH']}", "VAGRANT_SERVER_URL": server}
         env["VAGRANT_CHECKPOINT_DISABLE"] = "1"
-        get_box = plain.folder / "vagrant/get-box"
+        get_box = plain.directory / "vagrant/get-box"
         return "BUILDING" in plain.run(get_box, "up", *arguments, env=env).stdout
 
     return run

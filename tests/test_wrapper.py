@@ -8,7 +8,7 @@ from tests.machine import ROOMY, is_frozen, lines, until
 def test_a_queued_job_is_frozen_and_holds_no_socket(machine):
     machine.start_daemon(limit=0)
     job = machine.marker("ran")
-    descriptors = machine.folder.joinpath(f"/proc/{job.pid}/fd")
+    descriptors = machine.directory.joinpath(f"/proc/{job.pid}/fd")
     until(lambda: sorted(path.name for path in descriptors.iterdir()) == ["0", "1", "2"])
     if machine.freezer == "cgroup":
         until(lambda: is_frozen(job.pid))
@@ -48,7 +48,7 @@ def test_a_terminal_gets_one_notice_for_a_build(plain, load, notices):
 def test_load_off_and_a_request_for_the_version_go_straight_to_the_program(plain):
     plain.script("bin/gcc", 'echo "$@"')
     plain.script("bin/pytest", 'echo "$@"')
-    plain.env["PATH"] = f"{plain.folder}/bin:{plain.env['PATH']}"
+    plain.env["PATH"] = f"{plain.directory}/bin:{plain.env['PATH']}"
     plain.wrap("gcc", "pytest")
     plain.start_daemon(limit=0)
     assert plain.run("gcc", "a.c", env={"LOAD": "off"}).stdout == "a.c\n"
@@ -90,7 +90,7 @@ def test_a_command_that_cannot_run_fails_without_waiting(plain, arguments, statu
 
 
 def test_a_spool_path_too_long_for_a_socket_loses_no_job(plain):
-    env = {"GOVERNOR_SPOOL": str(plain.folder / ("x" * 120))}
+    env = {"GOVERNOR_SPOOL": str(plain.directory / ("x" * 120))}
     assert plain.governor("run", "echo", "ran", env=env).stdout == "ran\n"
     assert "too long for a socket" in plain.refusal("daemon", env=env)
 
@@ -108,7 +108,8 @@ def test_the_shim_imports_nothing_slow(plain):
 
 
 def test_a_user_past_the_job_limit_is_refused_at_once(plain):
-    lowered = "from governor import __main__, newjob; newjob.MAX_JOBS_PER_USER = 2; __main__.main()"
+    lowered = "from governor import __main__; from governor.server import intake;"
+    lowered += "intake.MAX_JOBS_PER_USER = 2; __main__.main()"
     plain.start_daemon(limit=0, command=("python", "-c", lowered))
     jobs = [plain.marker(n) for n in range(2)]
     assert "limit of 2 jobs" in plain.refusal("run", "true", status=125)

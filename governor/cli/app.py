@@ -7,9 +7,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from governor import ctl, text
+from governor import ctl
 from governor.cli import daemon, doctor, history, install, queue, rm, shell, top, wrap
-from governor.errors import Problem
+from governor.core import text
+from governor.core.errors import Problem
 
 app = typer.Typer(
     name="governor",

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from governor import text, users, values
-from governor.api import Operation, Request
-from governor.errors import Problem
+from governor.core import text, values
+from governor.core.errors import Problem
+from governor.jobs.api import Operation, Request
+from governor.kernel import users
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
 
@@ -77,7 +78,7 @@ def print_count(count: int, done: str, as_json: bool) -> None:
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], cut: bool = True
 ) -> None:
-    """Cells are users' text, and stay text. The last column is the one that may be cut."""
+    """Print users' text safely in columns. Only the last column may be cut."""
     cells = [[text.printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     if not sys.stdout.isatty() or len(cells) > MAX_STYLED_ROWS:

@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from governor import folders, locate, values
 from governor.cli.common import Interval, Limit, MaxTime, parsed
+from governor.config import paths
+from governor.core import values
+from governor.shim import locate
 
 
 class PolicyChoice(StrEnum):
@@ -31,7 +33,7 @@ def daemon(
         float | None,
         parsed(values.time, "TIME", "--grace", help="How long jobs wait for a new daemon."),
     ] = None,
-    spool: Annotated[Path | None, typer.Option(metavar="DIR", help="The spool folder.")] = None,
+    spool: Annotated[Path | None, typer.Option(metavar="DIR", help="The spool directory.")] = None,
     config_file: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="The config file.")
     ] = None,
@@ -41,8 +43,9 @@ def daemon(
     for_shells: Annotated[bool, typer.Option("--for-shells", hidden=True)] = False,
 ) -> None:
     """Run the daemon, in the foreground."""
-    from governor import config, systemd
-    from governor.startup import serve
+    from governor.config import loading
+    from governor.daemon import serve
+    from governor.kernel import systemd
 
     flags = {
         "limit": limit,
@@ -54,7 +57,7 @@ def daemon(
     }
     if for_shells:  # it must outlive the terminal that started it
         systemd.enter_own_scope("governor-daemon")
-    default = folders.user_config() if for_shells else folders.default_config()
+    default = paths.user_config() if for_shells else paths.default_config()
     path = Path(os.path.abspath(config_file or default))
     spool = spool or Path(os.fsdecode(locate.spools()[0 if os.geteuid() == 0 else -1]))
-    serve(spool, partial(config.load, path, config_file is not None, flags), dry_run, for_shells)
+    serve(spool, partial(loading.load, path, config_file is not None, flags), dry_run, for_shells)

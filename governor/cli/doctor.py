@@ -1,12 +1,12 @@
 import typer
 
-from governor import text
 from governor.cli.common import Json, print_json
+from governor.core import text
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check this machine, with a trial job, and say how to mend what fails."""
-    from governor import checks
+    """Check this machine, with a trial job, and say how to fix what fails."""
+    from governor.cli import checks
 
     findings = []
     for finding in checks.run():

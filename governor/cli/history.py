@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from governor import api, text
 from governor.cli.common import Json, print_json, print_table
+from governor.core import text
+from governor.jobs import api
 
 SUMMED = ("waited", "ran", "frozen", "cpu")
 
@@ -16,7 +17,7 @@ def _entries() -> list[dict[str, Any]]:
         return list(api.ask(api.Request("history")))
     except api.NoDaemon:
         # The daemon of a `governor shell` has ended just when its user wants to look back.
-        from governor.history import read
+        from governor.jobs.history import read
 
         for spool in reversed(api.spools()):
             if os.access(spool / "history", os.R_OK):

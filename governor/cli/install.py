@@ -17,7 +17,7 @@ def install(
     context: typer.Context, root: Root = None, user: ForUser = False, dry_run: DryRun = False
 ) -> None:
     """Set up the boot service, the compilers' shims, a config, manual pages and completion."""
-    from governor.setup import installer, manual
+    from governor.cli.setup import installer, manual
 
     installer.Installer(root, user, dry_run).install(manual.commands_page(context.find_root()))
 
@@ -31,6 +31,6 @@ def uninstall(
     ] = False,
 ) -> None:
     """Thaw every job, and remove what `install` set up."""
-    from governor.setup import installer
+    from governor.cli.setup import installer
 
     installer.Installer(root, user, dry_run).uninstall(purge)

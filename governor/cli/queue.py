@@ -1,7 +1,8 @@
 import time
 
-from governor import api, text
 from governor.cli.common import Json, print_json, print_table
+from governor.core import text
+from governor.jobs import api
 
 
 def queue(as_json: Json = False) -> None:

@@ -1,5 +1,5 @@
-from governor import api
 from governor.cli.common import Builds, Everything, Ids, Json, User, print_count, selection
+from governor.jobs import api
 
 
 def rm(

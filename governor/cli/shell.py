@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from governor import api
 from governor.cli.common import Limit
-from governor.errors import Problem
+from governor.core.errors import Problem
+from governor.jobs import api
 
 
 def shell(
@@ -18,11 +18,11 @@ def shell(
     ] = None,
 ) -> None:
     """Run a command, or a shell, with the compilers governed. Needs no root and no set-up."""
-    from governor import session
+    from governor.cli import governed_shell
 
     names = [name.strip() for listed in wrap or [] for name in listed.split(",") if name.strip()]
     if len(names) > api.MAX_NAMES:
         raise Problem(
             f"--wrap takes at most {api.MAX_NAMES} programs; use `governor wrap`", status=2
         )
-    session.run(command or [], limit, names)
+    governed_shell.run(command or [], limit, names)

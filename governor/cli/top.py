@@ -1,7 +1,7 @@
 import sys
 
-from governor import api
-from governor.errors import Problem
+from governor.core.errors import Problem
+from governor.jobs import api
 
 
 def top() -> None:
@@ -10,6 +10,6 @@ def top() -> None:
         raise Problem("`top` needs a terminal; use `governor queue` in a script")
     api.ask(api.Request("status"))
 
-    from governor.top.app import Top
+    from governor.cli.dashboard.app import Top
 
     Top().run()

@@ -5,24 +5,27 @@ from typing import Annotated
 
 import typer
 
-from governor import folders, text
+from governor.config import paths
+from governor.core import text
 
 Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Programs on PATH.")]
-Folder = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="The shim folder.")]
+Directory = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="The shim directory.")]
 
 
-def wrap(names: Names, folder: Folder = None) -> None:
-    """Make shims named after programs, in a folder for the front of PATH."""
-    from governor import shims
+def wrap(names: Names, directory: Directory = None) -> None:
+    """Make shims named after programs, in a directory for the front of PATH."""
+    from governor.cli import shims
 
-    folder = Path(os.path.abspath(folder or folders.default_shims()))
-    shims.wrap([shims.find(name) for name in names], folder, pinned=False)
-    if folder not in shims.path_folders():
-        print(text.printable(f'to use the shims: export PATH={shlex.quote(str(folder))}:"$PATH"'))
+    directory = Path(os.path.abspath(directory or paths.default_shims()))
+    shims.wrap([shims.find(name) for name in names], directory, pinned=False)
+    if directory not in shims.path_directories():
+        print(
+            text.printable(f'to use the shims: export PATH={shlex.quote(str(directory))}:"$PATH"')
+        )
 
 
-def unwrap(names: Names, folder: Folder = None) -> None:
+def unwrap(names: Names, directory: Directory = None) -> None:
     """Remove shims."""
-    from governor import shims
+    from governor.cli import shims
 
-    shims.unwrap(names, folder or folders.default_shims())
+    shims.unwrap(names, directory or paths.default_shims())

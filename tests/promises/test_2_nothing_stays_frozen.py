@@ -91,7 +91,7 @@ def test_stop_thaws_everything_and_leaves_no_process(machine, stranded):
 def test_a_guardian_keeps_off_another_daemons_jobs(machine):
     machine.start_daemon(limit=0)
     ours = machine.marker("ours")
-    other = {"GOVERNOR_SPOOL": str(machine.folder / "other")}
+    other = {"GOVERNOR_SPOOL": str(machine.directory / "other")}
     daemon = machine.start("governor", "daemon", "-L", 0, "--grace", 0, env=other)
     until(lambda: machine.governor("ctl", "status", env=other, status=None).returncode == 0)
     theirs = machine.start("governor", "run", "true", env=other)

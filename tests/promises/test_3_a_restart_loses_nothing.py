@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from governor.errors import Problem
+from governor.core.errors import Problem
 from tests.machine import (
     ROOMY,
     Machine,
@@ -195,7 +195,7 @@ class Story:
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("restart", [True, False], ids=["restart", "no restart"])
 def test_the_daemon_may_be_killed_at_any_step(machine, restart):
-    crasher = shutil.copy(Path(__file__).parent.parent / "crashing_daemon.py", machine.folder)
+    crasher = shutil.copy(Path(__file__).parent.parent / "crashing_daemon.py", machine.directory)
     for step in itertools.count(1):
         with closing(Machine(machine.prefix, machine.freezer)) as fresh:
             print("step", step)

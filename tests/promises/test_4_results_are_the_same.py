@@ -31,7 +31,7 @@ def odd_limits():
     resource.setrlimit(resource.RLIMIT_NOFILE, (70, 80))
 
 
-def lose_folder():
+def lose_directory():
     os.mkdir("doomed")
     os.chdir("doomed")
     os.rmdir("../doomed")
@@ -59,7 +59,7 @@ CASES = {
     "limits": {"before": odd_limits},
     "closed descriptors": {"before": lambda: os.closerange(0, 3), "env": {"LOAD": "verbose"}},
     "jobserver": {"before": jobserver, "close_fds": False},
-    "deleted folder": {"before": lose_folder},
+    "deleted directory": {"before": lose_directory},
 }
 
 
@@ -104,9 +104,9 @@ def test_death_by_a_signal_is_death_by_that_signal(machine):
 
 def test_a_script_with_no_first_line_is_run_by_the_shell(plain):
     plain.script("bin/bare", "").write_text('echo "$0 $1"')
-    plain.env["PATH"] += f":{plain.folder}/bin"
+    plain.env["PATH"] += f":{plain.directory}/bin"
     plain.wrap("bare")
-    assert plain.run("bare", "x").stdout == f"{plain.folder}/bin/bare x\n"
+    assert plain.run("bare", "x").stdout == f"{plain.directory}/bin/bare x\n"
 
 
 def test_a_virtual_environments_python_keeps_its_environment(plain):
@@ -159,7 +159,7 @@ def test_configure_gives_the_same_results_when_some_calls_are_queued(plain):
 
 
 def test_a_program_that_restarts_itself_through_path_gets_the_same_program(plain):
-    first = plain.folder / "first/tool"
+    first = plain.directory / "first/tool"
     first.parent.mkdir()
     shutil.copy("/bin/sh", first)
     second = plain.script("second/tool", "echo the wrong one")

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from governor.registry import MAX_FROZEN_SHIMS
+from governor.jobs.registry import MAX_FROZEN_SHIMS
 from tests.conftest import need_cgroups, need_programs
 from tests.machine import BURN, ROOMY, is_alive, is_frozen, is_stopped, lines, makes_progress, until
 

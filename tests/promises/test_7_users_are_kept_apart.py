@@ -7,17 +7,19 @@ from contextlib import closing
 
 import pytest
 
-from governor import api
+from governor.jobs import api
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
 # Speaks the shim's protocol, and then spins. `prepare` may set up a cgroup first.
 CLIENT = """
 import os, socket, sys
-from governor import cgroup, proc, protocol
+from governor.shim import cgroup, files
+from governor.kernel import proc
+from governor.shim import protocol
 spool = os.environ["GOVERNOR_SPOOL"].encode()
 me = proc.find(os.getpid())
-here = cgroup.folder_of(me.pid, cgroup.mount())
+here = cgroup.directory_of(me.pid, cgroup.mount())
 {prepare}
 connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 connection.connect(spool + b"/msgsock")
@@ -94,7 +96,7 @@ def test_a_forged_cgroup_or_message_freezes_nobody_else(plain, users):
     for path in (delegated, delegated / "cgroup.procs"):
         os.chown(path, users[0], users[0])
     bystander = plain.start("sh", "-c", BURN, uid=users[1], cgroups=[delegated])
-    prepare = f"cgroup.write(cgroup.join(spool)[1] + b'/cgroup.procs', b'{bystander.pid}')"
+    prepare = f"files.write(cgroup.join(spool)[1] + b'/cgroup.procs', b'{bystander.pid}')"
     claims = ["cc", bystander.pid, delegated]
     forger = plain.start(
         "python", "-c", CLIENT.format(prepare=prepare), *claims, uid=users[0], cgroups=[delegated]
@@ -118,7 +120,7 @@ def test_a_client_that_joined_no_cgroup_does_not_get_its_session_frozen(plain):
 
 def test_rm_does_not_reach_a_process_of_the_job_that_is_roots(machine, users):
     machine.start_daemon()
-    as_root = machine.folder / "as-root"
+    as_root = machine.directory / "as-root"
     subprocess.run(["install", "-m", "4755", "/usr/bin/setpriv", as_root], check=True)
     job = machine.submit(f"{as_root} --reuid 0 sh -c 'echo $$ > log; {BURN}' & wait", uid=users[0])
     privileged = int(until(lambda: lines(machine.log))[0])

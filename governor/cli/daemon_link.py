@@ -1,0 +1,116 @@
+"""A governed shell's link to a daemon: joins or starts one, and replaces one that dies."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from governor.core.errors import Problem
+from governor.jobs import api
+from governor.jobs.api import Client, Request
+from governor.jobs.spool import Spool
+from governor.shim import locate
+
+START_S = 60.0
+POLL_S = 0.01
+COUNTS_S = 5.0
+
+
+class DaemonLink:
+    def __init__(self, limit: float | None, wrapped: list[str]) -> None:
+        self.limit = limit
+        self.request = Request("shell", names=wrapped)
+        self.spools = api.spools()
+        self.counts: list[dict[str, Any]] = []
+        self.leaving = False
+        self.started: subprocess.Popen[bytes] | None = None
+        self.thread = threading.Thread(target=self._keep, daemon=True)
+        self.client, self.status = self._obtain()
+        self.spools = [self.client.spool]  # the shims have been told of this one
+
+    def _obtain(self) -> tuple[Client, dict[str, Any]]:
+        deadline = time.monotonic() + START_S
+        starting = None
+        while time.monotonic() < deadline:
+            with suppress(api.NoDaemon):
+                client = Client(self.spools)
+                try:
+                    locate.check_spool(bytes(client.spool))
+                except locate.UnusableSpool as problem:
+                    raise Problem(str(problem)) from None
+                reply = client.ask(self.request)
+                if not reply.problems:  # else it is just ending
+                    if starting and starting.stderr:
+                        starting.stderr.close()
+                    return client, reply.result
+            if starting is None:
+                starting = self.started = self._start(self.spools[-1])
+            elif starting.poll() is not None:
+                complaint = starting.communicate()[1].decode(errors="replace").strip()
+                # Of two shells that start at once, one loses the race for the lock.
+                if starting.returncode and "governor ctl stop" not in complaint:
+                    raise Problem(
+                        complaint.removeprefix("governor: ") or "the daemon died as it started"
+                    )
+                starting = None
+            time.sleep(POLL_S)
+        raise Problem(f"no daemon came up at {self.spools[-1]}; see its `errors` file")
+
+    def _start(self, path: Path) -> "subprocess.Popen[bytes]":
+        spool = Spool(path)
+        spool.create()
+        limit = [] if self.limit is None else ["-L", f"{self.limit:f}"]
+        arguments = ["daemon", "--for-shells", "--spool", str(spool.path), *limit]
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "governor", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd="/",
+            env={name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"},
+            start_new_session=True,
+        )
+
+    def _keep(self) -> None:
+        while True:
+            self.client.connection.settimeout(None)
+            try:
+                self.counts.append(self.client.read().result)
+                if self.counts[-1]["stopped"]:
+                    return
+            except Problem:
+                pass
+            if self.leaving:
+                return
+            try:
+                self.client, self.status = (
+                    self._obtain() if self.status["for_shells"] else self._rejoin()
+                )
+            except Problem:
+                return  # with no daemon, jobs run
+
+    def _rejoin(self) -> tuple[Client, dict[str, Any]]:
+        """Wait for a daemon that somebody else started, and so has to restart."""
+        while not self.leaving:
+            with suppress(api.NoDaemon):
+                client = Client(self.spools)
+                if not (reply := client.ask(self.request)).problems:
+                    return client, reply.result
+            time.sleep(0.5)
+        raise Problem("the shell has ended")
+
+    def release(self) -> list[dict[str, Any]]:
+        """Leave the daemon, and return what each daemon has counted for this shell."""
+        self.leaving = True
+        with suppress(OSError):
+            self.client.connection.shutdown(socket.SHUT_WR)
+        self.thread.join(COUNTS_S)
+        if self.started and self.counts and self.counts[-1]["stopped"]:
+            with suppress(subprocess.TimeoutExpired):
+                self.started.wait(COUNTS_S)
+        return self.counts

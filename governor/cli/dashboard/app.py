@@ -1,0 +1,134 @@
+"""The live view and its keys."""
+
+import asyncio
+from collections import deque
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal
+from textual.screen import ModalScreen
+from textual.widgets import DataTable, Footer, Static
+
+from governor.cli.dashboard import panels
+from governor.core import text
+from governor.core.errors import Problem
+from governor.jobs import api
+from governor.jobs.api import Operation, Request
+
+REFRESH_S = 1.0
+LOADS_KEPT = 600
+
+
+class Confirm(ModalScreen[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("y", "dismiss(True)", "Yes"),
+        ("n,escape,q", "dismiss(False)", "No"),
+    ]
+
+    def __init__(self, question: str) -> None:
+        super().__init__()
+        self.question = question
+
+    def compose(self) -> ComposeResult:
+        yield Static(Text(f"{self.question} (y/n)"), id="question")
+
+
+class Top(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    CSS = """
+    #summary { height: 1; padding: 0 1; }
+    Horizontal { height: 8; }
+    #chart, #shares { border: round $primary; height: 100%; }
+    #chart { width: 1fr; }
+    #shares { width: 43; }
+    DataTable { height: 1fr; overflow-x: hidden; }
+    Confirm { align: center middle; }
+    #question { width: auto; padding: 1 3; border: round $error; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("f", "act('freeze')", "Freeze"),
+        ("t", "act('thaw')", "Thaw"),
+        ("m", "act('move', 1)", "Move first"),
+        ("M", "act('move', 1000000)", "Move last"),
+        ("d", "act('rm')", "Remove"),
+        ("q", "quit", "Quit"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loads: deque[float] = deque(maxlen=LOADS_KEPT)
+        self.rows: list[panels.Row] = []
+        self.summary, self.chart, self.shares = (
+            Static(id=name) for name in ("summary", "chart", "shares")
+        )
+        self.table: DataTable[Text] = DataTable(cursor_type="row")
+
+    def compose(self) -> ComposeResult:
+        yield self.summary
+        yield Horizontal(self.chart, self.shares)
+        yield self.table
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.chart.border_title = "load and limit"
+        self.shares.border_title = "users' shares"
+        self.table.add_columns(
+            "ID", "USER", "STATE", "LOAD", "AGE", "REASON", "DIRECTORY / COMMAND"
+        )
+        self.run_worker(self._keep_fresh())
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await self._refresh(is_tick=True)
+            await asyncio.sleep(REFRESH_S)
+
+    async def _refresh(self, is_tick: bool = False) -> None:
+        try:
+            status = await asyncio.to_thread(api.ask, Request("status"))
+            jobs = await asyncio.to_thread(api.ask, Request("queue"))
+        except Problem as problem:  # it may only be restarting
+            self.summary.update(Text(text.printable(str(problem)), "red"))
+            return
+        if is_tick:
+            self.loads.append(status["load"])
+        self.summary.update(panels.summary(status))
+        width, height = self.chart.content_size
+        self.chart.update(panels.chart(self.loads, status["limit"], width, max(height, 1)))
+        self.shares.update(panels.shares(jobs))
+        self._show(list(panels.rows(jobs)))
+
+    def _show(self, rows: list[panels.Row]) -> None:
+        """Fill the table. The cursor follows its job, so that a key acts on what was chosen."""
+        chosen, position, scrolled = self._chosen(), self.table.cursor_row, self.table.scroll_y
+        self.rows = rows
+        self.table.clear()
+        self.table.add_rows(row.cells for row in rows)
+        position = next(
+            (n for n, row in enumerate(rows) if chosen and row[:2] == chosen[:2]), position
+        )
+        self.table.move_cursor(row=position, scroll=False)
+        self.table.scroll_to(y=scrolled, animate=False)
+
+    def _chosen(self) -> panels.Row | None:
+        return self.rows[self.table.cursor_row] if self.table.cursor_row < len(self.rows) else None
+
+    def action_act(self, operation: Operation, position: int = 1) -> None:
+        row = self._chosen()
+        if row is None or row.kind == "more":
+            return
+        request = Request(operation, position=position)
+        (request.ids if row.kind == "job" else request.builds).append(row.number)
+        self.run_worker(self._send(request, f"Remove {row.kind} {row.number}?"))
+
+    async def _send(self, request: Request, question: str) -> None:
+        if request.operation == "rm" and not await self.push_screen_wait(Confirm(question)):
+            return
+        try:
+            await asyncio.to_thread(api.ask, request)
+        except Problem as problem:
+            self.notify(
+                text.printable(str(problem).splitlines()[0]), severity="error", markup=False
+            )
+        await self._refresh()

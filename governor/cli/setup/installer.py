@@ -1,0 +1,246 @@
+"""Putting the files in place, and taking them away again."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from typer.completion import get_completion_script  # type: ignore[attr-defined]
+
+from governor.cli import shims
+from governor.cli.setup import manual, trust, units
+from governor.config import paths
+from governor.core import text
+from governor.core.errors import Problem
+from governor.jobs import api, recovery
+from governor.jobs.spool import replace
+from governor.shim import locate
+
+SERVICE = "governor.service"
+COMPLETIONS = {
+    "bash": "bash-completion/completions/governor",
+    "zsh": "zsh/site-functions/_governor",
+    "fish": "fish/vendor_completions.d/governor.fish",
+}
+
+
+class Manifest(msgspec.Struct):
+    """What was made, so that a later release can remove it all."""
+
+    files: list[str] = []
+    directories: list[str] = msgspec.field(default_factory=list, name="folders")
+    config: str = ""  # as it was written
+    profile: str | None = None  # a user's own file, with a line of ours in it
+
+
+class Installer:
+    """Installs and removes files. Paths are the installed system's; `at` adds the root."""
+
+    def __init__(self, root: Path | None, for_user: bool, dry_run: bool) -> None:
+        self.root = Path(os.path.abspath(root or "/"))
+        self.for_user = for_user
+        self.dry_run = dry_run
+        self.is_live = self.root == Path("/")
+        if not (for_user or dry_run or root or os.geteuid() == 0):
+            raise Problem("only root can change the whole machine; use sudo, or --user")
+        self.shims = paths.user_shims() if for_user else paths.SYSTEM_SHIMS
+        self.config = paths.user_config() if for_user else paths.SYSTEM_CONFIG
+        self.units = (
+            paths.config_home() / "systemd/user" if for_user else Path("/etc/systemd/system")
+        )
+        self.share = paths.data_home() if for_user else Path("/usr/local/share")
+        self.manifest_path = self.shims.parent / "installed.json"
+        self.manifest = Manifest()
+        with suppress(FileNotFoundError):
+            self.manifest = msgspec.json.decode(
+                self.at(self.manifest_path).read_bytes(), type=Manifest
+            )
+
+    def at(self, path: Path | str) -> Path:
+        return self.root / Path(path).relative_to("/")
+
+    def _will(self, verb: str, what: object) -> bool:
+        print(text.printable(f"would {verb} {what}" if self.dry_run else f"{verb} {what}"))
+        return not self.dry_run
+
+    def _systemctl(self, *arguments: str, check: bool = True) -> None:
+        command = (
+            ["systemctl", "--user", *arguments] if self.for_user else ["systemctl", *arguments]
+        )
+        if self._has_systemd() and self._will("run", " ".join(command)):
+            result = subprocess.run(command, capture_output=True, text=True)
+            if check and result.returncode:
+                raise Problem(f"{' '.join(result.stderr.split())}; the files are in place")
+
+    def _has_systemd(self) -> bool:
+        runtime = os.environ.get("XDG_RUNTIME_DIR", "/nonexistent")
+        return self.is_live and os.path.exists(
+            f"{runtime}/systemd/private" if self.for_user else "/run/systemd/system"
+        )
+
+    # Installing
+
+    def _make_directory(self, directory: Path) -> None:
+        missing = [path for path in (directory, *directory.parents) if not self.at(path).exists()]
+        self.at(directory).mkdir(parents=True, exist_ok=True)
+        self.manifest.directories += [str(path) for path in missing if path.name]
+
+    def _put(self, path: Path, content: str | Path) -> None:
+        """Write a file or, given a path, a symbolic link."""
+        if not self._will("link" if isinstance(content, Path) else "write", self.at(path)):
+            return
+        self._make_directory(path.parent)
+        if str(path) not in self.manifest.files and path != self.config:
+            self.manifest.files.append(str(path))
+        # Noted first, so that even an install that fails half-way can be removed.
+        replace(self.at(self.manifest_path), msgspec.json.encode(self.manifest), 0o644)
+        if isinstance(content, Path):
+            self.at(path).unlink(missing_ok=True)
+            self.at(path).symlink_to(content)
+        else:
+            replace(self.at(path), os.fsencode(content), 0o644)
+
+    def _wrap(self) -> None:
+        """Make shims for the compilers, and renew the other shims."""
+        found = (
+            real
+            for directory in reversed(shims.path_directories())
+            for real in shims.compilers_in(directory)
+        )
+        programs = {real.name: real for real in found}
+        for shim in shims.in_directory(self.at(self.shims)):
+            with suppress(Problem):
+                programs.setdefault(shim.name, shims.find(shim.name))
+        if not self.for_user:  # such as a rustc in root's home, which other users do not have
+            programs = {name: real for name, real in programs.items() if trust.is_public(real)}
+        if self._will(
+            "wrap", f"{' '.join(sorted(programs)) or 'no compiler'} in {self.at(self.shims)}"
+        ):
+            self._make_directory(self.shims)
+            shims.wrap(programs.values(), self.at(self.shims), pinned=False, seen_as=self.shims)
+
+    def _put_on_path(self) -> None:
+        line = units.profile_line(self.shims)
+        if not self.for_user:
+            # Late in the alphabet, so as to end up ahead of what other files put on PATH.
+            self._put(Path("/etc/profile.d/zz-governor.sh"), line)
+            return
+        # bash reads only the first of these that exists.
+        names = (".bash_profile", ".bash_login", ".profile")
+        profiles = [Path.home() / name for name in names]
+        profile = next((path for path in profiles if self.at(path).exists()), profiles[-1])
+        old = self.at(profile).read_bytes() if self.at(profile).exists() else b""
+        if os.fsencode(line) not in old and self._will("add a line to", self.at(profile)):
+            self.manifest.profile = str(profile)
+            self._make_directory(profile.parent)
+            with self.at(profile).open("ab") as file:
+                if old and not old.endswith(b"\n"):
+                    file.write(b"\n")
+                file.write(os.fsencode(line))
+
+    def install(self, commands_page: str) -> None:
+        if not self.for_user:
+            trust.check()
+        unit = units.unit(sys.executable, self.for_user)
+        os.umask(0o022)
+        if not self.dry_run:
+            self._make_directory(self.manifest_path.parent)
+        self._wrap()
+        self._put_on_path()
+        if not self.at(self.config).exists() or self._config_is_untouched():
+            self.manifest.config = manual.commented_config()
+            self._put(self.config, self.manifest.config)
+        for name in ("governor", "governor-run"):  # pipx may have put them on root's PATH alone
+            self._put(self.shims / name, Path(sysconfig.get_path("scripts"), name))
+        self._put(self.share / "man/man1/governor.1", commands_page)
+        self._put(self.share / "man/man5/governor.toml.5", manual.config_page())
+        for shell, path in COMPLETIONS.items():
+            script = get_completion_script(
+                prog_name="governor", complete_var="_GOVERNOR_COMPLETE", shell=shell
+            )
+            self._put(self.share / path, script + "\n")
+        self._put(self.units / SERVICE, unit)
+        self._put(
+            self.units / f"{units.target(self.for_user)}.wants" / SERVICE, self.units / SERVICE
+        )
+        self._systemctl("daemon-reload")
+        self._systemctl("restart", SERVICE)
+        if self.is_live and not self.dry_run:
+            started = (
+                ""
+                if self._has_systemd()
+                else "systemd is not running, so start `governor daemon` yourself; "
+            )
+            print(f"{started}new logins are governed, which `governor doctor` checks")
+
+    def _config_is_untouched(self) -> bool:
+        config = self.at(self.config)
+        return (
+            bool(self.manifest.config)
+            and config.is_file()
+            and config.read_bytes() == self.manifest.config.encode()
+        )
+
+    # Uninstalling
+
+    def _remove(self, path: Path | str) -> None:
+        here = self.at(path)
+        if os.path.lexists(here) and self._will("remove", here):
+            if here.is_dir() and not here.is_symlink():
+                shutil.rmtree(here)
+            else:
+                here.unlink()
+
+    def _let_jobs_go(self) -> None:
+        spool = Path(os.fsdecode(locate.user_spool() if self.for_user else locate.SYSTEM_SPOOL))
+        if self._will("thaw every job of", spool):
+            with suppress(Problem):
+                api.Client([spool]).ask(api.Request("stop"))
+        self._systemctl("stop", SERVICE, "governor-guardian-*.scope", check=False)
+        if not self.dry_run:
+            recovery.thaw_without_daemon(spool)
+        self._remove(spool)
+
+    def _take_off_path(self, profile: Path) -> None:
+        if profile.exists() and self._will("take our line out of", profile):
+            lines = profile.read_bytes().splitlines(keepends=True)
+            kept = b"".join(line for line in lines if units.PROFILE_MARK.encode() not in line)
+            if kept or profile.is_symlink():
+                profile.write_bytes(kept)
+            else:
+                profile.unlink()
+
+    def uninstall(self, purge: bool) -> None:
+        if not self.at(self.manifest_path).exists():
+            other = "without" if self.for_user else "with"
+            raise Problem(
+                f"nothing is installed at {self.at(self.shims.parent)}; try {other} --user"
+            )
+        if self.is_live:
+            self._let_jobs_go()
+        for path in self.manifest.files:
+            self._remove(path)
+        if self.manifest.profile:
+            self._take_off_path(self.at(self.manifest.profile))
+        if purge or self._config_is_untouched():
+            self._remove(self.config)
+        if purge:
+            self._remove(self.config.with_suffix(".d"))
+        for shim in shims.in_directory(self.at(self.shims)):
+            self._remove(self.shims / shim.name)
+        self._remove(self.shims / shims.SUPPORT)
+        self._remove(self.manifest_path)
+        if not self.dry_run:
+            for directory in sorted(self.manifest.directories, reverse=True):
+                with suppress(OSError):  # something else has been put there since
+                    self.at(directory).rmdir()
+        self._systemctl("daemon-reload")
+        self._systemctl("reset-failed", SERVICE, check=False)
+        if not self.dry_run:
+            if self.at(self.config.parent).exists():
+                print(f"kept your settings in {self.at(self.config.parent)}")
+            print("a CMake directory that recorded a shim must be configured again: cmake --fresh")

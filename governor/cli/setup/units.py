@@ -1,0 +1,73 @@
+"""The systemd unit and the line for login shells."""
+
+import re
+import shlex
+from pathlib import Path
+
+from governor.core.errors import Problem
+
+UNIT = """\
+# Written by `governor install`. Change it with `systemctl edit governor`.
+[Unit]
+Description=Load governor
+
+[Service]
+Type=notify
+Environment=GOVERNOR_SPOOL=%t/governor
+ExecStart={python} -I -m governor daemon
+ExecReload={python} -I -m governor ctl reload
+Restart=on-failure
+RestartSec=1
+WatchdogSec=20
+# The queue lives here, and outlasts a restart. After a stop the guardian, which has a unit of its
+# own, thaws every job; an ExecStopPost would do so at each restart too.
+RuntimeDirectory=governor
+RuntimeDirectoryMode={mode}
+RuntimeDirectoryPreserve=yes
+{hardening}
+[Install]
+WantedBy={target}
+"""
+
+HARDENING = """\
+OOMScoreAdjust=-900
+# It has to write to cgroups, and to see, signal and renice every user's processes.
+CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN
+CapabilityBoundingSet=CAP_SYS_NICE CAP_SYS_PTRACE CAP_SYS_RESOURCE
+NoNewPrivileges=yes
+ProtectSystem=full
+ProtectHome=read-only
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+RestrictAddressFamilies=AF_UNIX AF_NETLINK
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+LockPersonality=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+"""
+
+PROFILE_MARK = "# added by `governor install`"
+
+
+def target(for_user: bool) -> str:
+    return "default.target" if for_user else "multi-user.target"
+
+
+def unit(python: str, for_user: bool) -> str:
+    if re.search(r"[\"'\\$\x00-\x1f]", python):
+        raise Problem(f"systemd cannot run {python}, for the characters in it; install elsewhere")
+    return UNIT.format(
+        python='"{}"'.format(python.replace("%", "%%")),
+        mode="0700" if for_user else "0755",
+        hardening="" if for_user else HARDENING,
+        target=target(for_user),
+    )
+
+
+def profile_line(shims: Path) -> str:
+    first = shlex.quote(str(shims))
+    return f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac {PROFILE_MARK}\n'

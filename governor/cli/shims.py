@@ -1,0 +1,180 @@
+"""Making and removing shims.
+
+A shim directory has its own copy of the shim's modules and names the base interpreter, so that an
+upgrade or removal of the package, with its virtual environment, cannot break `cc`.
+"""
+
+import hashlib
+import os
+import py_compile
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from governor import wrapper
+from governor.core.compilers import COMPILER
+from governor.core.errors import Problem
+from governor.jobs.spool import replace
+from governor.shim import program, protocol
+
+SUPPORT = ".governor"
+NO_DOCSTRINGS = 2  # the optimisation level of the bytecode; it loads sooner
+SHIM = """\
+#!{interpreter} {flags}{mark}\
+# for a program of {size} bytes from {time}
+import sys
+sys.path.insert(0, {runtime!a})
+from governor.wrapper import shim
+shim({real!a}, {pinned}, {header!a})
+"""
+# Read by ccache alone: see `program.ccache_probe`.
+HEADER = b'#pragma GCC system_header\n#line GOVERNOR_COMPILER "%s"\n'
+
+
+def is_shim(path: Path) -> bool:
+    return path.is_file() and program.kind_of(bytes(path)) == program.SHIM
+
+
+def is_real(path: Path) -> bool:
+    """Whether this is a program, and neither a shim nor ccache or the like in disguise."""
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        return False
+    kind = program.kind_of(bytes(path))
+    in_disguise = kind == program.LAUNCHER and os.fsencode(path.name) not in program.LAUNCHERS
+    return kind != program.SHIM and not in_disguise
+
+
+def in_directory(directory: Path) -> list[Path]:
+    return sorted(path for path in directory.glob("[!.]*") if is_shim(path))
+
+
+def path_directories() -> list[Path]:
+    return [Path(directory) for directory in os.get_exec_path() if os.path.isabs(directory)]
+
+
+def compilers_in(directory: Path) -> Iterator[Path]:
+    with suppress(OSError):
+        names = sorted(filter(COMPILER.fullmatch, os.listdir(directory)))
+        yield from filter(is_real, (directory / name for name in names))
+
+
+def find(name: str) -> Path:
+    """The real program of this name on PATH."""
+    if not name or "/" in name or name.startswith("."):
+        raise Problem(f"{name!r} is not a program's name; give it without a directory", status=2)
+    if name in ("governor", "governor-run"):
+        raise Problem(f"{name} cannot wait for itself; wrap the programs that it runs", status=2)
+    for path in (directory / name for directory in path_directories()):
+        if is_real(path):
+            return path
+    raise Problem(f"{name!r} is not on PATH; install it first", status=protocol.EXIT_NOT_FOUND)
+
+
+def interpreter() -> Path:
+    base = Path(getattr(sys, "_base_executable", sys.executable))
+    # `python3` outlives the distribution's move to the next `python3.N`.
+    for candidate in (base.resolve().with_name("python3"), base.resolve()):
+        if candidate.exists() and candidate.samefile(base):
+            base = candidate
+            break
+    if re.search(r"\s", str(base)) or len(bytes(base)) > 240:
+        raise Problem(
+            f"{base} cannot go in a `#!` line; use a Python whose path is short and has no space"
+        )
+    return base
+
+
+def _runtime(support: Path, final: Path) -> Path:
+    """Copy the shim's modules, with bytecode. Shims that are starting keep their old copy."""
+    package = Path(wrapper.__file__).parent
+    sources = [package / "__init__.py", package / "wrapper.py", *sorted(package.glob("shim/*.py"))]
+    content = b"".join(source.read_bytes() for source in sources)
+    name = hashlib.sha256(content + sys.version.encode()).hexdigest()[:12]
+    if not (support / name).is_dir():
+        draft = Path(tempfile.mkdtemp(dir=support))
+        draft.chmod(0o755)
+        (draft / "governor/shim").mkdir(parents=True)
+        for source in sources:
+            copy = shutil.copyfile(source, draft / "governor" / source.relative_to(package))
+            cache = f"{copy.parent}/__pycache__/{source.stem}.{sys.implementation.cache_tag}.pyc"
+            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            py_compile.compile(str(copy), cache, source.name, True, NO_DOCSTRINGS, unchecked)
+        try:
+            draft.rename(support / name)
+        except OSError:  # another command has just made the same one
+            shutil.rmtree(draft)
+    return final / name
+
+
+def _write(path: Path, content: bytes, mode: int) -> None:
+    """Write a file only if it differs. ccache and build tools take a new time for an upgrade."""
+    if not path.is_file() or path.read_bytes() != content:
+        replace(path, content, mode)
+
+
+def wrap(
+    programs: Iterable[Path], directory: Path, pinned: bool, seen_as: Path | None = None
+) -> None:
+    """Make shims. A pinned one runs exactly its program; another runs what PATH has.
+
+    `seen_as` is where the directory will be when the shims run, if it is being made elsewhere.
+    """
+    directory = Path(os.path.abspath(directory))
+    support, final = directory / SUPPORT, (seen_as or directory) / SUPPORT
+    programs = list(programs)
+    for shim in (directory / real.name for real in programs):
+        if os.path.lexists(shim) and not is_shim(shim):
+            raise Problem(f"{shim} is not a shim, and is left as it is; use another directory")
+    umask = os.umask(0o022)
+    try:
+        support.mkdir(parents=True, exist_ok=True)
+        runtime = _runtime(support, final)
+        for real in programs:
+            header = None
+            if COMPILER.fullmatch(real.name):
+                header = bytes(final / f"{real.name}.h")
+                # Which program an unpinned shim runs is known only when it runs. A file that is
+                # not there makes ccache ask the preprocessor, and so the shim, every time.
+                plain = pinned and re.fullmatch(r"[\w/+.@-]+", str(real), re.ASCII)
+                named = bytes(real) if plain else b"/nonexistent/governor"
+                _write(support / f"{real.name}.h", HEADER % named, 0o644)
+            status = real.stat()
+            script = SHIM.format(
+                interpreter=interpreter(),
+                flags=program.INTERPRETER_FLAGS,
+                mark=program.SHIM_MARK.decode(),
+                size=status.st_size,
+                time=status.st_mtime_ns,
+                runtime=str(runtime),
+                real=bytes(real),
+                pinned=pinned,
+                header=header,
+            )
+            _write(directory / real.name, os.fsencode(script), 0o755)
+    except OSError as error:
+        raise Problem(
+            f"cannot write shims to {directory}: {error.strerror}; choose another directory"
+        ) from None
+    finally:
+        os.umask(umask)
+
+
+def unwrap(names: Iterable[str], directory: Path) -> None:
+    shims = [directory / name for name in names]
+    for shim in shims:
+        if shim.parent != directory or not is_shim(shim):
+            raise Problem(f"there is no shim {shim}; check the name and --dir")
+    try:
+        for shim in shims:
+            shim.unlink(missing_ok=True)
+            (directory / SUPPORT / f"{shim.name}.h").unlink(missing_ok=True)
+        if not in_directory(directory):
+            shutil.rmtree(directory / SUPPORT, ignore_errors=True)
+    except OSError as error:
+        raise Problem(
+            f"cannot remove shims from {directory}: {error.strerror}; try as its owner"
+        ) from None

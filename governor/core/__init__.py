@@ -1,0 +1,1 @@
+"""Jobs, settings and policies, with no I/O and no clock."""

@@ -1,0 +1,130 @@
+"""A job, its states, and the table of changes between them."""
+
+from enum import Enum, StrEnum, auto
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from governor.core import values
+
+Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
+
+
+class State(StrEnum):
+    QUEUED = "queued"  # not yet started
+    RUNNING = "running"
+    FROZEN = "frozen"  # started, paused by the policy
+    HELD = "held"  # paused by an admin, started or not
+    REMOTE = "remote"  # handed to Slurm
+
+
+class Event(Enum):
+    ADMIT = auto()
+    PREEMPT = auto()
+    HOLD = auto()
+    OVERFLOW = auto()
+    RETURN = auto()  # Slurm has not started it, and now never will
+
+
+TRANSITIONS = {
+    (State.QUEUED, Event.ADMIT): State.RUNNING,
+    (State.FROZEN, Event.ADMIT): State.RUNNING,
+    (State.HELD, Event.ADMIT): State.RUNNING,
+    (State.RUNNING, Event.PREEMPT): State.FROZEN,
+    (State.QUEUED, Event.HOLD): State.HELD,
+    (State.RUNNING, Event.HOLD): State.HELD,
+    (State.FROZEN, Event.HOLD): State.HELD,
+    (State.QUEUED, Event.OVERFLOW): State.REMOTE,
+    (State.REMOTE, Event.RETURN): State.QUEUED,
+}
+
+
+class Terms(Struct, omit_defaults=True):
+    """What the config's rules say about one job. Each field with a reader is a key of a rule."""
+
+    exempt: Annotated[bool, values.boolean] = False
+    weight: Annotated[float, Meta(gt=0), values.number(0.01, 100)] = 1.0
+    nice: Annotated[int, values.integer(0, 19)] = 0
+    max_time: Annotated[float | None, values.time] = None
+    memory: Annotated[int | None, values.size] = None
+    at_once: Annotated[int | None, values.integer(1, 10**6)] = None
+    at_once_rule: int = 0  # the jobs of one rule are counted together
+    overflow_after: Annotated[float | None, values.time] = None
+
+
+class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
+    """A job, and its record in the spool: a field may be added, but never renamed or retyped.
+
+    Intake fills in a new job. After that only the registry changes it, except that the freezer
+    keeps `stopped_by_us`, the sensors `cpu` and `peak_memory`, and overflow `stays_local`.
+
+    Times are on the monotonic clock, which neither a step of the date nor a suspend moves.
+    """
+
+    pid: Pid  # doubles as the job's id
+    start: int  # clock ticks from boot to the process's start; tells a reused pid apart
+    uid: int
+    argv: Annotated[list[str], Meta(min_length=1)]
+    build: int  # the process group of the typed command
+    seniority: tuple[int, int]  # (start, pid) of the outermost job around this one, or its own
+    since: float  # when the job entered its state
+    state: State = State.QUEUED
+    directory: str = field(default="", name="folder")
+    outer: int | None = None
+    shell: str = ""
+    terms: Terms = field(default_factory=Terms)
+    pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
+
+    cgroup: str | None = None  # None: governed by signals
+    stopped_by_us: list[tuple[Pid, int]] = field(default_factory=list)  # pids and their starts
+    preemptible: bool = True  # False where a shell would see the stop
+    shim_image: int | None = None  # identifies the shim's memory map; None once it is told to run
+    has_timeout: bool = False
+    slurm_id: int | None = None
+    stays_local: str = ""  # why it cannot overflow
+
+    place: int | None = None  # set by `ctl move`, ahead of every job without one
+    pinned: bool = False  # runs whatever the load
+    removed: bool = False
+    suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
+    spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
+    cpu: float = 0.0  # seconds
+    peak_memory: int = 0  # bytes
+
+    @property
+    def program(self) -> str:
+        return self.argv[0].rpartition("/")[2]
+
+    @property
+    def launched(self) -> bool:
+        """Whether the process is the program by now, rather than a shim that has yet to ask."""
+        return self.shim_image is None
+
+    @property
+    def has_run(self) -> bool:
+        """Whether it was ever admitted. A process that was caught running may wait before that."""
+        return self.state is State.RUNNING or State.RUNNING in self.spent
+
+    @property
+    def waiting_since(self) -> float:
+        """When its wait began. A failed attempt in Slurm does not restart it."""
+        earlier = sum(self.spent.values()) if self.state is State.QUEUED else 0.0
+        return self.since - earlier
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Its order of arrival. An inner job takes its outer job's."""
+        return (*self.seniority, self.start, self.pid)
+
+    def can(self, event: Event) -> bool:
+        return (self.state, event) in TRANSITIONS
+
+    def apply(self, event: Event, now: float) -> None:
+        following = TRANSITIONS[self.state, event]
+        self.spent[self.state] = self.time_in(self.state, now)
+        self.state, self.since = following, now
+        if event not in (Event.OVERFLOW, Event.RETURN):
+            self.place = None
+
+    def time_in(self, state: State, now: float) -> float:
+        return self.spent.get(state, 0.0) + (now - self.since if state is self.state else 0.0)

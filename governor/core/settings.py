@@ -1,0 +1,97 @@
+"""The daemon's settings. A field that is annotated with readers is a key of the config file."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import msgspec
+
+from governor.core import values
+from governor.core.job import Terms
+from governor.core.values import Reserve
+
+CLASSIC_LIMIT = 10.0
+DEFAULT_INTERVAL_S = {"adaptive": 1.0, "classic": 60.0}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Applies to a job that matches each of `program`, `user` and `group` that is not empty."""
+
+    program: Annotated[tuple[str, ...], values.programs, values.not_empty] = ()  # patterns
+    user: Annotated[tuple[str, ...], values.names, values.not_empty] = ()
+    group: Annotated[tuple[str, ...], values.names, values.not_empty] = ()
+    terms: dict[str, Any] = field(default_factory=dict)  # its other keys, declared in `Terms`
+
+    def names(self, program: str) -> bool:
+        return any(fnmatchcase(program, pattern) for pattern in self.program)
+
+    def matches(self, program: str, user: str, groups: Collection[str]) -> bool:
+        return (
+            (not self.program or self.names(program))
+            and (not self.user or user in self.user)
+            and (not self.group or any(group in groups for group in self.group))
+        )
+
+
+@dataclass(frozen=True)
+class Slurm:
+    shared_paths: Annotated[tuple[str, ...], values.paths] = ()
+    partition: Annotated[str | None, values.line] = None
+    account: Annotated[str | None, values.line] = None
+    options: Annotated[tuple[str, ...], values.srun_options] = ()
+    jobs_per_user: Annotated[int, values.integer(1, 10**4)] = 8
+    submissions_per_minute: Annotated[float, values.number(0.01, 10**5)] = 120.0
+
+    def srun_options(self) -> list[str]:
+        named = {"partition": self.partition, "account": self.account}
+        return [*(f"--{key}={value}" for key, value in named.items() if value), *self.options]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a policy keeps to, with every default filled in."""
+
+    load: float
+    max_time: float
+    interval: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    limit: Annotated[float | None, values.load] = None  # None: the policy's default
+    max_time: Annotated[float, values.time] = 4 * 3600.0
+    interval: Annotated[float | None, values.interval] = None  # None: the policy's default
+    policy: Annotated[str, values.one_of("adaptive", "classic")] = "adaptive"
+    freezer: Annotated[str, values.one_of("auto", "cgroup", "signal")] = "auto"
+    grace: Annotated[float, values.time] = 30.0
+    nice: Annotated[int, values.integer(0, 19)] = 10
+    memory_reserve: Annotated[Reserve, values.reserve] = Reserve(fraction=0.05)  # noqa: RUF009
+    admin_group: Annotated[str | None, values.line] = None
+    watch: Annotated[tuple[str, ...], values.programs] = ()
+    metrics_file: Annotated[str | None, values.path] = None
+    slurm: Slurm = Slurm()
+    rules: tuple[Rule, ...] = ()
+
+    def limits(self, cpus: float) -> Limits:
+        default = CLASSIC_LIMIT if self.policy == "classic" else cpus
+        load = default if self.limit is None else self.limit
+        return Limits(load, self.max_time, self.interval or DEFAULT_INTERVAL_S[self.policy])
+
+    @property
+    def overflows(self) -> bool:
+        return any("overflow_after" in rule.terms for rule in self.rules)
+
+    def has_same_terms(self, other: "Settings") -> bool:
+        return (self.rules, self.nice) == (other.rules, other.nice)
+
+    def terms(self, program: str, user: str, groups: Collection[str]) -> Terms:
+        """Apply every matching rule. Where two set the same key, the later one wins."""
+        terms = Terms(nice=self.nice)
+        for number, rule in enumerate(self.rules):
+            if rule.matches(program, user, groups):
+                terms = msgspec.structs.replace(terms, **rule.terms)
+                if "at_once" in rule.terms:
+                    terms.at_once_rule = number
+        return terms

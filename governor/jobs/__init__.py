@@ -1,0 +1,1 @@
+"""Keeping track of jobs, so that none is lost or left frozen."""

@@ -1,0 +1,104 @@
+"""The control socket: one line of JSON each way. Also the client that the commands use."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from governor.core.errors import Problem
+from governor.shim import locate
+
+TIMEOUT_S = 20.0
+MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
+
+Operation = Literal[
+    "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell"
+]
+MAX_NAMES = 100
+Name = Annotated[str, msgspec.Meta(max_length=255)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Request(msgspec.Struct, omit_defaults=True):
+    operation: Operation
+    ids: list[int] = []
+    everything: bool = False
+    uid: int | None = None
+    builds: list[int] = []
+    names: Annotated[list[Name], msgspec.Meta(max_length=MAX_NAMES)] = []  # that a shell governs
+    position: Annotated[int, msgspec.Meta(ge=1)] = 1
+    limit: Amount | None = None
+    max_time: Amount | None = None
+    interval: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+
+
+class Reply(msgspec.Struct, omit_defaults=True):
+    result: Any = None
+    problems: list[str] = []
+
+
+class NoDaemon(Problem):
+    pass
+
+
+class DaemonHangs(Problem):
+    pass
+
+
+def spools() -> list[Path]:
+    return [Path(os.fsdecode(spool)) for spool in locate.spools()]
+
+
+class Client:
+    def __init__(self, among: list[Path] | None = None) -> None:
+        """Connect to the first live daemon."""
+        among = among or spools()
+        for self.spool in among:
+            self.connection = socket.socket(socket.AF_UNIX)
+            self.connection.settimeout(TIMEOUT_S)
+            try:
+                self.connection.connect(bytes(self.spool) + b"/" + locate.CONTROL_SOCKET)
+            except OSError:
+                self.connection.close()
+            else:
+                self.lines = self.connection.makefile("rb")
+                return
+        places = " or ".join(map(str, among))
+        raise NoDaemon(
+            f"no daemon answers at {places}; start one with `governor shell` or `governor daemon`"
+        )
+
+    def ask(self, request: Request) -> Reply:
+        with suppress(OSError):  # `read` says what is wrong
+            self.connection.sendall(msgspec.json.encode(request) + b"\n")
+        return self.read()
+
+    def read(self) -> Reply:
+        try:
+            return msgspec.json.decode(self.lines.readline(), type=Reply)
+        except TimeoutError:
+            raise DaemonHangs(
+                f"the daemon at {self.spool} has not answered in {TIMEOUT_S:g} s; "
+                "unless the machine is swamped, kill the pid in its `lock`"
+            ) from None
+        except (OSError, msgspec.DecodeError):
+            raise NoDaemon(f"the daemon at {self.spool} hung up; try again") from None
+
+    def close(self) -> None:
+        self.lines.close()
+        self.connection.close()
+
+
+def ask(request: Request) -> Any:
+    """The result of one request."""
+    client = Client()
+    try:
+        reply = client.ask(request)
+    finally:
+        client.close()
+    if reply.problems:
+        raise Problem("\n".join(reply.problems))
+    return reply.result

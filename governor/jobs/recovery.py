@@ -1,0 +1,131 @@
+"""Letting jobs go with no daemon to do it: for the guardian, `thaw --all`, and damaged spools."""
+
+import os
+import signal
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from governor.core.errors import Problem
+from governor.core.job import Job
+from governor.freezer import Freezer
+from governor.jobs.spool import Spool, log
+from governor.kernel import job_cgroups, proc
+from governor.kernel.job_processes import JobProcesses
+from governor.shim import protocol
+
+LOCK_PATIENCE_S = 10.0  # a guardian holds the lock while it lets jobs go
+
+
+@contextmanager
+def logging_errors(pid: int) -> Iterator[None]:
+    """Log an error with one job, so that it does not stall the rest."""
+    try:
+        yield
+    except OSError as error:
+        log.error("job %d: %s", pid, error)
+
+
+def is_shim(job: Job) -> bool:
+    """Check whether the job has yet to exec. Its record can lag, if the daemon died or hung."""
+    process = proc.find(job.pid, job.start)
+    return process is not None and process.image == job.shim_image
+
+
+def release(job: Job) -> None:
+    """Make the job an ordinary process again. A shim asks once more, and with no daemon it runs."""
+    processes = JobProcesses()
+    with logging_errors(job.pid):
+        try:
+            if job.removed:
+                terminate(job, processes.of(job), signal.SIGKILL)
+            Freezer(processes).thaw(job)
+            if job.cgroup:
+                job_cgroups.dissolve(job.cgroup)
+        finally:
+            if is_shim(job):
+                proc.send(job.pid, job.start, protocol.WAKE)
+
+
+def terminate(job: Job, members: list[proc.Process], number: int) -> list[proc.Process]:
+    """Signal a removed job, and return the processes that were told."""
+    processes = [p for p in members if proc.may_signal(job.uid, p.pid)]
+    numbers: tuple[int, ...] = (number,)
+    if is_shim(job):
+        # It exits by itself, with its own status, and first cancels what it has in Slurm.
+        processes = [process for process in processes if process.pid == job.pid]
+        numbers = (protocol.REMOVED, protocol.WAKE)
+    # A stopped process would never act on the signal, so here alone we continue the user's stop.
+    for process in processes:
+        proc.send(process.pid, process.start, *numbers)
+        if process.stopped:
+            proc.send(process.pid, process.start, signal.SIGCONT)
+    return processes
+
+
+def release_unreadable(spool: Spool, pid: int, start: int, has_cgroup: bool) -> None:
+    """Continue a job whose record is lost, even if it may be the user who stopped it."""
+    if not has_cgroup:
+        job = Job(pid=pid, start=start, uid=0, argv=["?"], build=0, seniority=(0, 0), since=0.0)
+        for process in reversed(JobProcesses().of(job)):
+            proc.send(
+                process.pid, process.start, signal.SIGCONT if process.stopped else protocol.WAKE
+            )
+    spool.delete(pid, start)
+
+
+def recover(spool: Spool) -> list[Job]:
+    """Return the spool's readable jobs in queue order, and release every other job."""
+    records = list(spool.records())
+    jobs = sorted((job for _, _, job in records if job), key=lambda job: job.rank)
+    strays = sweep(spool, keep={job.cgroup for job in jobs})
+    for pid, start, job in records:
+        if job is None:
+            release_unreadable(spool, pid, start, has_cgroup=pid in strays)
+    return jobs
+
+
+def sweep(spool: Spool, keep: Collection[str | None] = (), only_dead: bool = False) -> set[int]:
+    """Dissolve this spool's cgroups, found by their tag alone. Returns their jobs' pids."""
+    swept = set()
+    oldest_first = sorted(job_cgroups.of_spool(spool.path), key=lambda found: (found[2], found[1]))
+    for directory, pid, start in oldest_first:
+        if directory in keep or (only_dead and proc.find(pid, start)):
+            continue
+        # Anyone with a delegated cgroup can make this name; only a member vouches for the pid.
+        is_member = pid in job_cgroups.pids_in(directory)
+        with logging_errors(pid):
+            job_cgroups.dissolve(directory)
+        if is_member:
+            proc.send(pid, start, protocol.WAKE)
+            swept.add(pid)
+    return swept
+
+
+def release_all(spool: Spool, jobs: Iterable[Job]) -> None:
+    # Thawing is quick and dissolving is not, so no job waits for the others' cgroups to go.
+    freezer = Freezer(JobProcesses())
+    jobs = sorted(jobs, key=lambda job: job.rank)
+    for job in jobs:
+        if job.launched and not job.removed:
+            with logging_errors(job.pid):
+                freezer.thaw(job)
+    for job in jobs:
+        release(job)
+        spool.delete(job.pid, job.start)
+
+
+def thaw_without_daemon(path: Path) -> int:
+    """Let go of every job of a spool, even a deleted one. Returns how many there were."""
+    spool = Spool(path)
+    if not spool.path.exists():
+        return len(sweep(spool))
+    if spool.path.stat().st_uid == 0 != os.geteuid():  # the system's spool, and not ours to open
+        return 0
+    spool.check()
+    with suppress(OSError):  # read-only: then no daemon can start there either
+        if not spool.lock(LOCK_PATIENCE_S):
+            raise Problem(f"a daemon holds {spool.path}/lock but does not answer; kill it first")
+    jobs = recover(spool)
+    release_all(spool, jobs)
+    return len(jobs)

@@ -1,0 +1,374 @@
+"""Every job, and the one place where a change to a job reaches the spool and the freezer.
+
+The order is what makes a crash safe: the record is written before a freeze, and after a thaw.
+"""
+
+import asyncio
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from governor.core.job import Event, Job, State, Terms
+from governor.freezer import Freezer
+from governor.jobs import recovery
+from governor.jobs.guardian_link import GuardianLink
+from governor.jobs.spool import Spool, log
+from governor.kernel import job_cgroups, job_control, proc
+from governor.kernel.exit_events import ExitEvents
+from governor.kernel.job_processes import JobProcesses
+from governor.shim import protocol
+
+# A frozen process has to be polled for signals. Further shims only sleep, which needs no polling.
+MAX_FROZEN_SHIMS = 256
+KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
+COMPLAIN_EVERY_S = 60.0
+
+Observer = Callable[[Job], None]
+
+
+class Registry:
+    def __init__(
+        self, spool: Spool, processes: JobProcesses, guardian: GuardianLink, dry_run: bool = False
+    ) -> None:
+        self._spool = spool
+        self._processes = processes
+        self._guardian = guardian
+        self._freezer = Freezer(processes)
+        self._exits = ExitEvents(self.finish)
+        self._cleanups: set[asyncio.Future[None]] = set()
+        self._asking: Job | None = None  # its shim waits for our answer, so it needs no waking
+        self._complained_at = -COMPLAIN_EVERY_S
+        self.dry_run = dry_run
+        self.jobs: dict[int, Job] = {}
+        self.running: set[Job] = set()
+        self.paused: set[Job] = set()  # told to freeze
+        self.per_user: Counter[int] = Counter()
+        self.reasons: dict[Job, str] = {}  # for each job's last change of state
+        self.before_change: list[Observer] = []
+        self.on_change: list[Observer] = []  # also called for a new job
+        self.on_end: list[Observer] = []
+
+    def __contains__(self, job: Job) -> bool:
+        return self.jobs.get(job.pid) is job
+
+    # Questions
+
+    def with_inner(self, jobs: list[Job]) -> list[Job]:
+        """Return these jobs and those started inside them, at any depth, in queue order."""
+        inner: dict[tuple[int | None, tuple[int, int]], list[Job]] = {}
+        for job in self.jobs.values():
+            inner.setdefault((job.outer, job.seniority), []).append(job)
+        found = list(jobs)
+        for job in found:
+            found += inner.pop((job.pid, job.seniority), [])
+        return sorted(set(found), key=lambda job: job.rank)
+
+    def is_frozen(self, job: Job) -> bool:
+        """Ask the kernel whether a freeze has taken effect."""
+        return self._freezer.is_frozen(job)
+
+    def is_stopped_by_user(self, job: Job) -> bool:
+        if (job.pid, job.start) in job.stopped_by_us or job is self._asking:
+            return False
+        process = proc.find(job.pid, job.start)
+        return process is not None and process.stopped
+
+    def needs_polling(self) -> bool:
+        """Whether some job could end without our hearing of it."""
+        return len(self.jobs) > len(self._exits.handles)
+
+    # Arriving
+
+    def add(self, job: Job) -> None:
+        """Take in a job. Unless it is then admitted, `settle` must follow."""
+        if job.pid in self.jobs:  # the pid has been reused before we heard of the exit
+            self.finish(self.jobs[job.pid])
+        self.jobs[job.pid] = job
+        self.per_user[job.uid] += 1
+        self._processes.track(job)
+        self._exits.watch(job)
+        self._changed(job)
+
+    def restore(self, job: Job) -> None:
+        """Take over a job from an earlier daemon, which may have died at any step."""
+        if self.dry_run or not proc.find(job.pid, job.start):
+            job.removed = False
+            recovery.release(job)
+            self._spool.delete(job.pid, job.start)
+            return
+        job.suspended = False
+        self.add(job)
+        self.notice_launch(job)
+        self.notice_departure(job)
+        if job.removed:
+            self.remove(job)
+        elif job.state in (State.RUNNING, State.REMOTE):
+            self._thaw(job)
+        else:
+            self._guardian.arm()
+            self._guardian.note(job)
+            self.freeze(job)
+
+    @contextmanager
+    def answering(self, job: Job) -> Iterator[None]:
+        """Surround the decision on a job whose shim waits for its answer; record the outcome."""
+        self._asking = job
+        try:
+            yield
+            if job.state is State.RUNNING:
+                self.launch(job)
+                self.record(job)
+            else:
+                self._secure(job)
+        finally:
+            self._asking = None
+
+    # Changes of state
+
+    def admit(self, job: Job, reason: str, pin: bool = False) -> None:
+        """Let a job run. A pinned one then runs to its end, whatever the load."""
+        if pin and job.state is not State.REMOTE:
+            job.pinned = True
+        if job.can(Event.ADMIT):
+            self._apply(job, Event.ADMIT, reason)
+            self._exits.watch(job)
+        if job is not self._asking:
+            self._thaw(job)
+            self.record(job)
+            self._guardian.forget(job)
+
+    def preempt(self, job: Job, reason: str) -> None:
+        self._pause(job, Event.PREEMPT, reason)
+
+    def hold(self, job: Job) -> bool:
+        """Returns whether it worked."""
+        job.pinned = False
+        return self._pause(job, Event.HOLD, "held by an admin")
+
+    def overflow(self, job: Job) -> None:
+        """Wake the job's shim, which asks again and is told to go to Slurm."""
+        self._apply(job, Event.OVERFLOW, "it is being submitted to Slurm")
+        self.record(job)
+        self._thaw(job)
+
+    def take_back(self, job: Job) -> None:
+        """Queue a job again that Slurm did not start."""
+        self._apply(job, Event.RETURN, "")
+
+    def remove(self, job: Job) -> None:
+        job.removed = job.pinned = True
+        self.record(job)
+        self.notice_launch(job)
+        self.notice_departure(job)
+        told = recovery.terminate(job, self._processes.of(job), signal.SIGTERM)
+        self.admit(job, "it is being removed")
+
+        def kill() -> None:
+            for process in told:
+                proc.send(process.pid, process.start, signal.SIGKILL)
+            if job in self:
+                recovery.terminate(job, self._processes.of(job), signal.SIGKILL)
+
+        asyncio.get_running_loop().call_later(KILL_AFTER_S, kill)
+
+    def _pause(self, job: Job, event: Event, reason: str) -> bool:
+        if job.can(event):
+            self._apply(job, event, reason)
+        return self.settle(job)
+
+    def _apply(self, job: Job, event: Event, reason: str) -> None:
+        if self.dry_run and job is not self._asking:
+            verb = "run" if event is Event.ADMIT else "freeze"
+            log.info("would %s job %d (%s): %s", verb, job.pid, job.program, reason)
+        self.reasons[job] = reason
+        with self._changing(job):
+            job.apply(event, time.monotonic())
+            job.suspended = False
+
+    # Other changes
+
+    def launch(self, job: Job) -> None:
+        """Note that the job's shim is being told to become the program."""
+        job.shim_image = None
+
+    def notice_launch(self, job: Job) -> None:
+        """Check for a shim that got no answer, and so has run its program by itself."""
+        if not job.launched and not recovery.is_shim(job):
+            with self._changing(job):
+                self.launch(job)
+            if job.state is State.REMOTE:
+                self.take_back(job)
+            if job.state is State.QUEUED:
+                self.admit(job, "it started while no daemon answered")
+
+    def notice_departure(self, job: Job) -> None:
+        """Check for a job that has moved to another cgroup, as a snap does. It gets signals."""
+        directory = job.cgroup
+        if not directory or job.pid in job_cgroups.pids_in(directory):
+            return
+        if proc.find(job.pid, job.start):
+            self.unfreeze(job)
+            job.cgroup, job.preemptible = None, job_control.may_stop(job.pid)
+            self._processes.track(job)
+            self.dissolve(job, directory)
+            self.record(job)
+
+    def set_suspended(self, job: Job, suspended: bool) -> None:
+        with self._changing(job):
+            job.suspended = suspended
+
+    def set_terms(self, job: Job, terms: Terms) -> None:
+        with self._changing(job):
+            job.terms = terms
+
+    def set_place(self, job: Job, place: int) -> None:
+        with self._changing(job):
+            job.place = place
+        self.record(job)
+
+    def set_slurm_id(self, job: Job, slurm_id: int) -> None:
+        with self._changing(job):
+            job.slurm_id = slurm_id
+        self.record(job)
+
+    @contextmanager
+    def _changing(self, job: Job) -> Iterator[None]:
+        for observer in self.before_change:
+            observer(job)
+        try:
+            yield
+        finally:
+            self._changed(job)
+
+    def _changed(self, job: Job) -> None:
+        if job.state is State.RUNNING:
+            self.running.add(job)
+        else:
+            self.running.discard(job)
+        for observer in self.on_change:
+            observer(job)
+
+    # The spool
+
+    def settle(self, job: Job) -> bool:
+        """Record a job that is to wait, and freeze it. If either fails, it runs instead."""
+        if self._secure(job):
+            self.freeze(job)
+        return job.state is not State.RUNNING
+
+    def _secure(self, job: Job) -> bool:
+        """Make sure that a job about to wait can be found again, or else let it run."""
+        self._guardian.arm()
+        self._guardian.note(job)
+        if self.record(job):
+            return True
+        self._give_way(job, "its record cannot be written")
+        return False
+
+    def _give_way(self, job: Job, reason: str) -> None:
+        job.preemptible = False
+        self.admit(job, reason)
+
+    def record(self, job: Job) -> bool:
+        try:
+            if not self.dry_run:
+                self._spool.save(job)
+        except OSError as error:
+            self._complain(
+                f"cannot write to {self._spool.jobs}: {error.strerror}; new jobs run at once"
+            )
+            return False
+        return True
+
+    def _record_stops(self, job: Job) -> None:
+        self._guardian.note(job)
+        self._spool.save(job)
+
+    def _complain(self, message: str) -> None:
+        if time.monotonic() - self._complained_at >= COMPLAIN_EVERY_S:
+            self._complained_at = time.monotonic()
+            log.error("%s", message)
+
+    # The freezer
+
+    def freeze(self, job: Job) -> None:
+        """Freeze a job that is recorded as waiting."""
+        if self.dry_run or job.state in (State.RUNNING, State.REMOTE) or job is self._asking:
+            return
+        if job.launched:
+            self.notice_departure(job)
+        # A shim with a timeout has to stay awake to keep it; one under signals sleeps by itself.
+        has_room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS
+        if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
+            self.unfreeze(job)
+            return
+        if not (job.cgroup or job.state is State.HELD or job_control.may_stop(job.pid)):
+            self._give_way(job, "a shell would see it stop")
+            return
+        self.paused.add(job)
+        try:
+            self._freezer.freeze(job, self._record_stops)
+        except OSError as error:
+            self._complain(f"cannot freeze job {job.pid}: {error}")
+            self._give_way(job, "it cannot be frozen")
+
+    def unfreeze(self, job: Job) -> None:
+        """Thaw a job without changing its state."""
+        self.paused.discard(job)
+        with recovery.logging_errors(job.pid):
+            self._freezer.thaw(job)
+
+    def _thaw(self, job: Job) -> None:
+        self.unfreeze(job)
+        if not job.launched:
+            self._exits.send(job, protocol.WAKE)
+
+    # Ending
+
+    def finish(self, job: Job) -> None:
+        """Drop a job whose process has ended. What it left behind returns to the parent cgroup."""
+        if job not in self:
+            return
+        del self.jobs[job.pid]
+        self.running.discard(job)
+        self.per_user[job.uid] -= 1
+        self.reasons.pop(job, None)
+        self._exits.forget(job)
+        if job in self.paused:
+            self.unfreeze(job)
+        self._processes.forget(job)
+        self._guardian.forget(job)
+        try:
+            for observer in self.on_end:  # they may still read the job's cgroup
+                observer(job)
+        finally:
+            if job.cgroup and not job_cgroups.remove_if_empty(job.cgroup):
+                dissolving = self.dissolve(job, job.cgroup)
+                dissolving.add_done_callback(lambda _: self._spool.delete(job.pid, job.start))
+            else:
+                self._spool.delete(job.pid, job.start)
+
+    def dissolve(self, job: Job, directory: str) -> "asyncio.Future[None]":
+        """Remove a job's cgroup, in a thread."""
+
+        def work() -> None:
+            with recovery.logging_errors(job.pid):
+                job_cgroups.dissolve(directory)
+
+        cleanup = asyncio.get_running_loop().run_in_executor(None, work)
+        self._cleanups.add(cleanup)
+        cleanup.add_done_callback(self._cleanups.discard)
+        return cleanup
+
+    async def close(self) -> list[Job]:
+        """Give up every job as it is, so that nothing still under way here can touch one."""
+        await asyncio.gather(*self._cleanups, return_exceptions=True)
+        jobs = list(self.jobs.values())
+        for job in jobs:
+            self._exits.forget(job)
+        self.jobs.clear()
+        self.running.clear()
+        self.paused.clear()
+        return jobs

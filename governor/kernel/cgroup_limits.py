@@ -1,0 +1,71 @@
+"""The CPU and memory limits that enclose a process, on cgroup v2 or v1."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from governor.shim import cgroup, files
+
+POOL_RESERVE = 0.05  # of a cgroup's limit: page tables, and growth between two readings
+
+
+def _words(path: Path | str) -> list[bytes]:
+    return files.read(str(path)).split()
+
+
+def _table(path: Path | str) -> dict[bytes, int]:
+    words = _words(path)
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+class Hierarchy:
+    """The cgroups of one controller."""
+
+    def __init__(self, controller: bytes) -> None:
+        self.controller = controller if cgroup.mount(controller) else b""
+        self.mount = cgroup.mount(self.controller)
+
+    def directory_of(self, pid: int) -> str | None:
+        directory = cgroup.directory_of(pid, self.mount, self.controller)
+        return None if directory is None else os.fsdecode(directory)
+
+    def upwards(self, directory: str | None) -> Iterator[Path]:
+        if directory and self.mount:
+            top = Path(os.fsdecode(self.mount[0]))
+            yield from (
+                p for p in (Path(directory), *Path(directory).parents) if p.is_relative_to(top)
+            )
+
+
+def cpu_quota(directory: Path) -> float | None:
+    """Return a number of CPUs."""
+    words = _words(directory / "cpu.max") or [
+        *_words(directory / "cpu.cfs_quota_us"),
+        *_words(directory / "cpu.cfs_period_us"),
+    ]
+    return int(words[0]) / int(words[1]) if words and words[0].isdigit() else None
+
+
+def cpu_used(directory: Path) -> float | None:
+    """Return the CPU seconds used. On v1 that needs cpuacct mounted together with cpu."""
+    if nanoseconds := _words(directory / "cpuacct.usage"):
+        return int(nanoseconds[0]) / 1e9
+    microseconds = _table(directory / "cpu.stat").get(b"usage_usec")
+    return None if microseconds is None else microseconds / 1e6
+
+
+def memory_limit(directory: Path | str) -> int | None:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    words = (word for name in names for word in _words(f"{directory}/{name}"))
+    return min((int(word) for word in words if word.isdigit()), default=None)
+
+
+def memory_free(directory: str) -> int | None:
+    limit = memory_limit(directory)
+    used = _words(f"{directory}/memory.current") or _words(f"{directory}/memory.usage_in_bytes")
+    if limit is None or not used:
+        return None
+    stats = _table(f"{directory}/memory.stat")
+    names = (b"active_file", b"inactive_file", b"slab_reclaimable")
+    reclaimable = sum(stats.get(b"total_" + name, stats.get(name, 0)) for name in names)
+    return int(limit * (1 - POOL_RESERVE)) - int(used[0]) + reclaimable

@@ -1,0 +1,69 @@
+"""Which processes belong to a job: those in its cgroup or, without one, its descendants."""
+
+import os
+import time
+
+from governor.core.job import Job
+from governor.kernel import job_cgroups, proc
+from governor.kernel.new_pids import PidPoller
+
+TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reuse one
+
+
+class JobProcesses:
+    """A descendant that has been seen stays in its job when it is orphaned."""
+
+    def __init__(self) -> None:
+        self.members: dict[int, dict[int, int]] = {}  # by job: each pid and its start
+        self.owners: dict[int, int] = {}  # each pid's job
+        self.poller = PidPoller()
+        self.refreshed_at = 0.0
+
+    def track(self, job: Job) -> None:
+        """Start following a job. One with a cgroup too, to keep it out of an outer job's tree."""
+        self.forget(job)
+        self.members[job.pid] = {}
+        for pid, start in [(job.pid, job.start), *job.stopped_by_us]:
+            self._claim(pid, start, job.pid)
+        if job.launched:  # it may have children that we have passed over
+            self.refreshed_at = 0.0
+
+    def forget(self, job: Job) -> None:
+        for pid in self.members.pop(job.pid, {}):
+            del self.owners[pid]
+
+    def of(self, job: Job) -> list[proc.Process]:
+        """Return the job's processes. Without a cgroup, parents come before their children."""
+        if job.cgroup:
+            found = [proc.find(pid) for pid in job_cgroups.pids_in(job.cgroup)]
+        else:
+            if job.pid not in self.members:
+                self.track(job)
+            if job.launched:
+                self._refresh()
+            found = [proc.find(pid, start) for pid, start in self.members[job.pid].items()]
+        return [process for process in found if process]
+
+    def _claim(self, pid: int, start: int, owner: int) -> None:
+        self._release(pid)
+        self.owners[pid] = owner
+        self.members[owner][pid] = start
+
+    def _release(self, pid: int) -> None:
+        if pid in self.owners:
+            del self.members[self.owners.pop(pid)][pid]
+
+    def _refresh(self) -> None:
+        now = time.monotonic()
+        if now - self.refreshed_at > TRUST_PIDS_S:
+            self.poller = PidPoller()
+        self.refreshed_at = now
+        new, gone = self.poller.poll(now)
+        for pid in gone:
+            self._release(pid)
+        new.discard(os.getpid())  # a daemon that a job has started must not stop itself with it
+        found = (proc.find(pid) for pid in new if pid not in self.members)
+        for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
+            owner = self.owners.get(process.parent)
+            if owner and proc.find(process.parent, self.members[owner][process.parent]):
+                self._claim(process.pid, process.start, owner)

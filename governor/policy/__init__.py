@@ -1,9 +1,0 @@
-"""Which jobs run: measurements in, actions out. No I/O and no clock."""
-
-from governor.policy.adaptive import Adaptive
-from governor.policy.base import Policy
-from governor.policy.classic import Classic
-
-__all__ = ["POLICIES", "Adaptive", "Classic", "Policy"]
-
-POLICIES: dict[str, type[Policy]] = {"adaptive": Adaptive, "classic": Classic}

@@ -1,0 +1,107 @@
+"""The commands that act on jobs, and who may give them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from governor.core.job import Job, State
+from governor.jobs.api import Reply, Request
+from governor.jobs.registry import KILL_AFTER_S, Registry
+
+CONFIRM_S = 2.0
+POLL_S = 0.005
+
+
+def _select(
+    registry: Registry, request: Request, viewer: int | None
+) -> tuple[list[Job], list[str]]:
+    """Return the jobs named, with those inside them, and a message for each wrong name."""
+    problems = []
+    named = [registry.jobs[id_] for id_ in request.ids if id_ in registry.jobs]
+    for id_ in request.ids:
+        if id_ not in registry.jobs:
+            problems.append(f"there is no job {id_}; `governor queue` lists them")
+    builds = set(request.builds)
+    named += [job for job in registry.jobs.values() if job.build in builds]
+    for build in builds - {job.build for job in named}:
+        problems.append(f"there is no build {build}; `governor queue` lists them")
+    if request.everything or request.uid is not None:
+        uid = viewer if request.uid is None else request.uid
+        named += [job for job in registry.jobs.values() if uid in (None, job.uid)]
+    for job in named:
+        if viewer not in (None, job.uid):
+            problems.append(f"job {job.pid} is not yours; ask its owner or an admin")
+    allowed = [job for job in named if viewer in (None, job.uid)]
+    return registry.with_inner(allowed), problems
+
+
+async def _not_done(jobs: list[Job], is_done: Callable[[Job], bool], seconds: float) -> list[Job]:
+    deadline = time.monotonic() + seconds
+    pause = POLL_S
+    while (jobs := [job for job in jobs if not is_done(job)]) and time.monotonic() < deadline:
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 0.1)
+    return jobs
+
+
+async def remove(registry: Registry, request: Request, viewer: int | None) -> Reply:
+    jobs, problems = _select(registry, request, viewer)
+    for job in jobs:
+        if not job.removed:
+            registry.remove(job)
+    for job in await _not_done(jobs, lambda job: job not in registry, KILL_AFTER_S + CONFIRM_S):
+        problems.append(
+            f"job {job.pid} has not ended; it is in the kernel, or runs as another user"
+        )
+    return Reply(len(jobs), problems)
+
+
+async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:
+    if registry.dry_run:
+        return Reply(problems=["a dry run freezes nothing; restart the daemon without --dry-run"])
+    jobs, problems = _select(registry, request, viewer)
+    for job in jobs:
+        registry.notice_launch(job)
+        if job.state is State.REMOTE:
+            if job.pid in request.ids:
+                problems.append(
+                    f"job {job.pid} is in Slurm, and cannot be frozen; `governor rm` cancels it"
+                )
+        elif not job.removed and not registry.hold(job):
+            problems.append(
+                f"job {job.pid} runs, as {registry.reasons[job]}; see the spool's `errors`"
+            )
+
+    def is_done(job: Job) -> bool:
+        return job not in registry.paused or registry.is_frozen(job)
+
+    for job in await _not_done(jobs, is_done, CONFIRM_S):
+        problems.append(f"job {job.pid} is held, but will freeze only when it leaves the kernel")
+    return Reply(len(jobs), problems)
+
+
+async def thaw(registry: Registry, request: Request, viewer: int | None) -> Reply:
+    jobs, problems = _select(registry, request, viewer)
+    for job in jobs:
+        registry.admit(job, "thawed by an admin", pin=True)
+    return Reply(len(jobs), problems)
+
+
+def move(registry: Registry, order: list[Job], request: Request, viewer: int | None) -> Reply:
+    """Fix the order up to the job's new position; fair shares go on deciding the rest."""
+    named, problems = _select(registry, request, viewer)
+    chosen = {job for job in named if job.pid in request.ids or job.build in request.builds}
+    moving = [job for job in order if job in chosen]
+    if not moving:
+        return Reply(problems=problems or ["only a queued or frozen job has a place to change"])
+    placed = sum(job.place is not None for job in order if job not in chosen)
+    order = [job for job in order if job not in chosen]
+    order[request.position - 1 : request.position - 1] = moving
+    fixed = max(request.position - 1, placed) + len(moving)
+    for place, other in enumerate(order[:fixed]):
+        if other.place != place:
+            registry.set_place(other, place)
+    return Reply(len(moving))
+
+
+BY_OPERATION = {"rm": remove, "freeze": freeze, "thaw": thaw}

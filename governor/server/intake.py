@@ -1,0 +1,228 @@
+"""Making a job of a process, whether it is a shim that asks or a program that was caught.
+
+All that we know of it comes from the kernel, except a shim's arguments.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from governor.core.job import Job, State, Terms
+from governor.core.settings import Settings
+from governor.jobs.registry import Registry
+from governor.jobs.spool import Spool, log
+from governor.kernel import job_cgroups, job_control, proc, users
+from governor.server.scheduler import Scheduler
+from governor.shim import cgroup, protocol
+
+MAX_JOBS_PER_USER = 10_000
+ANCESTORS_KEPT_S = 1.0
+MAX_PROGRAM = 300  # characters, from the end of its path
+MAX_ARGUMENTS = 1000
+
+
+def _for_display(argv: list[bytes]) -> list[str]:
+    """Decode and shorten arguments. Escapes must not multiply what the daemon has to keep."""
+    program = argv[0].decode(errors="backslashreplace")[-MAX_PROGRAM:]
+    if len(argv) == 1:
+        return [program]
+    words = b"\0".join(argv[1 : MAX_ARGUMENTS + 1]).decode(errors="backslashreplace")
+    if len(words) > protocol.MAX_MESSAGE or len(argv) > MAX_ARGUMENTS + 1:
+        words = words[: protocol.MAX_MESSAGE] + "..."
+    return [program, *words.split("\0")]
+
+
+def _is_below(pid: int, job: Job) -> bool:
+    process = proc.find(pid)
+    return not process or any(p.pid == job.pid for p in (process, *proc.ancestors(process)))
+
+
+def _has_only(directory: str, job: Job) -> bool:
+    """Check a cgroup. One with anything else in it could be a whole session under a forged name."""
+    members = set(job_cgroups.pids_in(directory))
+    if members == {job.pid}:
+        return True
+    return job.launched and job.pid in members and all(_is_below(pid, job) for pid in members)
+
+
+class Intake:
+    def __init__(
+        self, spool: Spool, registry: Registry, scheduler: Scheduler, settings: Settings
+    ) -> None:
+        self._tag = bytes(spool.path)
+        self._registry = registry
+        self._scheduler = scheduler
+        self._settings = settings
+        self._mount = cgroup.mount()
+        self._warned = False
+        self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
+        self._ancestors_since = 0.0
+        self.moving: dict[int, asyncio.Task[None]] = {}  # by pid: not yet in its cgroup
+
+    def configure(self, settings: Settings) -> None:
+        """Apply new settings, also to the jobs that there are."""
+        old, self._settings = self._settings, settings
+        if old.has_same_terms(settings):
+            return
+        for job in sorted(self._registry.jobs.values(), key=lambda job: job.rank):
+            if who := proc.credentials(job.pid):
+                self._registry.set_terms(job, self._terms(job, who))
+            if job.terms.exempt and job.state is not State.HELD:
+                self._registry.admit(job, "a rule exempts it", pin=True)
+
+    # Cgroups or signals
+
+    @property
+    def uses_cgroups(self) -> bool:
+        wanted = self._settings.freezer != "signal" and not self._registry.dry_run
+        return wanted and self._mount is not None
+
+    def freezer_name(self) -> str:
+        """Name the freezer that jobs have or, with none, that a job beside us would get."""
+        if self._registry.jobs:
+            has_cgroups = any(job.cgroup for job in self._registry.jobs.values())
+        else:
+            own = cgroup.directory_of(os.getpid(), self._mount) if self.uses_cgroups else None
+            has_cgroups = own is not None and os.access(own + b"/cgroup.procs", os.W_OK)
+        return "cgroup" if has_cgroups else "signal"
+
+    def notes(self) -> list[str]:
+        if self._mount or self._settings.freezer == "signal":
+            return []
+        return ["no cgroup v2, so jobs are governed by signals"]
+
+    # Describing a process
+
+    def is_over_quota(self, uid: int) -> bool:
+        return self._registry.per_user[uid] >= MAX_JOBS_PER_USER
+
+    def is_taken(self, pid: int) -> bool:
+        return pid in self._registry.jobs or pid in self.moving
+
+    def is_inside_a_job(self, process: proc.Process) -> bool:
+        ancestors = self.ancestors(process)
+        if self._outer(ancestors) or any(ancestor.pid in self.moving for ancestor in ancestors):
+            return True
+        return cgroup.prefix(self._tag) in proc.cgroups(process.pid)
+
+    def ancestors(self, process: proc.Process) -> list[proc.Process]:
+        """Return them from a cache: a build's jobs share them, and reading them is slow."""
+        if time.monotonic() - self._ancestors_since > ANCESTORS_KEPT_S:
+            self._ancestors, self._ancestors_since = {}, time.monotonic()
+        if process.parent not in self._ancestors:
+            self._ancestors[process.parent] = list(proc.ancestors(process))
+        return self._ancestors[process.parent]
+
+    def _outer(self, ancestors: Iterable[proc.Process]) -> Job | None:
+        for ancestor in ancestors:
+            job = self._registry.jobs.get(ancestor.pid)
+            if job and job.start == ancestor.start:
+                return job
+        return None
+
+    def _terms(self, job: Job, who: proc.Credentials) -> Terms:
+        if not self._settings.rules:  # spares the name service
+            return self._settings.terms(job.program, "", ())
+        groups = {users.group_name(gid) for gid in who.groups}
+        return self._settings.terms(job.program, users.name(job.uid), groups)
+
+    def describe(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        request: protocol.Request,
+        is_shim: bool,
+    ) -> Job:
+        ancestors = self.ancestors(process)
+        may_stop = (
+            job_control.has_no_job_control(process)
+            if is_shim
+            else job_control.may_stop(process.pid)
+        )
+        job = Job(
+            pid=process.pid,
+            start=process.start,
+            uid=who.effective,
+            argv=_for_display(request.argv),
+            build=job_control.build(process, ancestors),
+            seniority=(process.start, process.pid),
+            since=time.monotonic(),
+            directory=proc.working_directory(process.pid),
+            shell=request.shell[:32].decode(errors="replace"),
+            pools=self._scheduler.memory_limits_of(process.pid),
+            preemptible=may_stop or self._registry.dry_run,
+            shim_image=process.image if is_shim else None,
+            has_timeout=request.has_timeout,
+        )
+        job.terms = self._terms(job, who)
+        if (outer := self._outer(ancestors)) and outer.uid == job.uid:
+            job.outer, job.build, job.seniority = outer.pid, outer.build, outer.seniority
+        return job
+
+    # Taking it in
+
+    def take(self, job: Job, is_wanted: Callable[[], bool], then: Callable[[bool], None]) -> None:
+        """Give a job its cgroup, register it, and have the policy decide on it.
+
+        A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
+        """
+        current = cgroup.directory_of(job.pid, self._mount) if self.uses_cgroups else None
+        directory = None
+        if current is not None and os.fsdecode(current).isprintable():
+            own = cgroup.job_directory(current, self._tag, job.pid, job.start)
+            if own == current:
+                directory = os.fsdecode(own)
+            elif job.launched or os.geteuid() == 0:  # else the shim has tried, with our rights
+                moving = self._move(job, os.fsdecode(own), is_wanted, then)
+                self.moving[job.pid] = asyncio.create_task(moving)
+                return
+        self._register(job, directory)
+        then(False)
+
+    async def _move(
+        self, job: Job, directory: str, is_wanted: Callable[[], bool], then: Callable[[bool], None]
+    ) -> None:
+        try:
+            moved = await asyncio.to_thread(job_cgroups.move_in, job, directory)
+            if is_wanted() and proc.find(job.pid, job.start):
+                self._register(job, directory if moved else None)
+                then(moved)
+            if moved and not job.cgroup:
+                await self._registry.dissolve(job, directory)
+        finally:
+            del self.moving[job.pid]
+
+    def _register(self, job: Job, directory: str | None) -> None:
+        registry = self._registry
+        may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
+        if directory and may_freeze and _has_only(directory, job):
+            job.cgroup, job.preemptible = directory, True
+        elif self._settings.freezer == "cgroup" and not self._warned:
+            self._warned = True
+            log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
+        if job.launched:
+            self._line_up(job)
+            if job.state is State.QUEUED:
+                registry.settle(job)
+        else:
+            with registry.answering(job):
+                self._line_up(job)
+        if registry.dry_run and job.state is State.QUEUED:
+            reason = self._scheduler.reason(job)
+            log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
+
+    def _line_up(self, job: Job) -> None:
+        self._registry.add(job)
+        outer = self._registry.jobs.get(job.outer or 0)
+        if outer and outer.removed:
+            self._registry.remove(job)
+        elif outer and outer.state is State.HELD:
+            self._registry.hold(job)
+        self._scheduler.decide(job)
+
+    def take_back(self, job: Job) -> None:
+        """Queue a job that Slurm did not start, and whose shim is asking again."""
+        with self._registry.answering(job):
+            self._registry.take_back(job)
+            self._scheduler.decide(job)

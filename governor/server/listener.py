@@ -1,0 +1,97 @@
+"""Accepting connections, with a limit for each user so that none crowds out another."""
+
+import asyncio
+import socket
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from governor.jobs.spool import log
+
+MAX_PER_USER = 64  # beyond this the user's oldest is closed; a shim then simply asks again
+IDLE_S = 10.0
+ACCEPTS_PER_TURN = 16  # then the event loop sees to other things
+OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
+
+
+@dataclass(eq=False)
+class Peer:
+    connection: socket.socket
+    pid: int  # 0 if it is in a pid namespace that we cannot see
+    uid: int
+    gid: int
+    timer: asyncio.TimerHandle | None = None
+
+
+class Listener:
+    """Calls `serve` when a connection has something to read, and `left` once it is closed."""
+
+    def __init__(
+        self,
+        server: socket.socket,
+        serve: Callable[[Peer], None],
+        left: Callable[[Peer], None],
+    ) -> None:
+        self.server = server
+        self.serve = serve
+        self.left = left
+        self.peers: defaultdict[int, dict[Peer, None]] = defaultdict(dict)
+        self.loop = asyncio.get_running_loop()
+        self._open()
+
+    def _open(self) -> None:
+        if self.server.fileno() >= 0:
+            self.loop.add_reader(self.server.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(ACCEPTS_PER_TURN):
+            try:
+                connection, _ = self.server.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                log.error("cannot accept a connection: %s", error.strerror)
+                self.loop.remove_reader(self.server.fileno())
+                self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE_S, self._open)
+                return
+            connection.setblocking(False)
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            peer = Peer(connection, *struct.unpack("iII", credentials))
+            if len(self.peers[peer.uid]) >= MAX_PER_USER:
+                self.drop(next(iter(self.peers[peer.uid])))
+            self.peers[peer.uid][peer] = None
+            peer.timer = self.loop.call_later(IDLE_S, self.drop, peer)
+            self.loop.add_reader(connection.fileno(), self._serve, peer)
+
+    def _serve(self, peer: Peer) -> None:
+        try:
+            self.serve(peer)
+        except (ConnectionError, ValueError):  # it hung up, or sent garbage
+            self.drop(peer)
+        except BlockingIOError:
+            pass
+        except Exception:
+            self.drop(peer)
+            raise
+
+    def detach(self, peer: Peer) -> bool:
+        """Stop watching a connection, and leave it open."""
+        if peer.timer is None:
+            return False
+        peer.timer.cancel()
+        peer.timer = None
+        self.loop.remove_reader(peer.connection.fileno())
+        del self.peers[peer.uid][peer]
+        return True
+
+    def drop(self, peer: Peer) -> None:
+        if self.detach(peer):
+            peer.connection.close()
+            self.left(peer)
+
+    def close(self) -> None:
+        self.loop.remove_reader(self.server.fileno())
+        self.server.close()
+        for peer in [peer for peers in self.peers.values() for peer in peers]:
+            self.drop(peer)

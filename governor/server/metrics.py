@@ -1,0 +1,123 @@
+"""Metrics, in a file for node_exporter's textfile collector."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from governor.core.job import Job, State
+from governor.jobs import history
+from governor.jobs.registry import Registry
+from governor.jobs.spool import log, replace
+from governor.kernel import users
+
+WRITE_AFTER_S = 2.0
+GAUGES = {
+    "load": ("load", "The load as the policy sees it, in CPUs."),
+    "limit": ("load_limit", "The load to keep to."),
+    "memory_free": ("memory_free_bytes", "Available memory above the reserve."),
+    "memory_pressure": ("memory_pressure_ratio", "Recent time lost to memory stalls."),
+    "io_pressure": ("io_pressure_ratio", "Recent time lost to I/O stalls."),
+}
+
+
+class Metrics:
+    def __init__(self, registry: Registry, status: Callable[[], dict[str, Any]]) -> None:
+        self.registry = registry
+        self.status = status
+        self.path: str | None = None
+        self.writer: asyncio.Task[None] | None = None
+        self.writing: asyncio.Future[None] | None = None
+        self.failed = False
+        self.ended: Counter[tuple[int, str]] = Counter()
+        self.seconds: defaultdict[tuple[int, State], float] = defaultdict(float)
+        self.cpu: defaultdict[int, float] = defaultdict(float)
+        registry.on_change.append(self._changed)
+        registry.on_end.append(self._ended)
+
+    def configure(self, path: str | None) -> None:
+        if path != self.path:
+            self._remove()
+        self.path, self.failed = path, False
+        self._changed(None)
+
+    def _remove(self) -> None:
+        """Delete the file, whose stale figures would otherwise go on being reported."""
+        if self.path:
+            with suppress(OSError):
+                Path(self.path).unlink()
+
+    async def close(self) -> None:
+        if self.writer:
+            self.writer.cancel()
+        if self.writing:
+            await asyncio.wait([self.writing], timeout=WRITE_AFTER_S)
+        self._remove()
+
+    def _ended(self, job: Job) -> None:
+        self.ended[job.uid, history.outcome(job)] += 1
+        self.cpu[job.uid] += job.cpu
+        for state in State:
+            self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
+        self._changed(job)
+
+    def _changed(self, job: Job | None) -> None:
+        if self.path and (self.writer is None or self.writer.done()):
+            self.writer = asyncio.create_task(self._keep_writing())
+
+    async def _keep_writing(self) -> None:
+        """Write the file for as long as there are jobs, and once more after the last."""
+        while self.path:
+            before = self.ended.total(), bool(self.registry.jobs)
+            # In a thread, as the file may be on a saturated disk.
+            loop = asyncio.get_running_loop()
+            self.writing = loop.run_in_executor(None, self._write, self.path, self.render())
+            await asyncio.shield(self.writing)
+            await asyncio.sleep(WRITE_AFTER_S)
+            if not self.registry.jobs and before == (self.ended.total(), False):
+                return
+
+    def _write(self, path: str, content: bytes) -> None:
+        try:
+            replace(path, content, 0o644)
+        except OSError as error:
+            if not self.failed:
+                log.error("cannot write %s: %s; check `metrics_file`", path, error.strerror)
+            self.failed = True
+
+    def render(self) -> bytes:
+        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+        from prometheus_client import Counter as Total
+        from prometheus_client.metrics import disable_created_metrics
+
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        collected = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "governor", "registry": collected}
+        status, now, jobs = self.status(), time.monotonic(), self.registry.jobs.values()
+        for key, (name, meaning) in GAUGES.items():
+            Gauge(name, meaning, **common).set(status[key])
+        by_state = Gauge("jobs", "Jobs in each state.", ["state"], **common)
+        for state, count in status["jobs"].items():
+            by_state.labels(state).set(count)
+        by_user = Gauge("user_jobs", "Each user's jobs.", ["user", "state"], **common)
+        for (uid, state), count in Counter((job.uid, job.state) for job in jobs).items():
+            by_user.labels(users.name(uid), state).set(count)
+        waiting = (j for j in jobs if j.state in (State.QUEUED, State.FROZEN) and not j.suspended)
+        longest = max((now - job.waiting_since for job in waiting), default=0)
+        Gauge("longest_wait_seconds", "The wait of the job that has waited longest.", **common).set(
+            longest
+        )
+
+        ended = Total("jobs_ended", "Jobs that have ended.", ["user", "outcome"], **common)
+        for (uid, outcome), count in self.ended.items():
+            ended.labels(users.name(uid), outcome).inc(count)
+        spent = Total("job_seconds", "Ended jobs' time in each state.", ["user", "state"], **common)
+        for (uid, state), seconds in self.seconds.items():
+            spent.labels(users.name(uid), state).inc(seconds)
+        used = Total("job_cpu_seconds", "Ended jobs' CPU time.", ["user"], **common)
+        for uid, seconds in self.cpu.items():
+            used.labels(users.name(uid)).inc(seconds)
+        return generate_latest(collected)

@@ -1,0 +1,80 @@
+"""What the daemon shows of itself and its jobs, and to whom."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from governor.core import text
+from governor.core.job import Job, State
+from governor.core.policy.model import MACHINE
+from governor.jobs import history
+from governor.jobs.registry import Registry
+from governor.kernel import users
+from governor.server.scheduler import Scheduler
+
+View = dict[str, Any]
+
+
+def as_seen_by(viewer: int | None, view: View) -> View:
+    """Hide all but the program's name from other users. `viewer` is None for an admin."""
+    if viewer in (None, view["uid"]):
+        return view
+    return {**view, "argv": [view["program"]], "folder": None}
+
+
+class Reports:
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry = registry
+        self.scheduler = scheduler
+
+    def _in_order(self) -> list[Job]:
+        """List running jobs, waiting ones as they will run, then those that wait for a person."""
+        listed = [*sorted(self.registry.running, key=lambda job: job.rank), *self.scheduler.order()]
+        rest = set(self.registry.jobs.values()) - set(listed)
+        return listed + sorted(rest, key=lambda job: job.rank)
+
+    def _reason(self, job: Job) -> str:
+        if job.state is State.HELD:
+            return "held by an admin, until `governor ctl thaw`"
+        if job.slurm_id:
+            return f"Slurm job {job.slurm_id}"
+        if job.state in (State.RUNNING, State.REMOTE):
+            return self.registry.reasons.get(job, "")
+        if job.suspended:
+            return "stopped by its user"
+        local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
+        return self.scheduler.reason(job) + local
+
+    def queue(self, viewer: int | None) -> list[View]:
+        now = time.monotonic()
+        views = []
+        for job in self._in_order():
+            view = history.describe(job, now)
+            view.update(state=job.state.value, reason=self._reason(job), cgroup=job.cgroup)
+            view.update(load=round(self.scheduler.policy.demand(job), 2))
+            views.append(as_seen_by(viewer, view))
+        return views
+
+    def listing(self) -> bytes:
+        """Return the spool's `list` file, which everyone may read."""
+        lines = (
+            text.printable(f"{job.pid} {users.name(job.uid)} {job.state} {job.program}") + "\n"
+            for job in self._in_order()
+        )
+        return "".join(lines).encode()
+
+    def figures(self) -> View:
+        """Return the limits, measurements and counts for `ctl status` and the metrics."""
+        load = self.scheduler.load()  # first, since it may take a new sample
+        limits, sample = self.scheduler.policy.limits, self.scheduler.latest
+        states = Counter(job.state for job in self.registry.jobs.values())
+        return {
+            "limit": limits.load,
+            "max_time": limits.max_time,
+            "interval": limits.interval,
+            "load": round(load, 2),
+            "memory_free": sample.free.get(MACHINE, 0),
+            "memory_pressure": round(sample.memory_pressure, 3),
+            "io_pressure": round(sample.io_pressure, 3),
+            "jobs": {state.value: states[state] for state in State},
+        }

@@ -1,0 +1,127 @@
+"""Answering shims."""
+
+import asyncio
+import socket
+import time
+from collections import OrderedDict
+from contextlib import suppress
+
+from governor.core.job import Job, State
+from governor.jobs import recovery
+from governor.jobs.registry import Registry
+from governor.jobs.spool import Spool
+from governor.kernel import proc
+from governor.server import intake
+from governor.server.intake import Intake
+from governor.server.listener import Listener, Peer
+from governor.server.overflow import Overflow
+from governor.shim import protocol
+
+NOTICE_EVERY_S = 60.0
+SWEEP_AFTER_S = 1.0
+
+
+class ShimRequests:
+    def __init__(
+        self, spool: Spool, registry: Registry, intake: Intake, overflow: Overflow
+    ) -> None:
+        self.spool = spool
+        self.registry = registry
+        self.intake = intake
+        self.overflow = overflow
+        self.recovering = True
+        self.always_notify = False  # as in 1984
+        self.answered: dict[Peer, Job | None] = {}
+        self.noticed: OrderedDict[tuple[int, int], float] = OrderedDict()  # by user and build
+        self.sweep_due = False
+
+    def listen(self, server: socket.socket) -> None:
+        self.listener = Listener(server, self._read, self._left)
+
+    def _read(self, peer: Peer) -> None:
+        message = peer.connection.recv(protocol.MAX_MESSAGE)
+        if not message or peer in self.answered:
+            self.listener.drop(peer)
+            return
+        request = protocol.Request.decode(message)
+        with suppress(BlockingIOError):
+            peer.connection.recv(1)
+            # The shim has given up waiting and hung up, so it may be the program by now.
+            self.listener.drop(peer)
+            return
+        self.answered[peer] = None
+        process, who = proc.find(peer.pid), proc.credentials(peer.pid)
+        if self.recovering:
+            self._answer(peer, protocol.POLL)
+        elif process is None or who is None or who.effective != peer.uid:
+            self._answer(peer, protocol.RUN, b"0")  # not a process that we can see and verify
+        elif (job := self.registry.jobs.get(peer.pid)) and job.start == process.start:
+            if job.state is State.REMOTE and self.overflow.hear(job, request.report):
+                self.intake.take_back(job)
+            self._reply(peer, job, request)
+        elif peer.pid in self.intake.moving:  # it has hung up, and asks again
+            self._answer(peer, protocol.POLL)
+        elif request.report.startswith(protocol.STARTED):  # a guardian has let it go since
+            self._answer(peer, protocol.RUN, b"0")
+        elif self.intake.is_over_quota(peer.uid):
+            cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"
+            self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
+        elif (new := self.intake.describe(process, who, request, is_shim=True)).terms.exempt:
+            self._answer(peer, protocol.RUN, b"0")
+        else:
+            self.intake.take(
+                new,
+                is_wanted=lambda: peer in self.answered,
+                then=lambda moved: self._reply(peer, new, request, moved),
+            )
+
+    def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
+        # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.
+        keep_cgroup = job.cgroup is not None and not moved
+        if job.removed:
+            self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
+        elif job.state is State.REMOTE:
+            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
+        elif job.state is State.RUNNING or job.launched or self.registry.dry_run:
+            self.registry.launch(job)
+            nice = 0 if self.registry.dry_run else job.terms.nice
+            self._answer(peer, protocol.RUN, b"%d" % nice, keep_cgroup)
+        else:
+            self.answered[peer] = job
+            notice = protocol.NOTICE if self._should_notify(job, request) else b""
+            self._answer(peer, protocol.QUEUED, notice, keep_cgroup)
+
+    def _should_notify(self, job: Job, request: protocol.Request) -> bool:
+        if self.always_notify:
+            return True
+        now = time.monotonic()
+        while self.noticed and next(iter(self.noticed.values())) < now - NOTICE_EVERY_S:
+            self.noticed.popitem(last=False)
+        if not request.on_terminal or (job.uid, job.build) in self.noticed:
+            return False
+        self.noticed[job.uid, job.build] = now
+        return True
+
+    def _answer(
+        self, peer: Peer, verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False
+    ) -> None:
+        with suppress(OSError):
+            peer.connection.send(protocol.encode_answer(verdict, detail, keep_cgroup))
+        # A queued shim hangs up when it has printed its notice; frozen before, it could not.
+        if verdict != protocol.QUEUED:
+            self.listener.drop(peer)
+
+    def _left(self, peer: Peer) -> None:
+        job = self.answered.pop(peer, None)
+        if job and job in self.registry:
+            self.registry.freeze(job)
+        elif peer.pid not in self.registry.jobs and not self.sweep_due:
+            # A shim that dies before it is a job leaves a cgroup that only its tag can find.
+            self.sweep_due = True
+            asyncio.get_running_loop().call_later(SWEEP_AFTER_S, self._sweep)
+
+    def _sweep(self) -> None:
+        self.sweep_due = False
+        keep = {job.cgroup for job in self.registry.jobs.values()}
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(None, recovery.sweep, self.spool, keep, True)

@@ -1,0 +1,49 @@
+"""What a process does to become the daemon of a spool."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from governor.core.errors import Problem
+from governor.jobs import recovery
+from governor.jobs.spool import Spool
+from governor.shim import cgroup, files
+
+# The weight of 28 ordinary threads. With an equal share, the very storm that the daemon is there
+# for could starve it until shims, guardian and watchdog all took it for hung.
+NICE = -15
+
+
+def take_spool(path: Path) -> Spool:
+    spool = Spool(path)
+    spool.create()
+    deadline = time.monotonic() + recovery.LOCK_PATIENCE_S
+    try:
+        while not spool.lock(patience=0.2):
+            if (pid := spool.signer()) or time.monotonic() > deadline:
+                holder = f"another daemon (pid {pid})" if pid else "another process"
+                raise Problem(f"{holder} holds {spool.path}/lock; stop it with `governor ctl stop`")
+    except OSError as error:
+        raise spool.unusable(error) from None
+    return spool
+
+
+def leave_job_cgroup(spool: Spool) -> None:
+    """Leave a job's cgroup, or a daemon that a job has started would freeze itself."""
+    directory = cgroup.directory_of(os.getpid(), cgroup.mount()) or b""
+    outside, inside, _ = directory.partition(b"/" + cgroup.prefix(bytes(spool.path)))
+    if inside:
+        try:
+            files.write(outside + b"/cgroup.procs", b"0")
+        except OSError as error:
+            raise Problem(
+                f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"
+            ) from None
+
+
+def raise_priority() -> None:
+    """Lower our nice value, unless an admin chose one. Threads and the guardian inherit it."""
+    if os.getpriority(os.PRIO_PROCESS, 0) == 0:
+        with suppress(PermissionError):  # it takes CAP_SYS_NICE
+            os.setpriority(os.PRIO_PROCESS, 0, NICE)

@@ -1,0 +1,55 @@
+"""Where the spool is, and whether to trust it. Built-in modules only."""
+
+import posix
+
+SYSTEM_SPOOL = b"/run/governor"
+MESSAGE_SOCKET = b"msgsock"
+CONTROL_SOCKET = b"cntrlsock"
+NO_CGROUPS = b"nocgroups"  # present while the daemon wants signals only
+MAX_SPOOL_PATH = 107 - len(b"/" + CONTROL_SOCKET)  # sun_path holds 108 bytes with its NUL
+
+
+class UnusableSpool(Exception):
+    """Says why, and what to do about it."""
+
+
+def user_spool() -> bytes:
+    uid = posix.geteuid()
+    # After `su`, XDG_RUNTIME_DIR can still name the previous user's directory.
+    for runtime in (posix.environ.get(b"XDG_RUNTIME_DIR", b""), b"/run/user/%d" % uid):
+        try:
+            if runtime.startswith(b"/") and posix.stat(runtime).st_uid == uid:
+                return runtime + b"/governor"
+        except OSError:
+            continue
+    shared = b"/dev/shm" if posix.access(b"/dev/shm", posix.W_OK) else b"/tmp"
+    return b"%s/governor-%d" % (shared, uid)
+
+
+def spools() -> list[bytes]:
+    """The spools to try, in order."""
+    chosen = posix.environ.get(b"GOVERNOR_SPOOL")
+    return [chosen] if chosen else [SYSTEM_SPOOL, user_spool()]
+
+
+def check_spool(spool: bytes) -> None:
+    """Refuse a spool that others can write to: they could pose as the daemon, or plant records."""
+    name = repr(spool.decode(errors="replace"))
+    if len(spool) > MAX_SPOOL_PATH:
+        raise UnusableSpool(
+            f"the spool path {name} is too long for a socket; "
+            f"set GOVERNOR_SPOOL to one of at most {MAX_SPOOL_PATH} bytes"
+        )
+    status = posix.stat(spool)
+    if status.st_uid not in (0, posix.geteuid()):
+        raise UnusableSpool(
+            f"the spool {name} belongs to another user (uid {status.st_uid}); "
+            "set GOVERNOR_SPOOL to a directory of your own"
+        )
+    if status.st_mode & 0o022:
+        raise UnusableSpool(f"other users can write to the spool {name}; run `chmod go-w` on it")
+
+
+def digest(data: bytes) -> bytes:
+    """A short fingerprint, without the cost of importing hashlib. It guards against accidents."""
+    return b"%012x" % (int.from_bytes(data) % 0x9E3779B97F51)  # a prime far from any power of two

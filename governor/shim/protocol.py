@@ -1,0 +1,69 @@
+"""What a shim and the daemon say to each other. Built-in modules only.
+
+A message is one SOCK_SEQPACKET datagram of NUL-separated fields. A shim directory has its own copy
+of this file and outlives upgrades, so the daemon must go on reading every version it once read.
+"""
+
+VERSION = b"1"
+MAX_MESSAGE = 16384  # bytes; arguments are only displayed, so longer ones are cut
+CUT = b"..."
+
+RUN = b"run"  # detail: the nice value
+QUEUED = b"queued"  # detail: NOTICE, if the shim should say so
+POLL = b"poll"  # ask again
+TERMINATE = b"terminate"  # detail: why
+OVERFLOW = b"overflow"  # detail: the shared paths, an empty line, and srun's options, a line each
+
+# What a shim reports of an overflow, followed by a space and the Slurm id or the cause.
+STARTED = b"started"
+FAILED = b"failed"  # Slurm did not start it
+UNFIT = b"unfit"  # it could not work on another machine
+REMOTE_MARK = b"GOVERNOR_REMOTE"  # in a job's environment on the node
+
+NOTICE = b"notice"
+
+# A waiting shim holds no socket; it sleeps until WAKE arrives.
+WAKE = 23  # SIGURG: ignored by default, so harmless should the program have started already
+REMOVED = 63  # SIGRTMAX-1: left pending before a WAKE, it holds even if the daemon then dies
+REMOVED_CAUSE = b"the job was removed from the queue with `governor rm`"
+
+EXIT_REFUSED = 125
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+
+class Request:
+    """A request to run. Who asks is taken from the socket, never from here."""
+
+    def __init__(self, argv: list[bytes], shell: bytes, has_timeout: bool, on_terminal: bool):
+        self.argv = argv
+        self.shell = shell  # which `governor shell` counts this job, if any
+        self.has_timeout = has_timeout
+        self.on_terminal = on_terminal
+        self.report = b""
+
+    def encode(self) -> bytes:
+        flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")
+        message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
+        if len(message) > MAX_MESSAGE:
+            return message[: MAX_MESSAGE - len(CUT)] + CUT
+        return message
+
+    @classmethod
+    def decode(cls, message: bytes) -> "Request":
+        version, flags, shell, report, program, *arguments = message.split(b"\0")
+        if version != VERSION or not program:
+            raise ValueError("not a request")
+        request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
+        request.report = report[:300]
+        return request
+
+
+def encode_answer(verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False) -> bytes:
+    return b"\0".join([verdict, detail, b"c" if keep_cgroup else b""])
+
+
+def decode_answer(message: bytes) -> tuple[bytes, bytes, bool]:
+    """The verdict, its detail, and whether the daemon uses the cgroup that the shim joined."""
+    verdict, detail, flags, *_ = message.split(b"\0")
+    return verdict, detail, b"c" in flags

@@ -1,0 +1,44 @@
+def findings(machine, status=0, **options):
+    return {f["subject"]: f for f in machine.json("doctor", status=status, **options)}
+
+
+def test_doctor_passes_a_sound_machine_and_leaves_nothing_behind(plain):
+    plain.wrap("true")
+    plain.start_daemon()
+    found = findings(plain)
+    assert {found[subject]["verdict"] for subject in ("daemon", "spool", "PATH", "trial job")} == {
+        "ok"
+    }
+    assert "netlink" in found
+    assert all(finding["remedy"] for finding in found.values() if finding["verdict"] != "ok")
+    plain.ask("stop")
+    plain.finish(plain.daemon)
+    assert plain.survivors() == [] and plain.is_clean()
+
+
+def test_doctor_gives_a_remedy_for_each_failure(plain):
+    plain.wrap("true")
+    plain.spool.mkdir()
+    plain.spool.chmod(0o777)
+    config = plain.directory / "home/.config/governor/config.toml"
+    config.parent.mkdir(parents=True)
+    config.write_text("limt = 1")
+    found = findings(plain, status=1, env={"PATH": f"/usr/bin:{plain.env['PATH']}"})
+    assert found["PATH"]["remedy"] == f"put {plain.shims} first on PATH"
+    assert "chmod" in found["spool"]["remedy"]
+    assert "limit" in found["config"]["remedy"]
+
+
+def test_doctor_tells_a_plain_user_what_they_lack(plain, users):
+    found = findings(plain, uid=users[0], env={"GOVERNOR_SPOOL": str(plain.work / "spool")})
+    assert "signal freezer" in found["trial job"]["fact"]
+    assert found["cgroups"]["verdict"] == found["netlink"]["verdict"] == "note"
+
+
+def test_queue_and_status_import_nothing_slow(plain):
+    plain.start_daemon()
+    for command in (["queue"], ["ctl", "status"]):
+        report = plain.run("python", "-X", "importtime", "-m", "governor", *command).stderr
+        imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+        assert "typer" in imported
+        assert not imported & {"textual", "pydantic", "pyroute2", "psutil", "asyncio"}

@@ -1,0 +1,174 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from governor.core.errors import Problem
+from tests.conftest import need_programs
+from tests.machine import ROOMY, is_alive, lines, until
+
+
+def write_project(directory):
+    need_programs("cmake", "make", "c++")
+    directory.mkdir()
+    for n in range(6):
+        (directory / f"f{n}.cc").write_text(
+            f"#include <vector>\nint f{n}() {{ return std::vector<int>({n}).size(); }}\n"
+        )
+    (directory / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.10)\nproject(p CXX)\n"
+        "file(GLOB all *.cc)\nadd_library(p ${all})\n"
+    )
+    return directory
+
+
+def objects(directory):
+    return {path.name: path.read_bytes() for path in directory.glob("CMakeFiles/p.dir/*.o")}
+
+
+def test_a_cmake_build_gives_the_same_objects_and_outlives_the_shell(plain):
+    source = write_project(plain.work / "source")
+    plain.run("sh", "-c", "cmake -S source -B bare && make -C bare -j6", patience=3)
+    command = "cmake -S source -B governed >/dev/null && make -C governed -j6 >/dev/null"
+    terminal = plain.terminal(
+        f"{plain.prefix}/bin/governor", "shell", "-L", str(ROOMY), "--", "sh", "-c", command
+    )
+    terminal.expect(r"governor: (\d+) jobs run, at most \d at once, .* waited", timeout=None)
+    assert int(terminal.match[1]) >= 6
+    assert len(objects(plain.work / "bare")) == 6
+    assert objects(plain.work / "governed") == objects(plain.work / "bare")
+    assert plain.env["HOME"] in (plain.work / "governed/CMakeCache.txt").read_text()
+
+    shutil.rmtree(plain.spool)  # as a reboot would
+    (source / "f0.cc").touch()
+    assert "f0.cc" in plain.run("make", "-C", "governed").stdout
+
+
+def test_a_plain_user_needs_no_set_up(plain, users):
+    need_programs("cc")
+    home = plain.work / "home"
+    home.mkdir()
+    os.chown(home, users[0], users[0])
+    (home / "a.c").write_text("int a;")
+    env = {"HOME": str(home), "GOVERNOR_SPOOL": None, "XDG_RUNTIME_DIR": str(home)}
+    script = "cc -c a.c && governor history --json"
+    result = plain.governor(
+        "shell", "-L", ROOMY, "--", "sh", "-c", script, uid=users[0], env=env, cwd=home
+    )
+    assert [job["program"] for job in json.loads(result.stdout)["jobs"]] == ["cc"]
+    assert result.stderr == ""
+    assert plain.survivors() == []
+
+
+def open_shell(machine, *flags):
+    shell = machine.start(
+        "governor",
+        "shell",
+        *flags,
+        "--",
+        "sh",
+        "-c",
+        "echo open; exec sh",
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    assert shell.stdout.readline() == "open\n"
+    return shell
+
+
+def test_two_shells_share_a_daemon_that_ends_after_the_last(plain):
+    first = open_shell(plain)
+    daemon = plain.ask("status")["pid"]
+    second = open_shell(plain, "-L", 7)
+    first.communicate()
+    assert plain.ask("status").items() >= {"pid": daemon, "limit": 7}.items()
+    second.communicate()
+    assert until(lambda: plain.survivors() == [])
+
+
+def test_a_shell_replaces_its_daemon_unless_it_was_stopped(plain):
+    shell = open_shell(plain, "-L", 0)
+    job = plain.marker("x")
+    daemon = plain.ask("status")["pid"]
+    os.kill(daemon, signal.SIGKILL)
+
+    def is_replaced():
+        try:
+            return plain.ask("status")["pid"] != daemon
+        except Problem:
+            return False
+
+    until(is_replaced)
+    assert plain.state(job) == "queued"
+    status = Path(f"/proc/{plain.ask('status')['pid']}/status").read_text()
+    assert "SigBlk:\t0000000000000000" in status
+    plain.ask("stop")
+    shell.communicate()
+    assert "no daemon" in plain.refusal("queue")
+
+
+def test_a_shell_joins_a_live_daemon_and_leaves_its_limit_alone(plain):
+    plain.start_daemon()
+    result = plain.governor("shell", "-L", 1, "--", "true")
+    assert f"keeps its limit of {ROOMY}" in result.stderr
+    assert is_alive(plain.daemon.pid)
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -TERM $$", -signal.SIGTERM)])
+def test_a_shell_exits_as_its_command_does(plain, script, status):
+    assert plain.governor("shell", "--", "sh", "-c", script, status=status).stderr == ""
+
+
+def test_a_signal_to_the_shell_reaches_its_command(plain):
+    shell = plain.start(
+        "governor",
+        "shell",
+        "sh",
+        "-c",
+        "trap 'exit 9' TERM; echo x > log; while :; do sleep 0.01; done",
+    )
+    until(lambda: lines(plain.log))
+    shell.terminate()
+    assert plain.finish(shell) == [9]
+
+
+def test_an_interactive_shell_governs_the_named_programs(plain):
+    plain.env["SHELL"] = "/bin/sh"
+    terminal = plain.terminal()
+    terminal.sendline(f"governor shell -L {ROOMY} --wrap uname,id")
+    terminal.sendline("uname; id; exit")
+    terminal.expect("2 jobs run, at most 1 at once")
+
+
+def test_a_shell_says_when_nothing_was_governed(plain):
+    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell", "--", "true")
+    assert "nothing was governed" in terminal.read()
+
+
+def test_a_missing_program_is_named(plain):
+    assert "'nonesuch'" in plain.refusal("shell", "--", "nonesuch", status=127)
+    assert "'nonesuch'" in plain.refusal("shell", "--wrap", "nonesuch", "--", "true", status=127)
+
+
+def test_a_recorded_shim_keeps_its_compiler_when_path_changes(plain):
+    old, new = plain.script("old/cc", "echo old"), plain.script("new/cc", "echo new")
+    env = {"PATH": f"{old.parent}:{plain.prefix}/bin"}
+    recorded = plain.governor(
+        "shell", "--", "/bin/sh", "-c", "command -v cc", env=env
+    ).stdout.strip()
+    assert plain.run(recorded, env={"PATH": f"{new.parent}:{plain.env['PATH']}"}).stdout == "old\n"
+
+
+def test_a_compiler_wrapper_that_searches_path_is_not_handed_its_own_shim(plain):
+    skip_self = (
+        'IFS=:; for d in $PATH; do [ "$d/cc" = "$0" ] || [ ! -x "$d/cc" ] ||'
+        ' exec "$d/cc" -g "$@"; done'
+    )
+    wrapper, real = plain.script("wrapper/cc", skip_self), plain.script("real/cc", 'echo "$@"')
+    env = {"PATH": f"{wrapper.parent}:{real.parent}:{plain.prefix}/bin"}
+    assert plain.governor("shell", "-L", ROOMY, "cc", "a.c", env=env).stdout == "-g a.c\n"

@@ -1,0 +1,171 @@
+import os
+import shutil
+
+import pytest
+
+from governor.core.compilers import COMPILER
+from tests.conftest import need_programs
+from tests.machine import lines, until
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cc",
+        "c++",
+        "g++-12",
+        "clang++-17",
+        "x86_64-linux-gnu-gcc-12",
+        "arm-none-eabi-g++",
+        "gfortran",
+        "rustc",
+        "x86_64-w64-mingw32-gcc-posix",
+        "flang-new-18",
+    ],
+)
+def test_compilers_are_known_by_their_triplet_and_versioned_names(name):
+    assert COMPILER.fullmatch(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gcc-ar", "c++filt", "clang-format-17", "clangd", "ccache", "distcc", "rustdoc", "yacc"],
+)
+def test_other_tools_are_not_compilers(name):
+    assert not COMPILER.fullmatch(name)
+
+
+def test_wrap_and_unwrap_touch_nothing_but_shims(plain):
+    real = plain.script("bin/tool", "echo real")
+    plain.env["PATH"] += f":{real.parent}"
+    assert "not a shim" in plain.refusal("wrap", "tool", "--dir", real.parent)
+    assert "no shim" in plain.refusal("unwrap", "tool", "--dir", real.parent)
+    assert "not on PATH" in plain.refusal("wrap", "nonesuch", status=127)
+    assert "without a directory" in plain.refusal("wrap", real, status=2)
+    assert (
+        f"export PATH={plain.shims}" in plain.governor("wrap", "tool", "--dir", plain.shims).stdout
+    )
+    plain.governor("unwrap", "tool", "--dir", plain.shims)
+    assert list(plain.shims.iterdir()) == []
+    assert os.listdir(real.parent) == ["tool"]
+    assert plain.run("tool").stdout == "real\n"
+
+
+def test_a_shim_works_without_the_package(plain):
+    copy = plain.directory / "copy"
+    shutil.copytree(next(plain.prefix.glob("lib/*/site-packages/governor")), copy / "governor")
+    plain.run("python", "-m", "governor", "wrap", "echo", "--dir", plain.shims, cwd=copy)
+    shutil.rmtree(copy)
+    assert str(plain.prefix) not in (plain.shims / "echo").read_text()
+    assert plain.run(plain.shims / "echo", "fine").stdout == "fine\n"
+
+
+def test_a_shim_never_finds_a_shim(plain):
+    plain.wrap("echo")
+    second, links = plain.directory / "second shims", plain.directory / "links"
+    plain.governor("wrap", "echo", "--dir", second)
+    links.mkdir()
+    (links / "echo").symlink_to(second / "echo")
+    (plain.directory / "alias").symlink_to(plain.shims)
+    plain.env["PATH"] = f"{links}:{second}:{plain.directory}/alias:{plain.env['PATH']}"
+    plain.start_daemon()
+    assert plain.run("echo", "once").stdout == "once\n"
+    assert plain.governor("run", "echo", "once").stdout == "once\n"
+    assert plain.governor("run", second / "echo", "once").stdout == "once\n"
+
+
+def test_a_version_managers_shim_that_searches_path_does_not_loop(plain):
+    manager = plain.script(
+        "manager/tool",
+        'PATH=$(echo "$PATH" | sed "s|${0%/*}:||"); PATH=$PATH:${0%/*} exec tool "$@"',
+    )
+    real = plain.script("bin/tool", "echo real")
+    restless = plain.script("restless/tool", 'exec tool "$@"')
+    path = plain.env["PATH"]
+    plain.env["PATH"] = f"{restless.parent}:{manager.parent}:{real.parent}:{path}"
+    plain.wrap("tool")
+    assert plain.run("tool").stdout == "real\n"
+
+
+class Toolchain:
+    """A compiler that can be upgraded, and ccache."""
+
+    def __init__(self, machine):
+        need_programs("ccache", "gcc")
+        self.machine = machine
+        self.masquerade = machine.directory / "ccache"
+        self.masquerade.mkdir()
+        (self.masquerade / "gcc").symlink_to(shutil.which("ccache"))
+        self.real = self.install("bin", 1).parent
+        machine.env["PATH"] = f"{self.real}:{machine.env['PATH']}"
+        machine.env["CCACHE_DIR"] = str(machine.directory / "cache")
+        (machine.work / "a.c").write_text("int a;\n")
+        os.utime(machine.work / "a.c", (1, 1))
+
+    def install(self, directory, version):
+        # Its version shows in the object alone, as a real compiler's does: not when preprocessing.
+        path = self.machine.script(
+            f"{directory}/gcc",
+            f'/usr/bin/gcc "$@" || exit\ncase " $* " in *" -E "*) ;; '
+            f"*) echo {version} >> log; printf {version} >> a.o; esac",
+        )
+        os.utime(path, (version, version))
+        return path
+
+    def compiled_by(self, *command):
+        self.machine.run(
+            *command, "-Wall", "-Wpedantic", "-Werror", "-std=c89", "-c", "a.c", "-o", "a.o"
+        )
+        return int((self.machine.work / "a.o").read_bytes()[-1:])
+
+    def check_upgrade(self, *command):
+        assert [self.compiled_by(*command), self.compiled_by(*command)] == [1, 1]
+        assert lines(self.machine.log) == ["1"], "the second compile is a hit"
+        self.install("bin", 2)
+        assert [self.compiled_by(*command), self.compiled_by(*command)] == [2, 2]
+        assert lines(self.machine.log) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "way", ["ccache's directory first", "our directory first", "ccache gcc", "a recorded path"]
+)
+def test_after_a_compiler_upgrade_ccache_misses(plain, way):
+    tools = Toolchain(plain)
+    if way == "our directory first":
+        plain.env["PATH"] = f"{tools.masquerade}:{plain.env['PATH']}"
+    plain.wrap("gcc")
+    if way == "ccache's directory first":
+        plain.env["PATH"] = f"{tools.masquerade}:{plain.env['PATH']}"
+    plain.start_daemon()
+    commands = {"ccache gcc": ["ccache", "gcc"], "a recorded path": ["ccache", plain.shims / "gcc"]}
+    tools.check_upgrade(*commands.get(way, ["gcc"]))
+
+
+def test_ccache_misses_by_a_shells_recorded_path_with_no_shell_or_daemon(plain):
+    tools = Toolchain(plain)
+    recorded = plain.governor("shell", "/bin/sh", "-c", "command -v gcc").stdout.strip()
+    assert recorded != str(tools.real / "gcc")
+    # ccache distrusts an include file that has only just been written, and would not go by it.
+    plain.env["CCACHE_SLOPPINESS"] = "include_file_ctime,include_file_mtime"
+    tools.check_upgrade("ccache", recorded)
+    assert "direct_cache_hit\t2" in plain.run("ccache", "--print-stats").stdout
+
+
+def test_ccache_tells_apart_two_compilers_behind_one_shim(plain):
+    tools = Toolchain(plain)
+    plain.wrap("gcc")
+    plain.env["CCACHE_SLOPPINESS"] = "include_file_ctime,include_file_mtime"
+    assert tools.compiled_by("ccache", "gcc") == 1
+    other = tools.install("other", 2).parent
+    plain.env["PATH"] = f"{plain.shims}:{other}:{plain.env['PATH']}"
+    assert tools.compiled_by("ccache", "gcc") == 2
+
+
+def test_governor_run_works_as_ccaches_prefix(plain):
+    Toolchain(plain)
+    plain.start_daemon(limit=0)
+    compile = plain.start("ccache", "gcc", "-c", "a.c", env={"CCACHE_PREFIX": "governor-run"})
+    [job] = until(plain.jobs).values()
+    assert "-c" in job["argv"]
+    plain.ask("thaw", job["id"])
+    assert plain.finish(compile) == [0]

@@ -1,0 +1,68 @@
+import asyncio
+import time
+
+from governor.cli.dashboard import panels
+from governor.cli.dashboard.app import Top
+from tests.machine import PATIENCE_S, until
+
+
+async def settled(pilot, condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        await pilot.pause(0.01)
+
+
+def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
+    monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
+    plain.start_daemon(limit=0)
+    lone = plain.submit("sleep 1000", "[bold]x\x1b")
+    build = plain.start("sh", "-c", "governor run true & governor run true & wait")
+    until(lambda: len(plain.jobs()) == 3)
+
+    async def drive():
+        app = Top()
+        async with app.run_test(size=(160, 30)) as pilot:
+            await settled(pilot, lambda: len(app.rows) == 5)
+            assert [row.kind for row in app.rows] == ["build", "job", "build", "job", "job"]
+            assert app.rows[0].cells[-1].plain == str(plain.work)
+            assert app.rows[1].cells[-2].plain == "the limit is 0"
+            assert r"[bold]x\x1b" in app.rows[1].cells[-1].plain
+            await pilot.press("down", "M")
+            await settled(pilot, lambda: plain.in_state("queued")[-1] == lone.pid)
+            await pilot.press("f")
+            await settled(pilot, lambda: plain.state(lone) == "held")
+            await pilot.press("t")
+            await settled(pilot, lambda: plain.state(lone) == "running")
+            for answer, left in (("n", 3), ("y", 1)):
+                app.table.move_cursor(row=2)
+                await pilot.press("d")
+                await settled(pilot, lambda: len(app.screen_stack) == 2)
+                await pilot.press(answer)
+                await settled(pilot, lambda left=left: len(plain.jobs()) == left)
+            plain.ask("stop")
+            await settled(pilot, lambda: "no daemon" in str(app.summary.content))
+
+    asyncio.run(drive())
+    assert plain.finish(build) == [0]
+
+
+def test_top_runs_in_a_real_terminal(plain):
+    plain.start_daemon(limit=0)
+    job = plain.marker("x")
+    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "top")
+    terminal.expect(f"build {job.pid}")
+    terminal.send("t")
+    assert plain.finish(job) == [0]
+    terminal.send("q")
+    terminal.read()
+    assert terminal.wait() == 0
+    assert "needs a terminal" in plain.refusal("top")
+
+
+def test_the_chart_draws_the_load_against_the_limit():
+    assert panels.chart([0, 1, 3], limit=2, width=10, height=3).plain.split("\n") == [
+        "  3.0    █",
+        "    2 ╌╌╌█",
+        "        ██",
+    ]

@@ -1,0 +1,62 @@
+from governor.jobs import history
+from tests.machine import ROOMY, makes_progress, until
+
+
+def test_history_tells_how_each_job_spent_its_time_and_how_it_ended(machine):
+    machine.start_daemon(limit=0)
+    killed, removed = machine.marker("killed"), machine.marker("removed")
+    killed.kill()
+    machine.ask("rm", removed)
+    machine.governor("run", "--timeout", 0, "true", status=125)
+    hog = machine.submit('exec python -c "$0"', "x = b'x' * 2**26\nwhile True: pass")
+    machine.ask("thaw", hog)
+    until(
+        lambda: (
+            machine.jobs()[hog.pid]["peak_memory"] > 2**26 and machine.jobs()[hog.pid]["cpu"] > 0.1
+        )
+    )
+    machine.ask("freeze", hog)
+    machine.ask("thaw", hog)
+    makes_progress(hog.pid)
+    hog.kill()
+    until(lambda: not machine.jobs())
+
+    report = machine.json("history")
+    outcomes = [job["outcome"] for job in report["jobs"]]
+    assert outcomes == ["killed while queued", "removed", "gave up while waiting", "finished"]
+    last = report["jobs"][-1]
+    assert min(last["waited"], last["ran"], last["frozen"]) > 0
+    assert last["cpu"] > 0.1 and last["peak_memory"] > 2**26
+    assert [total["jobs"] for total in report["users"]] == [4]
+    assert {total["program"]: total["jobs"] for total in report["programs"]} == {"sh": 3, "true": 1}
+    assert "killed while queued" in machine.governor("history").stdout
+
+
+def test_history_outlives_the_daemon(plain):
+    for count in (1, 2):
+        plain.start_daemon()
+        plain.governor("run", "true")
+        until(lambda: not plain.jobs())
+        plain.ask("stop")
+        assert len(plain.json("history")["jobs"]) == count
+
+
+def test_history_hides_others_arguments(plain, users):
+    plain.start_daemon(limit=ROOMY)
+    plain.governor("run", "true", "s3cret", uid=users[0])
+    until(lambda: plain.ask("history") and (plain.spool / "history").exists())
+    assert "s3cret" in plain.governor("history", uid=users[0]).stdout
+    assert "s3cret" not in plain.governor("history", "--json", uid=users[1]).stdout
+    plain.run("cat", plain.spool / "history", uid=users[1], status=1)
+
+
+def test_history_is_bounded(plain):
+    small = "from governor import __main__; from governor.jobs import history;"
+    small += "history.MAX_ENTRIES = 2; __main__.main()"
+    plain.start_daemon(command=("python", "-c", small))
+    for number in range(7):
+        plain.governor("run", "true", number, "x" * 10_000)
+    until(lambda: not plain.jobs())
+    assert [job["argv"][1] for job in plain.ask("history")] == ["5", "6"]
+    plain.ask("stop")
+    assert (plain.spool / "history").stat().st_size < 4 * (history.MAX_ARGUMENTS + 400)

@@ -1,0 +1,121 @@
+"""What an earlier release made or stored keeps working. `stored/` has files that it wrote."""
+
+import json
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from governor.config import loading
+from governor.core.job import State
+from governor.jobs.spool import decode_record
+from governor.shim import protocol
+from tests import installation
+from tests.conftest import need, need_cgroups, need_programs
+from tests.machine import ROOMY, Machine, is_frozen, lines, makes_progress, until
+
+FIRST_RELEASE = "b374e36"
+STORED = Path(__file__).parent / "stored" / FIRST_RELEASE
+HOG = "x = b'x' * 200 * 2**20\nwhile True: pass"
+
+
+@pytest.fixture(params=["cgroup", "signal"])
+def old(request, prefix):
+    """A machine with the first release installed. It asks for `prefix` for that one's umask."""
+    if request.param == "cgroup":
+        need_cgroups()
+    need_programs("git")
+    command = ["git", "-C", installation.CHECKOUT, "archive", FIRST_RELEASE]
+    archive = subprocess.run(command, capture_output=True)
+    need(archive.returncode == 0, f"needs a clone with commit {FIRST_RELEASE}")
+    with tempfile.TemporaryDirectory(prefix="gov-old-") as directory:
+        source, installed = Path(directory, "source"), Path(directory, "prefix")
+        source.mkdir()
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+        installation.install(installed, source, also=["pydantic"])
+        with closing(Machine(installed, request.param)) as machine:
+            yield machine
+
+
+def assert_knows_what_python_needs(machine):
+    """With 300 MiB of room, a run that is known to need 200 keeps the next one waiting."""
+    [(program, peaks)] = [
+        row for row in json.loads((machine.spool / "peaks").read_text()) if row[0][1] == "python"
+    ]
+    assert max(peaks) > 200 * 2**20, program
+
+
+def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
+    config = (STORED / "config.toml").read_text()
+    old.wrap("touch")
+    shell_shim = old.governor("shell", "--wrap", "mkdir", "sh", "-c", "command -v mkdir").stdout
+    old.start_daemon(config=config)
+    hog = old.start("governor", "run", "python", "-c", HOG)
+    until(lambda: old.jobs().get(hog.pid, {}).get("peak_memory", 0) > 200 * 2**20)
+    hog.kill()
+    running, held = old.submit("exec sleep 1000"), old.burner()
+    old.ask("freeze", held)
+    frozen = old.frozen_job()
+    queued = [old.marker("first"), old.start("touch", "second")]
+    until(lambda: old.state(queued[1]))
+    jobs, history = old.jobs(), old.ask("history")
+
+    installation.install_package(old.prefix)
+    old.kill_daemon(15)
+    old.start_daemon(limit=0)
+
+    def essentials(listed):
+        return [(job["pid"], job["state"], job["argv"], job["folder"]) for job in listed.values()]
+
+    assert sorted(essentials(old.jobs())) == sorted(essentials(jobs))
+    assert old.in_state("queued") == [job.pid for job in queued]
+    assert is_frozen(held.pid) and is_frozen(frozen.pid) and not is_frozen(running.pid)
+    assert old.json("history")["jobs"] == history != []
+
+    queued.append(old.start(shell_shim.strip(), "third"))
+    until(lambda: old.state(queued[2]) == "queued")
+    old.ask("set", limit=ROOMY)
+    old.ask("thaw", held)
+    assert old.finish(*queued) == [0, 0, 0]
+    assert lines(old.log) == ["first"] and {"second", "third"} <= {
+        p.name for p in old.work.iterdir()
+    }
+    assert makes_progress(held.pid) and makes_progress(frozen.pid)
+    old.ask("stop")
+    assert_knows_what_python_needs(old)
+    assert old.errors() == ""
+
+
+def test_the_first_history_and_peaks_open(plain):
+    plain.spool.mkdir()
+    for name in ("history", "peaks"):
+        (plain.spool / name).write_bytes((STORED / name).read_bytes())
+    stored = [json.loads(line) for line in (STORED / "history").read_text().splitlines()]
+    assert plain.json("history")["jobs"] == stored
+    plain.start_daemon()
+    assert plain.json("history")["jobs"] == stored
+    assert "killed while queued" in plain.governor("history").stdout
+    plain.ask("stop")
+    assert_knows_what_python_needs(plain)
+
+
+def test_the_first_config_opens():
+    settings = loading.load(STORED / "config.toml", True, {})
+    assert (settings.max_time, settings.nice, settings.slurm.partition) == (7200, 12, "short")
+    terms = settings.terms("ld", "root", ["root"])
+    assert (terms.memory, terms.at_once, terms.weight) == (8 * 2**30, 1, 0.5)
+
+
+def test_the_first_job_records_open():
+    jobs = [decode_record(path.read_bytes())[0] for path in (STORED / "jobs").iterdir()]
+    assert {job.state for job in jobs} == set(State) - {State.REMOTE}
+    assert {job.directory for job in jobs} == {"/src"}
+
+
+def test_the_first_shims_request_is_read_and_it_can_read_the_answer():
+    request = protocol.Request.decode(b"1\0ty\0" + b"412\0\0/usr/bin/cc\0a.c")
+    assert (request.argv, request.shell) == ([b"/usr/bin/cc", b"a.c"], b"412")
+    assert request.has_timeout and request.on_terminal
+    assert protocol.encode_answer(protocol.RUN, b"10", keep_cgroup=True) == b"run\x0010\0c"
