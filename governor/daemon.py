@@ -121,7 +121,7 @@ class Daemon:
             self.ending.set_result(let_go)
 
     async def _close(self, let_go: bool) -> None:
-        """Stop. Unless they are let go, the jobs stay as they are, for a new daemon or the guardian."""
+        """Stop. Jobs that are not let go stay as they are, for a new daemon or the guardian."""
         self.scheduler.paused = True
         self.watcher.stop()
         self.overflow.stop()
