@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from governor.cli.common import (
+    PRIORITIES,
     Builds,
     Everything,
     Ids,
@@ -39,6 +40,7 @@ def status(as_json: Json = False) -> None:
         [
             ("policy", state["policy"]),
             ("freezer", state["freezer"]),
+            ("priority", PRIORITIES[state.get("priority", "nice")]),
             ("load", f"{state['load']:g}, limit {state['limit']:g}"),
             ("memory", f"{text.size(state['memory_free'])} free for jobs"),
             ("max time", text.duration(state["max_time"])),

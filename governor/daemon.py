@@ -10,11 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from governor.config import paths
 from governor.core.errors import Problem
+from governor.core.estimates import Estimates
 from governor.core.job import Job
+from governor.core.policy.adaptive import Adaptive
 from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.api import Reply, Request
+from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.history import History
 from governor.jobs.patrol import Patrol
@@ -22,18 +26,22 @@ from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log, replace
 from governor.kernel import proc, systemd
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
+from governor.kernel.survey import Survey
 from governor.server import commands, control, reports, startup
 from governor.server.intake import Intake
 from governor.server.listener import Peer
 from governor.server.metrics import Metrics
 from governor.server.overflow import Overflow
+from governor.server.priorities import Priorities
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shell, Shells
 from governor.server.shim_requests import ShimRequests
 from governor.server.watch import Watcher
 
 PUBLISH_AFTER_S = 1.0
+SAVE_AFTER_S = 20.0
 FIRST_SHELL_S = 30.0
 RESTORED_PER_TURN = 100
 
@@ -56,34 +64,44 @@ class Daemon:
         self.ready = asyncio.Event()
         self.ended = asyncio.Event()
         self.publish_due = False
+        self.saving: asyncio.Task[None] | None = None
 
         self.processes = JobProcesses()
-        self.sensors = Sensors(self.processes)
+        placements = Placements()
+        self.sensors = Sensors(self.processes, placements)
         self.guardian = GuardianLink(spool, settings.grace)
         self.history = History(spool.path)
+        self.estimates = Estimates()
+        self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
+        self.priorities = Priorities(spool, self.guardian, placements)
 
         # A job's path, from its end: registry, policy, intake, and the two ways in.
         self.registry = Registry(spool, self.processes, self.guardian, dry_run)
         self.shells = Shells(self.registry)  # counts an exit before the policy starts the next job
-        self.scheduler = Scheduler(spool, self.registry, self.sensors, settings)
-        self.intake = Intake(spool, self.registry, self.scheduler, settings)
+        self.registry.on_change.append(self.priorities.add)
+        self.scheduler = Scheduler(self.registry, self.sensors, self.estimates)
+        self.intake = Intake(spool, self.registry, self.scheduler, placements)
         self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
         self.shims = ShimRequests(spool, self.registry, self.intake, self.overflow)
-        self.watcher = Watcher(self.intake, self.shells, self._renice, for_shells)
+        self.watcher = Watcher(self.intake, self.shells, for_shells)
 
         self.patrol = Patrol(self.registry, self.processes, self.guardian)
         self.reports = reports.Reports(self.registry, self.scheduler)
         self.metrics = Metrics(self.registry, self.reports.figures)
         self.control = control.Control(self._handle, lambda: self.settings.admin_group)
         self.patrol.on_round += [self._repair_spool, self.scheduler.decide]
-        self.patrol.on_let_run.append(self.scheduler.protect)
+        self.scheduler.on_sample.append(self._sampled)
+        self.priorities.on_survey.append(self._surveyed)
         self.registry.on_change.append(self._changed)
-        self.registry.on_end += [self.history.add, self._changed]
+        self.registry.on_end += [self.priorities.remove, self.history.add, self._changed]
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.end, False)
         self.loop.add_signal_handler(signal.SIGHUP, self._hung_up)
+        await self.guardian.wait_until_safe()  # the last one's stays until we sign the lock
+        await asyncio.to_thread(self.estimates_file.load, self.estimates)
+        self._configure(self.settings)
         try:
             self._open()
         except OSError as error:
@@ -95,7 +113,7 @@ class Daemon:
 
     def _open(self) -> None:
         self.spool.sign_lock()
-        self.spool.allow_cgroups(self.intake.uses_cgroups)
+        self.intake.tell_shims()
         for_shims, for_control = self.spool.listen()
         self.shims.listen(for_shims)
         self.control.listen(for_control)
@@ -107,9 +125,9 @@ class Daemon:
                 self.registry.restore(job)
             if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
-        self._configure(self.settings)
         self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
+        self.overflow.start()
         await self.watcher.start()
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         self.ready.set()
@@ -132,6 +150,8 @@ class Daemon:
         self.control.listener.close()
         await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
         jobs = await self.registry.close()
+        await asyncio.to_thread(recovery.forget_priorities, self.spool, self.priorities.close())
+        self.guardian.set_lowered(set())
         if let_go or not jobs:
             recovery.release_all(self.spool, jobs)
             if ours:
@@ -140,8 +160,10 @@ class Daemon:
                     replace(self.spool.path / "list", b"", 0o644)
             self.guardian.dismiss()
         if ours:
-            self.scheduler.save_peaks()
             self.history.flush()
+        if self.saving:
+            self.saving.cancel()
+        await self._save_estimates(after=0)
         await self.metrics.close()
         self.spool.unlock()
         self.ended.set()
@@ -151,12 +173,6 @@ class Daemon:
     def _end_if_unused(self) -> None:
         if self.for_shells and not self.shells.open and not self.registry.jobs:
             self.end(let_go=True)
-
-    def _renice(self, job: Job) -> None:
-        """Give a caught program its nice value. A shim sets its own."""
-        if not self.registry.dry_run:
-            for process in self.processes.of(job):
-                proc.renice(process.pid, job.terms.nice)
 
     # The spool
 
@@ -172,6 +188,8 @@ class Daemon:
         self._repair_spool()
         if not self.ending.done():
             self.history.flush()
+            if self.saving is None or self.saving.done():
+                self.saving = asyncio.create_task(self._save_estimates(SAVE_AFTER_S))
             with suppress(OSError):
                 replace(self.spool.path / "list", self.reports.listing(), 0o644)
 
@@ -205,19 +223,47 @@ class Daemon:
         self.guardian.set_grace(settings.grace)
         self.scheduler.configure(settings)
         self.intake.configure(settings)
-        with suppress(OSError):
-            self.spool.allow_cgroups(self.intake.uses_cgroups)
+        is_adaptive = settings.policy == "adaptive" and not self.registry.dry_run
+        self.priorities.enabled = settings.low_priority and is_adaptive
         self.shims.always_notify = settings.policy == "classic"
         self.watcher.configure(settings)
         self.metrics.configure(settings.metrics_file)
         self.overflow.reconsider()
 
-    def _hung_up(self) -> None:
+    async def _reload(self) -> None:
         try:
-            self._configure(self.load_settings())
+            # In a thread: the file may be on NFS, and names are looked up.
+            settings = await asyncio.to_thread(self.load_settings)
         except Problem as problem:
-            log.error("%s; the old settings stay", problem)
-        self.scheduler.decide()
+            raise Problem(f"{problem}; the old settings stay") from None
+        if not self.ending.done():
+            self._configure(settings)
+            self.scheduler.decide()
+
+    def _hung_up(self) -> None:
+        async def reload() -> None:
+            await self.ready.wait()
+            try:
+                await self._reload()
+            except Problem as problem:
+                log.error("%s", problem)
+
+        self.reloading = asyncio.create_task(reload())
+
+    # Estimates and priorities
+
+    async def _save_estimates(self, after: float) -> None:
+        await asyncio.sleep(after)
+        if self.estimates.changed:
+            stored = self.estimates_file.snapshot(self.estimates)
+            await asyncio.to_thread(self.estimates_file.save, stored)
+
+    def _sampled(self) -> None:
+        policy = self.scheduler.policy
+        self.priorities.follow(policy if isinstance(policy, Adaptive) else None)
+
+    def _surveyed(self, survey: Survey) -> None:
+        self.sensors.background = survey.background
 
     # Commands
 
@@ -227,7 +273,7 @@ class Daemon:
             raise Problem("the daemon is stopping; start a new one")
         match request.operation:
             case "status":
-                return Reply(self._status())
+                return Reply(self._status(peer))
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
@@ -250,28 +296,27 @@ class Daemon:
                 }
                 self._configure(dataclasses.replace(self.settings, **given))
             case "reload":
-                try:
-                    self._configure(self.load_settings())
-                except Problem as problem:
-                    raise Problem(f"{problem}; the old settings stay") from None
+                await self._reload()
             case "move":
                 self.loop.call_soon(self.scheduler.decide)
-                return commands.move(self.registry, self.scheduler.order(), request, viewer)
+                return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)
             case operation:
                 self.loop.call_soon(self.scheduler.decide)
                 return await commands.BY_OPERATION[operation](self.registry, request, viewer)
         self.scheduler.decide()
         return Reply()
 
-    def _status(self) -> dict[str, Any]:
+    def _status(self, peer: Peer) -> dict[str, Any]:
         return self.reports.figures() | {
             "pid": os.getpid(),
             "uid": os.geteuid(),
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "policy": self.settings.policy,
             "freezer": self.intake.freezer_name(),
+            "priority": self.priorities.mechanism(peer.pid),
+            "freeze_after": self.settings.freeze_after,
             "grace": self.settings.grace,
-            "cpus": self.sensors.cpus.usable,
+            "cpus": self.sensors.cpus,
             "guardian": self.guardian.pid,
             "dry_run": self.registry.dry_run,
             "for_shells": self.for_shells,
@@ -285,7 +330,7 @@ class Daemon:
         self.shells.add(shell)
         self.watcher.adjust()
         try:
-            await control.send(peer, Reply(self._status()))
+            await control.send(peer, Reply(self._status(peer)))
             waits = [
                 asyncio.ensure_future(self.loop.sock_recv(peer.connection, 1)),
                 asyncio.ensure_future(self.ended.wait()),
@@ -318,6 +363,8 @@ def serve(
     spool.start_log()
     proc.shield_from_oom_killer()
     startup.raise_priority()
+    if for_shells:
+        startup.use_every_cpu()
 
     async def main() -> None:
         await Daemon(spool, load_settings, settings, dry_run, for_shells).run()

@@ -24,7 +24,7 @@ POLL_PAUSE_S = 0.05
 ASK_AGAIN_AFTER_S = 900.0  # the last resort, should daemon and guardian both be gone
 OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
 
-USAGE = "usage: governor run [--timeout TIME] [--] COMMAND..."
+USAGE = "usage: governor run [--timeout TIME] [--memory SIZE] [--cpus N] [--] COMMAND..."
 
 
 def on_terminal() -> bool:
@@ -76,9 +76,12 @@ def connect(timeout: float) -> _socket.socket | None:
 class Turn:
     """One job's wait for its turn."""
 
-    def __init__(self, argv: list[bytes], timeout: float | None):
+    def __init__(self, argv: list[bytes], options: dict[bytes, float]):
+        timeout = options.get(b"--timeout")
         shell = posix.environ.get(b"GOVERNOR_SHELL", b"")
         self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
+        self.request.memory = int(options.get(b"--memory", 0))
+        self.request.centi_cpus = round(100 * options.get(b"--cpus", 0))
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: tuple[bytes, bytes] | None = None
@@ -206,10 +209,10 @@ def own_arguments(skip: int) -> list[bytes]:
     return [argument.encode(encoding, "surrogateescape") for argument in sys.argv[skip:]]
 
 
-def start(argv: list[bytes], governed: bool, timeout: float | None = None) -> "NoReturn":
+def start(argv: list[bytes], governed: bool, options: dict[bytes, float]) -> "NoReturn":
     on_a_node = protocol.REMOTE_MARK in posix.environ  # it has had its wait, on another machine
     if governed and posix.environ.get(b"LOAD") != b"off" and not on_a_node:
-        Turn(argv, timeout).wait()
+        Turn(argv, options).wait()
     program.restore_environment()
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
@@ -237,28 +240,30 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     only_asked = program.is_only_asked(arguments, is_compiler)
     if header:
         arguments += program.ccache_probe(path, arguments, header)
-    start([path, *arguments], governed=not only_asked)
+    start([path, *arguments], governed=not only_asked, options={})
 
 
 def run(skip: int) -> "NoReturn":
     """`governor run`, whose own arguments begin at `sys.argv[skip]`."""
     words = own_arguments(skip)
-    timeout = None
+    options: dict[bytes, float] = {}
     while words and words[0].startswith(b"-") and (option := words.pop(0)) != b"--":
+        from governor.shim import units  # here, so that a shim does not pay for it
+
+        readers = {b"--timeout": units.seconds, b"--memory": units.size, b"--cpus": units.cpus}
         option, equals, value = option.partition(b"=")
         if option in (b"--help", b"-h"):
             print(USAGE)
             sys.exit(0)
-        if option != b"--timeout" or not (equals or words):
+        if option not in readers or not (equals or words):
             fail(f"cannot read the option {option.decode(errors='replace')!r}; {USAGE}")
-        from governor.shim import units  # here, so that a shim does not pay for it
-
+        given = (value if equals else words.pop(0)).decode(errors="replace")
         try:
-            timeout = units.seconds((value if equals else words.pop(0)).decode(errors="replace"))
+            options[option] = readers[option](given)
         except ValueError as problem:
-            fail(f"--timeout: {problem}")
+            fail(f"{option.decode()}: {problem}")
     if not words:
         fail(f"no command given; {USAGE}")
     name, *arguments = words
     places = [name] if b"/" in name or not name else program.on_path(name)
-    start([find(name, places), *arguments], governed=True, timeout=timeout)
+    start([find(name, places), *arguments], governed=True, options=options)

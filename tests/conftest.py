@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from governor.kernel import cgroup_limits
 from tests import installation
-from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups
+from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -84,3 +86,39 @@ def users(prefix):
     except (OSError, subprocess.CalledProcessError):
         need(False, "other users cannot run this Python")
     return USERS
+
+
+@pytest.fixture
+def confined(plain):
+    """Makes a cgroup with a limit, on whichever hierarchy has the controller."""
+    made = []
+
+    def confine(controller, v1, v2):
+        hierarchy = cgroup_limits.Hierarchy(controller)
+        # On v2 only the root, or a cgroup with no process in it, passes controllers on.
+        parent = os.environ.get("TEST_LIMITS_IN") or hierarchy.directory_of(os.getpid())
+        directory = Path(parent or "/nonexistent", f"limit-{plain.directory.name}")
+        need(os.access(directory.parent / "cgroup.procs", os.W_OK), "needs a cgroup to write to")
+        directory.mkdir()
+        made.append(directory)
+        name, value = v1 if hierarchy.controller else v2
+        need((directory / name).exists(), f"needs the {controller.decode()} controller")
+        (directory / name).write_text(value)
+        for swap in directory.glob("memory.swap*"):
+            if swap.name in ("memory.swappiness", "memory.swap.max"):
+                swap.write_text("0")
+        return directory
+
+    yield confine
+
+    def is_removed(top):
+        for directory, _, _ in os.walk(top, topdown=False):
+            for pid in Path(directory, "cgroup.procs").read_text().split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            with suppress(OSError):
+                os.rmdir(directory)
+        return not top.exists()
+
+    for top in made:
+        until(lambda top=top: is_removed(top))

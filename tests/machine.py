@@ -85,6 +85,7 @@ class Machine:
         self.shims = self.directory / "shims"
         self.config = self.directory / "config.toml"
         self.config.touch()
+        self.state_directory = self.directory / "home/.local/state/governor"
         self.log = self.work / "log"
         self.env = {
             "PATH": f"{prefix}/bin:/usr/local/bin:/usr/bin:/bin",
@@ -248,8 +249,16 @@ class Machine:
             until((self.work / f"began.{job.pid}").exists, "the job to begin")
         return job
 
+    def allow_freezing(self):
+        """From now on a started job may be frozen for a CPU at once."""
+        self.config.with_suffix(".d").mkdir(exist_ok=True)
+        self.config.with_suffix(".d").joinpath("freeze.toml").write_text("freeze_after = 0")
+        if self.daemon:
+            self.ask("reload")
+
     def frozen_job(self, prelude=":"):
         """A started job that the policy has frozen, beside one that may not be."""
+        self.allow_freezing()
         pinned = self.burner()
         self.ask("thaw", pinned)
         job = self.burner(prelude)

@@ -79,7 +79,7 @@ def test_a_burst_is_held_to_the_limit_and_goes_first_come_first_served(machine):
         until(lambda: len(machine.jobs()) == count)  # noqa: B023
         (machine.work / f"listed{count}").touch()
     machine.ask("set", limit=1)
-    shell.wait(150)  # other work on this machine may shut the jobs out for 30 s
+    machine.finish(shell)
     assert lines(machine.log) == [word for n in range(1, 7) for word in (f"+{n}", "-")]
 
 

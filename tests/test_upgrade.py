@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from governor.config import loading
+from governor.core.estimates import Estimates
 from governor.core.job import State
+from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.spool import decode_record
 from governor.shim import protocol
 from tests import installation
@@ -40,11 +42,11 @@ def old(request, prefix):
 
 
 def assert_knows_what_python_needs(machine):
-    """With 300 MiB of room, a run that is known to need 200 keeps the next one waiting."""
-    [(program, peaks)] = [
-        row for row in json.loads((machine.spool / "peaks").read_text()) if row[0][1] == "python"
-    ]
-    assert max(peaks) > 200 * 2**20, program
+    estimates = Estimates()
+    EstimatesFile(machine.state_directory, machine.spool).load(estimates)
+    [sizes] = [sizes for (_, name), sizes in estimates.programs.items() if name == "python"]
+    assert max(sizes) > 200 * 2**20
+    assert not (machine.spool / "peaks").exists()
 
 
 def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
@@ -57,7 +59,10 @@ def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
     hog.kill()
     running, held = old.submit("exec sleep 1000"), old.burner()
     old.ask("freeze", held)
-    frozen = old.frozen_job()
+    old.ask("thaw", old.burner())
+    frozen = old.burner()
+    old.ask("set", limit=0)
+    until(lambda: old.state(frozen) == "frozen" and is_frozen(frozen.pid))
     queued = [old.marker("first"), old.start("touch", "second")]
     until(lambda: old.state(queued[1]))
     jobs, history = old.jobs(), old.ask("history")
@@ -104,7 +109,7 @@ def test_the_first_history_and_peaks_open(plain):
 def test_the_first_config_opens():
     settings = loading.load(STORED / "config.toml", True, {})
     assert (settings.max_time, settings.nice, settings.slurm.partition) == (7200, 12, "short")
-    terms = settings.terms("ld", "root", ["root"])
+    terms = settings.terms("ld", 0, [0])
     assert (terms.memory, terms.at_once, terms.weight) == (8 * 2**30, 1, 0.5)
 
 

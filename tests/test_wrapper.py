@@ -81,6 +81,9 @@ def test_a_timeout_gives_up_only_on_a_job_that_has_not_started(machine, timeout)
         ([], 125, "no command"),
         (["--timeout"], 125, "usage"),
         (["--timeout", "soon", "true"], 125, "not a time"),
+        (["--memory", "8", "true"], 125, 'write "8M" or "8G"'),
+        (["--memory=lots", "true"], 125, "not a size"),
+        (["--cpus", "0", "true"], 125, "not a number of CPUs"),
         (["--fast", "true"], 125, "usage"),
     ],
 )

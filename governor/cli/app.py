@@ -48,6 +48,10 @@ def run(
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Give up unless it starts within this.")
     ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory that it needs, such as 8G.")
+    ] = None,
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="The CPUs that it needs.")] = None,
 ) -> None:
     """Run one command as a job."""
     # Declared for the help and the manual. `__main__` normally gets there first, and faster.

@@ -11,17 +11,17 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import psutil
-
 from governor.cli import shims
+from governor.cli.common import PRIORITIES
 from governor.config import loading, paths
 from governor.core.errors import Problem
 from governor.core.settings import Slurm
 from governor.jobs import api, recovery
-from governor.kernel import exec_events, job_cgroups, proc
+from governor.kernel import exec_events, job_cgroups, proc, systemd
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
-from governor.shim import cgroup, files, locate
+from governor.shim import cgroup, locate
 
 SLURM_S = 30.0
 PATIENCE_S = 20.0  # for each step of the trial job
@@ -150,6 +150,7 @@ def _run_trial_job() -> str:
     with ExitStack() as stack:
         spool = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="governor-")))
         environment = {**os.environ, "GOVERNOR_SPOOL": str(spool), "LOAD": "quiet"}
+        environment["XDG_STATE_HOME"] = str(spool)  # it must not replace the real estimates
 
         def start(*arguments: str) -> "subprocess.Popen[bytes]":
             command = [sys.executable, "-P", "-m", "governor", *arguments]
@@ -208,9 +209,13 @@ def trial_job() -> Iterator[Finding]:
     if freezer == "signal":
         fact, remedy = (
             "this cgroup is not yours to write to",
-            "a root daemon, or `governor shell` under systemd, gets cgroups",
+            "a root daemon gets cgroups, and so does a desktop terminal",
         )
-        if cgroup.mount() is None:
+        mount = cgroup.mount()
+        if mount and systemd.is_oomd_running(mount[0]):
+            fact = "systemd-oomd skips a scope that has a job's cgroup in it"
+            remedy = "nothing needs doing"
+        elif mount is None:
             fact, remedy = (
                 "cgroup v2 is not mounted",
                 "boot with systemd.unified_cgroup_hierarchy=1",
@@ -219,7 +224,7 @@ def trial_job() -> Iterator[Finding]:
 
 
 def measurements() -> Iterator[Finding]:
-    missing = Sensors(JobProcesses()).missing()
+    missing = Sensors(JobProcesses(), Placements()).missing()
     if not any("PSI" in note for note in missing):
         yield Finding("ok", "PSI", "memory and I/O pressure are measured")
     for note in missing:
@@ -229,9 +234,21 @@ def measurements() -> Iterator[Finding]:
             note,
             "boot with " + ("psi=1" if "PSI" in note else "cgroup_enable=memory"),
         )
-    if any(files.read(f"/proc/{pid}/comm") == b"systemd-oomd\n" for pid in psutil.pids()):
-        fact = "it passes over a scope while that has a job's cgroup in it"
-        yield Finding("note", "systemd-oomd", fact, 'if you rely on it, set freezer = "signal"')
+
+
+def priority() -> Iterator[Finding]:
+    try:
+        mechanism = api.ask(api.Request("status")).get("priority", "nice")
+    except Problem:  # `daemon` reports it
+        group = Placements().cpu_group(os.getpid(), 0.0)
+        mechanism = group.mechanism if group else "nice"
+    if mechanism in ("autogroup", "cgroup"):
+        yield Finding("ok", "priority", PRIORITIES[mechanism])
+    elif mechanism == "off":
+        yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
+    else:
+        remedy = "in a login under systemd, a root daemon can do more"
+        yield Finding("note", "priority", PRIORITIES[mechanism], remedy)
 
 
 def connector() -> Iterator[Finding]:
@@ -282,5 +299,15 @@ def _cluster(cluster: Slurm) -> Iterator[Finding]:
 
 
 def run() -> Iterator[Finding]:
-    for check in (daemon, spool, settings, path_order, trial_job, measurements, connector, slurm):
+    for check in (
+        daemon,
+        spool,
+        settings,
+        path_order,
+        trial_job,
+        priority,
+        measurements,
+        connector,
+        slurm,
+    ):
         yield from check()

@@ -13,6 +13,12 @@ from governor.jobs.api import Operation, Request
 from governor.kernel import users
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
+PRIORITIES = {
+    "autogroup": "autogroup: jobs give way to other terminals",
+    "cgroup": "cgroup: jobs give way to their user's other terminals and programs",
+    "nice": "nice: jobs give way only inside their own login or container",
+    "off": "off",
+}
 
 
 def parsed(read: Callable[[object], float], metavar: str, *names: str, help: str) -> Any:

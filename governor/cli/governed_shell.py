@@ -12,8 +12,7 @@ from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs.api import Client, DaemonHangs, Request
-from governor.kernel import systemd
-from governor.shim import cgroup, exit_status, locate, program, protocol
+from governor.shim import exit_status, locate, program, protocol
 
 FORWARDED = {
     signal.SIGHUP,
@@ -49,14 +48,6 @@ def governed_path(names: list[str]) -> str:
                 path.append(str(home))
         path.append(entry)
     return os.pathsep.join(path)
-
-
-def get_a_cgroup_to_write_to() -> None:
-    """A login's cgroup belongs to root, but the user's own systemd manager hands out others."""
-    mount = cgroup.mount()
-    directory = cgroup.directory_of(os.getpid(), mount)
-    if directory and not os.access(directory + b"/cgroup.procs", os.W_OK):
-        systemd.enter_own_scope("governor-shell")
 
 
 def apply_limit(link: DaemonLink, limit: float | None) -> None:
@@ -136,8 +127,6 @@ def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
         if problem.status == 1:  # which a script would take for the command's own
             problem.status = protocol.EXIT_REFUSED
         raise
-    if link.status["uid"] != 0:
-        get_a_cgroup_to_write_to()
     os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.client.spool)
     os.environ["GOVERNOR_SHELL"] = str(os.getpid())
 

@@ -1,9 +1,12 @@
-"""Where the config and the shims live."""
+"""Where the config, the shims and the state live."""
 
 import os
 from pathlib import Path
 
+from governor.shim import locate
+
 SYSTEM_CONFIG = Path("/etc/governor/config.toml")
+SYSTEM_STATE = Path("/var/lib/governor")
 SYSTEM_SHIMS = Path("/usr/local/lib/governor/shims")
 
 
@@ -38,3 +41,12 @@ def default_config() -> Path:
 
 def default_shims() -> Path:
     return SYSTEM_SHIMS if os.geteuid() == 0 and SYSTEM_SHIMS.is_dir() else user_shims()
+
+
+def user_state() -> Path:
+    return _xdg("XDG_STATE_HOME", ".local/state") / "governor"
+
+
+def state_for(spool: Path) -> Path:
+    """Return where the daemon of a spool keeps what must survive a reboot."""
+    return SYSTEM_STATE if spool == Path(os.fsdecode(locate.SYSTEM_SPOOL)) else user_state()

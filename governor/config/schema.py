@@ -12,9 +12,9 @@ Reader = Callable[[Any], Any]
 
 # Readers that need the name service, which `core` may not use.
 LOOK_UPS: dict[str, list[Reader]] = {
-    "user": [lambda names: tuple(map(users.existing_user, names))],
-    "group": [lambda names: tuple(map(users.existing_group, names))],
-    "admin_group": [users.existing_group],
+    "user": [lambda names: tuple(map(users.existing_uid, names))],
+    "group": [lambda names: tuple(map(users.existing_gid, names))],
+    "admin_group": [users.existing_gid, users.group_name],
 }
 
 

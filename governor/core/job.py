@@ -8,6 +8,9 @@ from msgspec import Meta, Struct, field
 from governor.core import values
 
 Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
+CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
+
+FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
 
 
 class State(StrEnum):
@@ -46,6 +49,7 @@ class Terms(Struct, omit_defaults=True):
     weight: Annotated[float, Meta(gt=0), values.number(0.01, 100)] = 1.0
     nice: Annotated[int, values.integer(0, 19)] = 0
     max_time: Annotated[float | None, values.time] = None
+    freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
     memory: Annotated[int | None, values.size] = None
     at_once: Annotated[int | None, values.integer(1, 10**6)] = None
     at_once_rule: int = 0  # the jobs of one rule are counted together
@@ -56,7 +60,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     """A job, and its record in the spool: a field may be added, but never renamed or retyped.
 
     Intake fills in a new job. After that only the registry changes it, except that the freezer
-    keeps `stopped_by_us`, the sensors `cpu` and `peak_memory`, and overflow `stays_local`.
+    keeps `stopped_by_us`, the sensors the last three fields, and overflow `stays_local`.
 
     Times are on the monotonic clock, which neither a step of the date nor a suspend moves.
     """
@@ -70,30 +74,46 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     since: float  # when the job entered its state
     state: State = State.QUEUED
     directory: str = field(default="", name="folder")
+    command: str = ""  # the key of its estimate
+    session: int = 0  # the Unix session of the outermost job
     outer: int | None = None
     shell: str = ""
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
+    cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
+    asked_memory: int | None = None  # by `governor run --memory`
+    stated_cpus: float | None = None  # by `governor run --cpus`
 
     cgroup: str | None = None  # None: governed by signals
     stopped_by_us: list[tuple[Pid, int]] = field(default_factory=list)  # pids and their starts
     preemptible: bool = True  # False where a shell would see the stop
     shim_image: int | None = None  # identifies the shim's memory map; None once it is told to run
+    first_image: int | None = None  # the same, but kept
     has_timeout: bool = False
     slurm_id: int | None = None
     stays_local: str = ""  # why it cannot overflow
 
     place: int | None = None  # set by `ctl move`, ahead of every job without one
     pinned: bool = False  # runs whatever the load
+    spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
     cpu: float = 0.0  # seconds
     peak_memory: int = 0  # bytes
+    oom_killed: bool = False
 
     @property
     def program(self) -> str:
         return self.argv[0].rpartition("/")[2]
+
+    @property
+    def terminal(self) -> int:
+        return self.session or self.build  # a record of the first release has no session
+
+    @property
+    def stated_memory(self) -> int | None:
+        return self.asked_memory or self.terms.memory
 
     @property
     def launched(self) -> bool:

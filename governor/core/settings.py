@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from governor.core import values
-from governor.core.job import Terms
+from governor.core.job import FREEZE_AFTER_S, Terms
 from governor.core.values import Reserve
 
 CLASSIC_LIMIT = 10.0
@@ -20,16 +20,13 @@ class Rule:
     """Applies to a job that matches each of `program`, `user` and `group` that is not empty."""
 
     program: Annotated[tuple[str, ...], values.programs, values.not_empty] = ()  # patterns
-    user: Annotated[tuple[str, ...], values.names, values.not_empty] = ()
-    group: Annotated[tuple[str, ...], values.names, values.not_empty] = ()
+    user: Annotated[tuple[int, ...], values.names, values.not_empty] = ()  # looked up when read
+    group: Annotated[tuple[int, ...], values.names, values.not_empty] = ()
     terms: dict[str, Any] = field(default_factory=dict)  # its other keys, declared in `Terms`
 
-    def names(self, program: str) -> bool:
-        return any(fnmatchcase(program, pattern) for pattern in self.program)
-
-    def matches(self, program: str, user: str, groups: Collection[str]) -> bool:
+    def matches(self, program: str, user: int, groups: Collection[int]) -> bool:
         return (
-            (not self.program or self.names(program))
+            (not self.program or any(fnmatchcase(program, each) for each in self.program))
             and (not self.user or user in self.user)
             and (not self.group or any(group in groups for group in self.group))
         )
@@ -56,6 +53,7 @@ class Limits:
     load: float
     max_time: float
     interval: float
+    strict: bool = False  # someone has set the load, so no extra job runs above it
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,8 @@ class Settings:
     policy: Annotated[str, values.one_of("adaptive", "classic")] = "adaptive"
     freezer: Annotated[str, values.one_of("auto", "cgroup", "signal")] = "auto"
     grace: Annotated[float, values.time] = 30.0
+    freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
+    low_priority: Annotated[bool, values.boolean] = True
     nice: Annotated[int, values.integer(0, 19)] = 10
     memory_reserve: Annotated[Reserve, values.reserve] = Reserve(fraction=0.05)  # noqa: RUF009
     admin_group: Annotated[str | None, values.line] = None
@@ -77,18 +77,23 @@ class Settings:
     def limits(self, cpus: float) -> Limits:
         default = CLASSIC_LIMIT if self.policy == "classic" else cpus
         load = default if self.limit is None else self.limit
-        return Limits(load, self.max_time, self.interval or DEFAULT_INTERVAL_S[self.policy])
+        interval = self.interval or DEFAULT_INTERVAL_S[self.policy]
+        return Limits(load, self.max_time, interval, strict=self.limit is not None)
 
     @property
     def overflows(self) -> bool:
         return any("overflow_after" in rule.terms for rule in self.rules)
 
-    def has_same_terms(self, other: "Settings") -> bool:
-        return (self.rules, self.nice) == (other.rules, other.nice)
+    @property
+    def _plain_terms(self) -> Terms:
+        return Terms(nice=self.nice, freeze_after=self.freeze_after)
 
-    def terms(self, program: str, user: str, groups: Collection[str]) -> Terms:
+    def has_same_terms(self, other: "Settings") -> bool:
+        return (self.rules, self._plain_terms) == (other.rules, other._plain_terms)
+
+    def terms(self, program: str, user: int, groups: Collection[int]) -> Terms:
         """Apply every matching rule. Where two set the same key, the later one wins."""
-        terms = Terms(nice=self.nice)
+        terms = self._plain_terms
         for number, rule in enumerate(self.rules):
             if rule.matches(program, user, groups):
                 terms = msgspec.structs.replace(terms, **rule.terms)

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from governor.shim import units
 
 NUMBER = r"(\d+\.?\d*|\.\d+)"
-SIZE = re.compile(NUMBER + r"\s*(?:([kmgt])(?:i?b|i)?|(b|bytes?))?", re.IGNORECASE)
 MIN_INTERVAL_S = 0.01
 
 
@@ -78,14 +77,7 @@ def interval(value: object) -> float:
 
 
 def size(value: object) -> int:
-    """Read a size in bytes. Every unit is a power of 1024, as for `free` and systemd."""
-    found = SIZE.fullmatch(str(value).strip())
-    if not found:
-        raise ValueError(f'{value!r} is not a size; give one such as "512M" or "2 GiB"')
-    number, prefix, in_bytes = float(found[1]), found[2], found[3]
-    if not prefix and not in_bytes and 0 < number < 2**20:
-        raise ValueError(f'{value!r} has no unit; write "{found[1]}M" or "{found[1]}G"')
-    return int(min(number * 1024 ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0), 2**62))
+    return units.size(str(value))
 
 
 def reserve(value: object) -> Reserve:

@@ -19,15 +19,18 @@ from governor.core.job import Job
 from governor.jobs import recovery
 from governor.jobs.spool import Spool, log
 from governor.kernel import proc
+from governor.kernel.cpu_groups import Group
 
 POLL_S = 0.1
 SILENCE_SLICE_S = 1.0
+STARVING_S = 2.0  # of silence: the daemon is no longer there to see that lowered jobs starve
 MIN_HANG_S = 3.0  # however short the grace, a busy machine must not get its daemon killed
 
 
 class Pulse(msgspec.Struct, tag=True):
     grace: float
     armed: bool  # jobs wait, so more pulses are owed
+    lowered: list[Group] = []  # while there are any, pulses are owed too
 
 
 class Note(msgspec.Struct, tag=True):
@@ -51,8 +54,11 @@ class Guardian:
         unread = b""
         silence = 0.0  # counted in slices, so that time for which we too were paused is left out
         while True:
-            if not select.select([0], [], [], SILENCE_SLICE_S if self.pulse.armed else None)[0]:
+            is_owed = self.pulse.armed or self.pulse.lowered
+            if not select.select([0], [], [], SILENCE_SLICE_S if is_owed else None)[0]:
                 silence += SILENCE_SLICE_S
+                if silence == STARVING_S:
+                    recovery.restore_priorities(self.pulse.lowered)
                 if silence >= max(self.pulse.grace, MIN_HANG_S):
                     log.error("the daemon (pid %d) hangs, and is killed", self.daemon[0])
                     proc.send(*self.daemon, signal.SIGKILL)
@@ -83,7 +89,9 @@ class Guardian:
     def stand_by(self) -> None:
         # A shutdown sends TERM to the daemon and to us, and KILL soon after: it ends the grace.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated_at", time.monotonic()))
-        replaced = self.is_replaced(self.outlive_daemon())
+        grace = self.outlive_daemon()
+        recovery.restore_priorities(self.pulse.lowered)
+        replaced = self.is_replaced(grace)
         recorded: list[Job] = []
         try:
             if not replaced:
@@ -97,6 +105,7 @@ class Guardian:
             if recorded:
                 log.warning("no daemon has taken over, so %d jobs are let go", len(recorded))
             recovery.release_all(self.spool, recorded)
+            recovery.forget_priorities(self.spool, [])
         for job in recorded:
             self.noted.pop(job.pid, None)
         for job in sorted(self.noted.values(), key=lambda job: job.rank):

@@ -14,6 +14,7 @@ from governor.core.job import Job
 from governor.jobs.guardian import MIN_HANG_S, Note, Pulse
 from governor.jobs.spool import Spool, log
 from governor.kernel import proc, systemd
+from governor.kernel.cpu_groups import Group
 
 GUARDIAN_UNIT = "governor-guardian-"
 RESPAWN_PAUSE_S = 0.5
@@ -38,6 +39,15 @@ class GuardianLink:
     def set_grace(self, grace: float) -> None:
         self.pulse.grace = grace
         self.beat(self.pulse.armed)
+
+    def set_lowered(self, groups: set[Group]) -> None:
+        self.pulse.lowered = list(groups)
+        self._send(self.pulse)
+
+    async def wait_until_safe(self) -> None:
+        """Wait for the guardian to have its own unit. Until then it would be stopped with ours."""
+        if self.own_unit:
+            await asyncio.to_thread(systemd.await_scope, self.pid, GUARDIAN_UNIT)
 
     def _spawn(self) -> None:
         if self.dismissed:
@@ -81,8 +91,6 @@ class GuardianLink:
             return
         finally:
             os.close(reader)
-        if self.own_unit:  # until then it would go with our unit, so its predecessor has to stay
-            systemd.await_scope(self.process.pid, GUARDIAN_UNIT)
         handle = os.pidfd_open(self.process.pid)
         asyncio.get_running_loop().add_reader(handle, self._died, handle, time.monotonic())
         for job in list(self.noted):

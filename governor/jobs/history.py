@@ -43,6 +43,8 @@ def outcome(job: Job) -> str:
     """Say how a job ended. The daemon is not its parent, so cannot know its exit status."""
     if job.removed:
         return "removed"
+    if job.oom_killed:
+        return "out of memory"
     if job.state is State.RUNNING:
         return "finished"
     if job.slurm_id:

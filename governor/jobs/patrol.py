@@ -38,7 +38,6 @@ class Patrol:
         self.processes = processes
         self.guardian = guardian
         self.on_round: list[Callable[[], None]] = []
-        self.on_let_run: list[Callable[[Job], None]] = []  # the job must not be frozen again soon
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
         self.rotation: deque[Job] = deque()
@@ -110,8 +109,8 @@ class Patrol:
             fresh |= signals & ~known.get(pid, 0)
         if fresh:
             self._thaw_for_signal(job, CLEAN_UP_S if fresh & ENDING else HANDLE_S)
-        elif job.state is State.FROZEN and any(terminal.is_typed_at(p, True) for p in processes):
-            self._let_run(job, "it is being typed at")
+        elif job.state is State.FROZEN and any(map(terminal.has_input_waiting, processes)):
+            self.registry.spare(job, "it is being typed at")
         elif job.launched or is_new or job in self.unconfirmed:
             self._confirm(job)
 
@@ -136,14 +135,9 @@ class Patrol:
         stuck = any("D" in proc.thread_states(process) for process in self.processes.of(job))
         if overdue and stuck and job.state is State.FROZEN:
             log.warning("job %d is in uninterruptible sleep and will not freeze", job.pid)
-            self._let_run(job, "it would not freeze")
+            self.registry.spare(job, "it would not freeze")
         else:
             self.registry.freeze(job)
-
-    def _let_run(self, job: Job, reason: str) -> None:
-        self.registry.admit(job, reason)
-        for observer in self.on_let_run:
-            observer(job)
 
     def _thaw_for_signal(self, job: Job, seconds: float) -> None:
         """Thaw a job for long enough to act on a signal. It keeps its state and its place."""
@@ -185,4 +179,4 @@ class Patrol:
             held = {file for process in processes for file in file_locks.held(process.pid, files)}
             files -= held
             if held and not is_running:
-                self._let_run(job, "it holds a lock that another process waits for")
+                self.registry.spare(job, "it holds a lock that another process waits for")

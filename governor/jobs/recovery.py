@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,8 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.freezer import Freezer
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, proc
+from governor.kernel import cpu_groups, job_cgroups, proc
+from governor.kernel.cpu_groups import Group
 from governor.kernel.job_processes import JobProcesses
 from governor.shim import protocol
 
@@ -115,6 +117,24 @@ def release_all(spool: Spool, jobs: Iterable[Job]) -> None:
         spool.delete(job.pid, job.start)
 
 
+def restore_priorities(groups: Iterable[Group]) -> None:
+    for group in groups:
+        deadline = time.monotonic() + LOCK_PATIENCE_S
+        while time.monotonic() < deadline:
+            try:
+                cpu_groups.restore(group)
+                break
+            except BlockingIOError:
+                time.sleep(cpu_groups.RETRY_S / 2)
+
+
+def forget_priorities(spool: Spool, groups: Iterable[Group]) -> None:
+    """Restore groups for good. Needs the lock."""
+    restore_priorities(groups)
+    with suppress(OSError):
+        (spool.path / "lowered").unlink()
+
+
 def thaw_without_daemon(path: Path) -> int:
     """Let go of every job of a spool, even a deleted one. Returns how many there were."""
     spool = Spool(path)
@@ -128,4 +148,5 @@ def thaw_without_daemon(path: Path) -> int:
             raise Problem(f"a daemon holds {spool.path}/lock but does not answer; kill it first")
     jobs = recover(spool)
     release_all(spool, jobs)
+    forget_priorities(spool, spool.lowered())
     return len(jobs)

@@ -8,6 +8,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from governor.core.job import Event, Job, State, Terms
@@ -15,7 +16,7 @@ from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, proc
+from governor.kernel import job_cgroups, job_control, job_memory, proc
 from governor.kernel.exit_events import ExitEvents
 from governor.kernel.job_processes import JobProcesses
 from governor.shim import protocol
@@ -24,8 +25,14 @@ from governor.shim import protocol
 MAX_FROZEN_SHIMS = 256
 KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 COMPLAIN_EVERY_S = 60.0
+SPARE_S = 1.0
 
 Observer = Callable[[Job], None]
+
+
+def _may_stop(job: Job) -> bool:
+    process = proc.find(job.pid, job.start)
+    return process is None or job_control.may_stop(process, proc.ancestors(process))
 
 
 class Registry:
@@ -37,6 +44,7 @@ class Registry:
         self._guardian = guardian
         self._freezer = Freezer(processes)
         self._exits = ExitEvents(self.finish)
+        self._pager = ThreadPoolExecutor(1)
         self._cleanups: set[asyncio.Future[None]] = set()
         self._asking: Job | None = None  # its shim waits for our answer, so it needs no waking
         self._complained_at = -COMPLAIN_EVERY_S
@@ -46,7 +54,6 @@ class Registry:
         self.paused: set[Job] = set()  # told to freeze
         self.per_user: Counter[int] = Counter()
         self.reasons: dict[Job, str] = {}  # for each job's last change of state
-        self.before_change: list[Observer] = []
         self.on_change: list[Observer] = []  # also called for a new job
         self.on_end: list[Observer] = []
 
@@ -64,6 +71,9 @@ class Registry:
         for job in found:
             found += inner.pop((job.pid, job.seniority), [])
         return sorted(set(found), key=lambda job: job.rank)
+
+    def processes_of(self, job: Job) -> list[proc.Process]:
+        return self._processes.of(job)
 
     def is_frozen(self, job: Job) -> bool:
         """Ask the kernel whether a freeze has taken effect."""
@@ -139,8 +149,15 @@ class Registry:
             self.record(job)
             self._guardian.forget(job)
 
-    def preempt(self, job: Job, reason: str) -> None:
-        self._pause(job, Event.PREEMPT, reason)
+    def spare(self, job: Job, reason: str) -> None:
+        """Let a frozen job run, and keep the policy from freezing it again at once."""
+        job.spared_until = time.monotonic() + SPARE_S
+        self.admit(job, reason)
+
+    def preempt(self, job: Job, reason: str, page_out: bool = False) -> None:
+        if self._pause(job, Event.PREEMPT, reason) and page_out and not self.dry_run:
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(self._pager, job_memory.page_out, self._processes.of(job))
 
     def hold(self, job: Job) -> bool:
         """Returns whether it worked."""
@@ -183,9 +200,9 @@ class Registry:
             verb = "run" if event is Event.ADMIT else "freeze"
             log.info("would %s job %d (%s): %s", verb, job.pid, job.program, reason)
         self.reasons[job] = reason
-        with self._changing(job):
-            job.apply(event, time.monotonic())
-            job.suspended = False
+        job.apply(event, time.monotonic())
+        job.suspended = False
+        self._changed(job)
 
     # Other changes
 
@@ -196,8 +213,8 @@ class Registry:
     def notice_launch(self, job: Job) -> None:
         """Check for a shim that got no answer, and so has run its program by itself."""
         if not job.launched and not recovery.is_shim(job):
-            with self._changing(job):
-                self.launch(job)
+            self.launch(job)
+            self._changed(job)
             if job.state is State.REMOTE:
                 self.take_back(job)
             if job.state is State.QUEUED:
@@ -210,37 +227,28 @@ class Registry:
             return
         if proc.find(job.pid, job.start):
             self.unfreeze(job)
-            job.cgroup, job.preemptible = None, job_control.may_stop(job.pid)
+            job.cgroup, job.preemptible = None, _may_stop(job)
             self._processes.track(job)
             self.dissolve(job, directory)
             self.record(job)
 
     def set_suspended(self, job: Job, suspended: bool) -> None:
-        with self._changing(job):
-            job.suspended = suspended
+        job.suspended = suspended
+        self._changed(job)
 
     def set_terms(self, job: Job, terms: Terms) -> None:
-        with self._changing(job):
-            job.terms = terms
+        job.terms = terms
+        self._changed(job)
 
     def set_place(self, job: Job, place: int) -> None:
-        with self._changing(job):
-            job.place = place
+        job.place = place
+        self._changed(job)
         self.record(job)
 
     def set_slurm_id(self, job: Job, slurm_id: int) -> None:
-        with self._changing(job):
-            job.slurm_id = slurm_id
+        job.slurm_id = slurm_id
+        self._changed(job)
         self.record(job)
-
-    @contextmanager
-    def _changing(self, job: Job) -> Iterator[None]:
-        for observer in self.before_change:
-            observer(job)
-        try:
-            yield
-        finally:
-            self._changed(job)
 
     def _changed(self, job: Job) -> None:
         if job.state is State.RUNNING:
@@ -304,7 +312,7 @@ class Registry:
         if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
-        if not (job.cgroup or job.state is State.HELD or job_control.may_stop(job.pid)):
+        if not (job.cgroup or job.state is State.HELD or _may_stop(job)):
             self._give_way(job, "a shell would see it stop")
             return
         self.paused.add(job)

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -16,6 +16,7 @@ import msgspec
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.job import Job
+from governor.kernel.cpu_groups import Group
 from governor.shim import locate
 
 RECORD_VERSION = 1
@@ -222,6 +223,18 @@ class Spool:
             marker.unlink(missing_ok=True)
         else:
             marker.touch()
+
+    def save_lowered(self, groups: Collection[Group]) -> None:
+        replace(self.path / "lowered", msgspec.json.encode((self.boot, list(groups))))
+
+    def lowered(self) -> list[Group]:
+        """Return the groups whose CPU priority a daemon has lowered, and not yet restored."""
+        try:
+            content = (self.path / "lowered").read_bytes()
+            boot, groups = msgspec.json.decode(content, type=tuple[str, list[Group]])
+        except (OSError, msgspec.DecodeError):
+            return []
+        return groups if boot == self.boot else []
 
     # A record's name is enough to find its process, should the content be lost.
 

@@ -27,7 +27,7 @@ def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     return [process, *_command(process, ancestors)][-1].group
 
 
-def has_no_job_control(process: proc.Process) -> bool:
+def _has_no_job_control(process: proc.Process) -> bool:
     """Whether no shell would see this process stop.
 
     A shell with job control takes a stop for the end of the command, and runs the next one. The
@@ -39,17 +39,16 @@ def has_no_job_control(process: proc.Process) -> bool:
     return parent is None or parent.name not in RELAYS
 
 
-def may_stop(pid: int) -> bool:
+def may_stop(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
     """Whether SIGSTOP is safe for this process.
 
     It also is below a build tool, which hides its children's stops from the shell and outlives
     them. In the foreground, or after Ctrl-Z, a hang-up would reach the tool's group anyway.
     """
-    process = proc.find(pid)
-    if process is None or has_no_job_control(process):
+    if _has_no_job_control(process):
         return True
     return any(
         tool.name in BUILD_TOOLS
         and (tool.stopped or tool.group in (tool.foreground_group, tool.session))
-        for tool in _command(process, proc.ancestors(process))
+        for tool in _command(process, ancestors)
     )

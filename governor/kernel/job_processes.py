@@ -32,15 +32,15 @@ class JobProcesses:
         for pid in self.members.pop(job.pid, {}):
             del self.owners[pid]
 
-    def of(self, job: Job) -> list[proc.Process]:
+    def of(self, job: Job, refresh: bool = True) -> list[proc.Process]:
         """Return the job's processes. Without a cgroup, parents come before their children."""
         if job.cgroup:
             found = [proc.find(pid) for pid in job_cgroups.pids_in(job.cgroup)]
         else:
             if job.pid not in self.members:
                 self.track(job)
-            if job.launched:
-                self._refresh()
+            if job.launched and refresh:
+                self.refresh()
             found = [proc.find(pid, start) for pid, start in self.members[job.pid].items()]
         return [process for process in found if process]
 
@@ -53,7 +53,8 @@ class JobProcesses:
         if pid in self.owners:
             del self.members[self.owners.pop(pid)][pid]
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Find the jobs' new descendants."""
         now = time.monotonic()
         if now - self.refreshed_at > TRUST_PIDS_S:
             self.poller = PidPoller()

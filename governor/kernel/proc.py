@@ -13,7 +13,6 @@ from typing import NamedTuple
 from governor.shim.files import read
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 PF_KTHREAD = 0x00200000
 MAX_DEPTH = 64  # of ancestors looked at, so that a deep chain cannot make one request slow
 
@@ -29,9 +28,10 @@ class Process(NamedTuple):
     foreground_group: int
     is_kernel: bool
     cpu: float  # seconds, with those of the children that it has waited for
+    own_cpu: float
+    nice: int
     threads: int
     start: int
-    memory: int
     image: int  # changes at an exec
     ignored: int  # a mask of signals
 
@@ -69,9 +69,10 @@ def find(pid: int, start: int | None = None) -> Process | None:
         int(f[5]),
         bool(int(f[6]) & PF_KTHREAD),
         (int(f[11]) + int(f[12]) + int(f[13]) + int(f[14])) / TICKS_PER_S,
+        (int(f[11]) + int(f[12])) / TICKS_PER_S,
+        int(f[16]),
         int(f[17]),
         int(f[19]),
-        int(f[21]) * PAGE_SIZE,
         int(f[23]) ^ int(f[24]) ^ int(f[25]),
         int(f[30]),
     )
@@ -92,7 +93,8 @@ def thread_states(process: Process) -> str:
     return b"".join(line.rpartition(b")")[2][1:2] for line in lines).decode()
 
 
-def _field(status: bytes, name: bytes) -> list[bytes]:
+def field(status: bytes, name: bytes) -> list[bytes]:
+    """Return the words of a line such as `Uid: 0 0 0 0`. It must not be the first line."""
     return status.partition(b"\n" + name + b":")[2].partition(b"\n")[0].split()
 
 
@@ -100,8 +102,8 @@ def credentials(pid: int) -> Credentials | None:
     status = read(f"/proc/{pid}/status")
     if not status:
         return None
-    real, effective, saved, _ = map(int, _field(status, b"Uid"))
-    groups = [*_field(status, b"Gid")[1:2], *_field(status, b"Groups")]
+    real, effective, saved, _ = map(int, field(status, b"Uid"))
+    groups = [*field(status, b"Gid")[1:2], *field(status, b"Groups")]
     return Credentials(real, effective, saved, [int(group) for group in groups])
 
 

@@ -3,22 +3,23 @@
 import math
 import os
 import re
-from collections.abc import Iterable
+import time
 from pathlib import Path
 
 import psutil
 
-from governor.core.job import Job
-from governor.core.policy.model import MACHINE, Sample, Usage
+from governor.core.job import CpuPool, Job
+from governor.core.policy.model import MACHINE, Sample
 from governor.core.values import Reserve
-from governor.kernel import cgroup_limits, job_cgroups, proc, terminal
+from governor.kernel import cgroup_limits, proc
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.job_usage import JobUsage
+from governor.kernel.placement import Placements
 from governor.shim import files
 
 RATE_WINDOW_S = 0.1  # CPU times come in ticks of 10 ms
 PRESSURE_WINDOW_S = 0.5
 STALE_S = 3.0  # a rate over a longer time than this says little about now
-LIMITS_KEPT_S = 2.0
 
 
 class Rate:
@@ -61,19 +62,11 @@ class Pressure(Rate):
 class Cpus:
     """The CPUs that we may use, and how much of the machine's other work is on those."""
 
-    def __init__(self) -> None:
+    def __init__(self, affinity: set[int], quota: CpuPool | None) -> None:
         self.on_host = os.cpu_count() or 1
-        self.affinity = os.sched_getaffinity(0)
-        hierarchy = cgroup_limits.Hierarchy(b"cpu")
-        directories = hierarchy.upwards(hierarchy.directory_of(os.getpid()))
-        quotas = [
-            (quota, directory)
-            for directory in directories
-            if (quota := cgroup_limits.cpu_quota(directory))
-        ]
-        self.quota = min(quotas)[0] if quotas else math.inf
-        self.quota_directory = min(quotas)[1] if quotas else None
-        self.usable: float = min(len(self.affinity), self.quota)
+        self.affinity = affinity
+        self.quota = quota[1] if quota else math.inf
+        self.quota_directory = Path(quota[0]) if quota else None
         self.on_our_cpus = Rate(RATE_WINDOW_S)
         self.in_our_quota = Rate(RATE_WINDOW_S)
 
@@ -99,36 +92,22 @@ class Cpus:
         return max(runnable, 0)
 
 
-def _cpu_seconds(job: Job, processes: list[proc.Process]) -> float:
-    if job.cgroup:
-        return job_cgroups.cpu_seconds(job.cgroup) or job.cpu
-    return max(job.cpu, sum(process.cpu for process in processes))
-
-
 class Sensors:
-    def __init__(self, processes: JobProcesses, root: Path = Path("/proc")) -> None:
-        self.processes = processes
+    def __init__(
+        self, processes: JobProcesses, placements: Placements, root: Path = Path("/proc")
+    ) -> None:
         self.root = root
-        self.cpus = Cpus()
+        self.cpus = placements.cpus
+        self.jobs = JobUsage(processes, placements)
+        self.our_cpus = Cpus(placements.affinity, placements.own_quota)
         self.memory_pressure = Pressure(root / "pressure/memory", b"some")
         self.io_pressure = Pressure(root / "pressure/io", b"full")
-        self.memory_cgroups = cgroup_limits.Hierarchy(b"memory")
-        self.total_memory = self._meminfo(b"MemTotal")
+        self.memory_cgroups = placements.memory
         self.pools: dict[str, set[Job]] = {}
-        self.known_pools: dict[str, tuple[str, ...]] = {}
-        self.pools_read_at = -math.inf
-        self.asleep: dict[Job, Usage] = {}
-        self.jobs_cpu = 0.0
-        self.absent: list[Job] = []  # from their own cgroups, at the last sample
-
-    def _meminfo(self, name: bytes) -> int:
-        return (
-            int(files.read(f"{self.root}/meminfo").partition(name + b":")[2].split(None, 1)[0])
-            * 1024
-        )
+        self.background = 0  # runnable threads of low priority, from the last survey
 
     def missing(self) -> list[str]:
-        """What this machine cannot tell us."""
+        """List what this machine cannot tell us."""
         notes = []
         if not self.memory_pressure.reading():
             notes.append("no PSI, so memory and I/O pressure are not measured")
@@ -138,80 +117,47 @@ class Sensors:
             notes.append("no memory controller, so only the machine's free memory counts")
         return notes
 
-    def pools_of(self, pid: int, now: float) -> tuple[str, ...]:
-        """The cgroups around a process whose memory limit could bind before the machine's."""
-        if now - self.pools_read_at > LIMITS_KEPT_S:
-            self.known_pools, self.pools_read_at = {}, now
-        directory = self.memory_cgroups.directory_of(pid) or ""
-        parent, _, name = directory.rpartition("/")
-        if name.startswith("governor-"):  # a job's own cgroup sets no limit
-            directory = parent
-        if directory not in self.known_pools:
-            self.known_pools[directory] = tuple(
-                str(path)
-                for path in self.memory_cgroups.upwards(directory)
-                if (cgroup_limits.memory_limit(path) or math.inf) < self.total_memory
-                and str(path).isprintable()
-            )
-        return self.known_pools[directory]
-
-    def track(self, job: Job) -> None:
+    def track(self, job: Job, running: bool, now: float) -> None:
+        self.jobs.set_running(job, running, now)
         for pool in job.pools:
             self.pools.setdefault(pool, set()).add(job)
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: Job, now: float) -> None:
         for pool in job.pools:
             self.pools[pool].remove(job)
             if not self.pools[pool]:
                 del self.pools[pool]
-        self.asleep.pop(job, None)
-        if job.cgroup:
-            self._count_cpu(job, _cpu_seconds(job, []))
+        self.jobs.forget(job, now)
 
-    def _count_cpu(self, job: Job, seconds: float) -> None:
-        self.jobs_cpu += seconds - job.cpu
-        job.cpu = seconds
-
-    def _usage(self, job: Job) -> Usage:
-        if job.cgroup and job in self.asleep and _cpu_seconds(job, []) == job.cpu:
-            return self.asleep[job]  # it has not run since, so nothing about it has changed
-        processes = self.processes.of(job)
-        if all(process.pid != job.pid for process in processes):
-            self.absent.append(job)
-        states = "".join(map(proc.thread_states, processes))
-        self._count_cpu(job, _cpu_seconds(job, processes))
-        usage = Usage(
-            runnable=states.count("R"),
-            cpu=job.cpu,
-            memory=sum(process.memory for process in processes),
-            in_io="D" in states,
-            typed_at=any(terminal.is_typed_at(p) for p in processes if p.pid == job.pid),
+    def _free_memory(self, reserve: Reserve) -> dict[str, int]:
+        meminfo = b"\n" + files.read(f"{self.root}/meminfo")
+        total, available = (
+            int(proc.field(meminfo, name)[0]) * 1024 for name in (b"MemTotal", b"MemAvailable")
         )
-        if job.launched:
-            job.peak_memory = max(job.peak_memory, usage.memory)
-        if usage.runnable or usage.in_io:
-            self.asleep.pop(job, None)
-        else:
-            self.asleep[job] = usage
-        return usage
-
-    def sample(self, running: Iterable[Job], reserve: Reserve, now: float, ours: int = 1) -> Sample:
-        """`ours` is how many runnable threads are known to be the governor's own."""
-        loadavg = files.read(f"{self.root}/loadavg").split()
-        runnable = max(0, int(loadavg[3].partition(b"/")[0]) - ours)
-        self.absent = []
-        usage = {job.pid: self._usage(job) for job in running}
-        governed = sum(reading.runnable for reading in usage.values())
-        free = {MACHINE: self._meminfo(b"MemAvailable") - reserve.of(self.total_memory)}
+        # ZFS gives up its cache under pressure, down to a minimum, but MemAvailable leaves it out.
+        arc = files.read(f"{self.root}/spl/kstat/zfs/arcstats")
+        if sizes := dict(re.findall(rb"(?m)^(size|c_min) +\d+ +(\d+)", arc)):
+            available += max(int(sizes[b"size"]) - int(sizes[b"c_min"]), 0)
+        free = {MACHINE: available - reserve.of(total)}
         for pool in self.pools:
             if (size := cgroup_limits.memory_free(pool)) is not None:
                 free[pool] = size
+        return free
+
+    def sample(self, reserve: Reserve, now: float, ours: int = 1) -> Sample:
+        """Measure. `ours` is how many runnable threads are known to be the governor's own."""
+        began = time.thread_time()
+        loadavg = files.read(f"{self.root}/loadavg").split()
+        usage = self.jobs.read(now)
+        known = ours + self.background + sum(reading.runnable for reading in usage.values())
+        others = max(int(loadavg[3].partition(b"/")[0]) - known, 0)
         return Sample(
             now=now,
             load_average=float(loadavg[0]),
-            others=self.cpus.competing(max(0, runnable - governed), self.jobs_cpu, now),
+            others=self.our_cpus.competing(others, self.jobs.total_cpu, now),
             usage=usage,
-            free=free,
+            free=self._free_memory(reserve),
             memory_pressure=self.memory_pressure.read(now),
             io_pressure=self.io_pressure.read(now),
+            cost=time.thread_time() - began,
         )

@@ -1,4 +1,4 @@
-"""The little that the running daemon and `governor shell` ask of systemd."""
+"""The little that the running daemon asks of systemd."""
 
 import os
 import socket
@@ -50,6 +50,16 @@ def enter_own_scope(purpose: str) -> None:
             command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=PATIENCE_S
         )
         await_scope(os.getpid(), unit)  # the call only queues the move
+
+
+def set_user_property(unit: str, setting: str) -> None:
+    command = ["systemctl", "--user", "set-property", "--runtime", "--", unit, setting]
+    with suppress(OSError, subprocess.SubprocessError):
+        subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=PATIENCE_S)
+
+
+def is_oomd_running(cgroup_root: bytes) -> bool:
+    return os.access(cgroup_root + b"/system.slice/systemd-oomd.service", os.F_OK)
 
 
 def await_scope(pid: int, unit: str) -> None:

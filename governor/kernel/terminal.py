@@ -1,44 +1,69 @@
-"""Whether somebody is typing at a job."""
+"""Whether somebody is typing at a process."""
 
 import fcntl
 import os
 import stat
 import termios
 import time
+from collections.abc import Callable
 
 from governor.kernel import proc
 
 TYPING_S = 16.0  # the kernel updates a terminal's access time only once in 8 seconds
+LOCAL_MODES = 3  # in the list that tcgetattr returns
 
 
-def is_typed_at(process: proc.Process, frozen: bool = False) -> bool:
-    """Whether a process has read its terminal lately or, if frozen, has input waiting there."""
-    if not process.terminal or process.foreground_group != process.group:
-        return False
-    # Keys pressed during a build are for the shell or for make, not for each compiler.
-    is_command = process.pid == process.group
-    try:
-        # Through a handle, so that what we open is what we checked.
-        handle = os.open(f"/proc/{process.pid}/fd/0", os.O_PATH)
-    except OSError:
-        return False
-    try:
-        status = os.fstat(handle)
-        if not stat.S_ISCHR(status.st_mode) or status.st_rdev != process.terminal:
-            return False
-        if frozen:
-            return is_command and _has_input(f"/proc/self/fd/{handle}")
-        by_this_job = is_command or status.st_atime > proc.epoch_of(process.start)
-        return by_this_job and time.time() - status.st_atime < TYPING_S
-    except OSError:  # hung up
-        return False
-    finally:
-        os.close(handle)
+def is_typed_at(process: proc.Process) -> bool:
+    """Whether a process has read its terminal lately."""
+    return _ask_terminal(process, lambda path: _was_read(process, path))
 
 
-def _has_input(path: str) -> bool:
+def is_interactive(process: proc.Process) -> bool:
+    """Whether it is also waiting for single keys, as an editor or a shell's prompt does."""
+
+    def is_raw(terminal: int) -> bool:
+        return not termios.tcgetattr(terminal)[LOCAL_MODES] & termios.ICANON
+
+    return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, is_raw))
+
+
+def has_input_waiting(process: proc.Process) -> bool:
+    """Whether keys wait for a command. Those pressed during a build are not for each compiler."""
+
+    def has_input(terminal: int) -> bool:
+        return any(fcntl.ioctl(terminal, termios.FIONREAD, bytes(4)))
+
+    return process.pid == process.group and _ask_terminal(process, lambda p: _open(p, has_input))
+
+
+def _was_read(process: proc.Process, path: str) -> bool:
+    read_at = os.stat(path).st_atime
+    by_this_process = process.pid == process.group or read_at > proc.epoch_of(process.start)
+    return by_this_process and time.time() - read_at < TYPING_S
+
+
+def _open(path: str, ask: Callable[[int], bool]) -> bool:
     terminal = os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
     try:
-        return any(fcntl.ioctl(terminal, termios.FIONREAD, bytes(4)))
+        return ask(terminal)
     finally:
         os.close(terminal)
+
+
+def _ask_terminal(process: proc.Process, ask: Callable[[str], bool]) -> bool:
+    """Ask about a foreground process's standard input, if that is its terminal."""
+    if not process.terminal or process.foreground_group != process.group:
+        return False
+    link = f"/proc/{process.pid}/fd/0"
+    try:
+        if not os.readlink(link).startswith("/dev/"):  # looking at a file on NFS could block
+            return False
+        handle = os.open(link, os.O_PATH)  # so that what we open is what we checked
+        try:
+            status = os.fstat(handle)
+            is_terminal = stat.S_ISCHR(status.st_mode) and status.st_rdev == process.terminal
+            return is_terminal and ask(f"/proc/self/fd/{handle}")
+        finally:
+            os.close(handle)
+    except (OSError, termios.error):  # gone, or hung up
+        return False

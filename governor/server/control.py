@@ -1,7 +1,6 @@
 """Serving the control socket."""
 
 import asyncio
-import grp
 import os
 import socket
 import time
@@ -26,7 +25,7 @@ REST_FACTOR = 4  # a user's requests take at most a fifth of the daemon's time
 Handler = Callable[[Request, Peer, int | None], Awaitable[Reply]]
 
 
-def is_admin(peer: Peer, group: str | None) -> bool:
+async def is_admin(peer: Peer, group: str | None) -> bool:
     if peer.uid in (0, os.geteuid()):
         return True
     if group is None:
@@ -36,13 +35,7 @@ def is_admin(peer: Peer, group: str | None) -> bool:
         gids += memoryview(peer.connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)).cast(
             "I"
         )
-    try:
-        return (
-            group in map(users.group_name, gids)
-            or users.name(peer.uid) in grp.getgrnam(group).gr_mem
-        )
-    except KeyError:
-        return False
+    return await asyncio.to_thread(users.is_in_group, group, peer.uid, gids)
 
 
 async def send(peer: Peer, reply: Reply) -> None:
@@ -102,7 +95,7 @@ class Control:
             raise Problem(
                 f"the daemon cannot read the request ({error}); is it an older release?"
             ) from None
-        if is_admin(peer, self.admin_group()):
+        if await is_admin(peer, self.admin_group()):
             return await self.handle(request, peer, None)
         if request.operation not in FOR_EVERYONE:
             group = f" or a member of {self.admin_group()}" if self.admin_group() else ""

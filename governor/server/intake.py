@@ -7,12 +7,15 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from governor.core.job import Job, State, Terms
+from governor.core import estimates
+from governor.core.job import Job, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, proc, users
+from governor.kernel import job_cgroups, job_control, job_memory, proc, systemd
+from governor.kernel.placement import Placements
 from governor.server.scheduler import Scheduler
 from governor.shim import cgroup, protocol
 
@@ -20,6 +23,7 @@ MAX_JOBS_PER_USER = 10_000
 ANCESTORS_KEPT_S = 1.0
 MAX_PROGRAM = 300  # characters, from the end of its path
 MAX_ARGUMENTS = 1000
+OOMD_NOTE = "systemd-oomd runs, and needs scopes with no child, so jobs are governed by signals"
 
 
 def _for_display(argv: list[bytes]) -> list[str]:
@@ -48,12 +52,15 @@ def _has_only(directory: str, job: Job) -> bool:
 
 class Intake:
     def __init__(
-        self, spool: Spool, registry: Registry, scheduler: Scheduler, settings: Settings
+        self, spool: Spool, registry: Registry, scheduler: Scheduler, placements: Placements
     ) -> None:
+        self._spool = spool
+        self._placements = placements
         self._tag = bytes(spool.path)
         self._registry = registry
         self._scheduler = scheduler
-        self._settings = settings
+        self._settings = Settings()
+        self._allows_cgroups: bool | None = None
         self._mount = cgroup.mount()
         self._warned = False
         self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
@@ -63,11 +70,14 @@ class Intake:
     def configure(self, settings: Settings) -> None:
         """Apply new settings, also to the jobs that there are."""
         old, self._settings = self._settings, settings
+        self.tell_shims()
         if old.has_same_terms(settings):
             return
         for job in sorted(self._registry.jobs.values(), key=lambda job: job.rank):
             if who := proc.credentials(job.pid):
-                self._registry.set_terms(job, self._terms(job, who))
+                self._registry.set_terms(
+                    job, self._settings.terms(job.program, job.uid, who.groups)
+                )
             if job.terms.exempt and job.state is not State.HELD:
                 self._registry.admit(job, "a rule exempts it", pin=True)
 
@@ -76,7 +86,21 @@ class Intake:
     @property
     def uses_cgroups(self) -> bool:
         wanted = self._settings.freezer != "signal" and not self._registry.dry_run
-        return wanted and self._mount is not None
+        return wanted and self._mount is not None and not self._leaves_scopes_to_oomd()
+
+    def _leaves_scopes_to_oomd(self) -> bool:
+        """systemd-oomd skips a scope that has a child with no memory controller, as ours are.
+
+        It would then kill the editor in place of the build.
+        """
+        is_auto = self._settings.freezer == "auto"
+        return is_auto and self._mount is not None and systemd.is_oomd_running(self._mount[0])
+
+    def tell_shims(self) -> None:
+        """Mark in the spool whether a shim should make itself a cgroup."""
+        self._allows_cgroups = self.uses_cgroups
+        with suppress(OSError):
+            self._spool.allow_cgroups(self._allows_cgroups)
 
     def freezer_name(self) -> str:
         """Name the freezer that jobs have or, with none, that a job beside us would get."""
@@ -88,9 +112,11 @@ class Intake:
         return "cgroup" if has_cgroups else "signal"
 
     def notes(self) -> list[str]:
-        if self._mount or self._settings.freezer == "signal":
+        if self._settings.freezer == "signal":
             return []
-        return ["no cgroup v2, so jobs are governed by signals"]
+        if not self._mount:
+            return ["no cgroup v2, so jobs are governed by signals"]
+        return [OOMD_NOTE] if self._leaves_scopes_to_oomd() else []
 
     # Describing a process
 
@@ -121,12 +147,6 @@ class Intake:
                 return job
         return None
 
-    def _terms(self, job: Job, who: proc.Credentials) -> Terms:
-        if not self._settings.rules:  # spares the name service
-            return self._settings.terms(job.program, "", ())
-        groups = {users.group_name(gid) for gid in who.groups}
-        return self._settings.terms(job.program, users.name(job.uid), groups)
-
     def describe(
         self,
         process: proc.Process,
@@ -135,11 +155,8 @@ class Intake:
         is_shim: bool,
     ) -> Job:
         ancestors = self.ancestors(process)
-        may_stop = (
-            job_control.has_no_job_control(process)
-            if is_shim
-            else job_control.may_stop(process.pid)
-        )
+        now, directory = time.monotonic(), proc.working_directory(process.pid)
+        cgroups = self._placements.cgroups(process.pid, now)
         job = Job(
             pid=process.pid,
             start=process.start,
@@ -147,17 +164,24 @@ class Intake:
             argv=_for_display(request.argv),
             build=job_control.build(process, ancestors),
             seniority=(process.start, process.pid),
-            since=time.monotonic(),
-            directory=proc.working_directory(process.pid),
+            since=now,
+            directory=directory,
+            command=estimates.command_key(who.effective, directory, request.argv),
+            session=process.session,
             shell=request.shell[:32].decode(errors="replace"),
-            pools=self._scheduler.memory_limits_of(process.pid),
-            preemptible=may_stop or self._registry.dry_run,
+            pools=cgroups.memory_pools,
+            cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
+            asked_memory=request.memory or None,
+            stated_cpus=request.centi_cpus / 100 or None,
+            preemptible=self._registry.dry_run or job_control.may_stop(process, ancestors),
             shim_image=process.image if is_shim else None,
+            first_image=process.image if is_shim else None,
             has_timeout=request.has_timeout,
         )
-        job.terms = self._terms(job, who)
+        job.terms = self._settings.terms(job.program, job.uid, who.groups)
         if (outer := self._outer(ancestors)) and outer.uid == job.uid:
             job.outer, job.build, job.seniority = outer.pid, outer.build, outer.seniority
+            job.session = outer.session
         return job
 
     # Taking it in
@@ -167,7 +191,9 @@ class Intake:
 
         A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
         """
-        current = cgroup.directory_of(job.pid, self._mount) if self.uses_cgroups else None
+        if self.uses_cgroups != self._allows_cgroups:
+            self.tell_shims()
+        current = cgroup.directory_of(job.pid, self._mount) if self._allows_cgroups else None
         directory = None
         if current is not None and os.fsdecode(current).isprintable():
             own = cgroup.job_directory(current, self._tag, job.pid, job.start)
@@ -201,6 +227,8 @@ class Intake:
         elif self._settings.freezer == "cgroup" and not self._warned:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
+        if not registry.dry_run:
+            self._lower(job)
         if job.launched:
             self._line_up(job)
             if job.state is State.QUEUED:
@@ -209,8 +237,19 @@ class Intake:
             with registry.answering(job):
                 self._line_up(job)
         if registry.dry_run and job.state is State.QUEUED:
-            reason = self._scheduler.reason(job)
+            reason = self._scheduler.reasons([job]).get(job)
             log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
+
+    def _lower(self, job: Job) -> None:
+        """Put the job first for the OOM killer. Renice a caught one; a shim renices itself."""
+        pids = [job.pid]
+        if job.launched:
+            pids = [process.pid for process in self._registry.processes_of(job)]
+        for pid in pids:
+            if pid == job.pid or proc.may_signal(job.uid, pid):  # a child may have run `sudo`
+                job_memory.offer_to_oom_killer(pid)
+                if job.launched:
+                    proc.renice(pid, job.terms.nice)
 
     def _line_up(self, job: Job) -> None:
         self._registry.add(job)

@@ -1,11 +1,11 @@
 """Metrics, in a file for node_exporter's textfile collector."""
 
 import asyncio
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from governor.core.job import Job, State
@@ -24,6 +24,12 @@ GAUGES = {
 }
 
 
+def _remove(path: str) -> None:
+    """Delete the file, whose stale figures would otherwise go on being reported."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
 class Metrics:
     def __init__(self, registry: Registry, status: Callable[[], dict[str, Any]]) -> None:
         self.registry = registry
@@ -39,23 +45,18 @@ class Metrics:
         registry.on_end.append(self._ended)
 
     def configure(self, path: str | None) -> None:
-        if path != self.path:
-            self._remove()
+        if self.path and path != self.path:
+            asyncio.get_running_loop().run_in_executor(None, _remove, self.path)
         self.path, self.failed = path, False
         self._changed(None)
-
-    def _remove(self) -> None:
-        """Delete the file, whose stale figures would otherwise go on being reported."""
-        if self.path:
-            with suppress(OSError):
-                Path(self.path).unlink()
 
     async def close(self) -> None:
         if self.writer:
             self.writer.cancel()
         if self.writing:
             await asyncio.wait([self.writing], timeout=WRITE_AFTER_S)
-        self._remove()
+        if self.path:
+            await asyncio.to_thread(_remove, self.path)
 
     def _ended(self, job: Job) -> None:
         self.ended[job.uid, history.outcome(job)] += 1

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from governor.core.estimates import RUNS_KEPT
 from governor.core.job import Job, State
-from governor.core.policy.memory import RUNS_KEPT
 from governor.core.settings import Slurm
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
@@ -47,9 +47,12 @@ class Overflow:
         registry.on_change.append(self._changed)
         registry.on_end.append(self._changed)
 
-    def reconsider(self) -> None:
-        """Look at every job again: at the start, and when the rules may have changed."""
+    def start(self) -> None:
         self.active = not self.registry.dry_run
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        """Look at every job again, since the rules may have changed."""
         for job in self.registry.jobs.values():
             self._changed(job)
 
@@ -97,9 +100,6 @@ class Overflow:
                 self._review_at(due)
             elif self.registry.is_stopped_by_user(job):
                 self._review_at(now + RETRY_S)
-            elif not stay_local.is_under(job.directory, self.cluster().shared_paths):
-                job.stays_local = stay_local.UNSHARED  # the shim looks for the other reasons
-                self.candidates.remove(job)
             else:
                 self.next_submission = now + 60 / self.cluster().submissions_per_minute
                 self.registry.overflow(job)
@@ -113,9 +113,9 @@ class Overflow:
             == (job.uid, job.program, "finished")
         ][-RUNS_KEPT:]
         cores = max((run["cpu"] / max(run["ran"], 0.1) for run in runs), default=1)
-        options = [f"--cpus-per-task={max(1, math.ceil(cores - 0.2))}"]
+        options = [f"--cpus-per-task={max(1, math.ceil(job.stated_cpus or cores - 0.2))}"]
         peak = max((run["peak_memory"] for run in runs), default=0)
-        memory = job.terms.memory or (peak and peak * MEMORY_MARGIN + MEMORY_FLOOR)
+        memory = job.stated_memory or (peak and peak * MEMORY_MARGIN + MEMORY_FLOOR)
         cluster = self.cluster()
         # srun refuses --mem beside --mem-per-cpu; otherwise the admin's options come last and win.
         if memory and not any(option.startswith("--mem-per-") for option in cluster.options):

@@ -29,11 +29,14 @@ class Reports:
 
     def _in_order(self) -> list[Job]:
         """List running jobs, waiting ones as they will run, then those that wait for a person."""
-        listed = [*sorted(self.registry.running, key=lambda job: job.rank), *self.scheduler.order()]
+        listed = [
+            *sorted(self.registry.running, key=lambda job: job.rank),
+            *self.scheduler.policy.order(),
+        ]
         rest = set(self.registry.jobs.values()) - set(listed)
         return listed + sorted(rest, key=lambda job: job.rank)
 
-    def _reason(self, job: Job) -> str:
+    def _reason(self, job: Job, waiting: dict[Job, str]) -> str:
         if job.state is State.HELD:
             return "held by an admin, until `governor ctl thaw`"
         if job.slurm_id:
@@ -43,14 +46,15 @@ class Reports:
         if job.suspended:
             return "stopped by its user"
         local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
-        return self.scheduler.reason(job) + local
+        return waiting[job] + local
 
     def queue(self, viewer: int | None) -> list[View]:
         now = time.monotonic()
         views = []
+        waiting = self.scheduler.reasons(list(self.scheduler.policy.waiting))
         for job in self._in_order():
             view = history.describe(job, now)
-            view.update(state=job.state.value, reason=self._reason(job), cgroup=job.cgroup)
+            view.update(state=job.state.value, reason=self._reason(job, waiting), cgroup=job.cgroup)
             view.update(load=round(self.scheduler.policy.demand(job), 2))
             views.append(as_seen_by(viewer, view))
         return views

@@ -2,89 +2,64 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Callable
 
-import msgspec
-
-from governor.core.job import Event, Job
-from governor.core.policy import POLICIES, Adaptive, Policy
-from governor.core.policy.memory import Peaks
+from governor.core.estimates import Estimates
+from governor.core.job import Event, Job, State
+from governor.core.policy.adaptive import Adaptive
+from governor.core.policy.base import Policy
+from governor.core.policy.classic import Classic
 from governor.core.policy.model import Action, Sample
 from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
-from governor.jobs.spool import Spool, replace
 from governor.kernel.sensors import Sensors
-
-SAMPLING_SHARE = 0.05  # of one CPU, however many jobs run
-
-
-def make_policy(settings: Settings, cpus: float, peaks: Peaks) -> Policy:
-    policy = POLICIES[settings.policy](settings.limits(cpus))
-    if isinstance(policy, Adaptive):
-        policy.memory.peaks = peaks
-    return policy
 
 
 class Scheduler:
-    def __init__(
-        self, spool: Spool, registry: Registry, sensors: Sensors, settings: Settings
-    ) -> None:
-        self.peaks_file = spool.path / "peaks"
+    def __init__(self, registry: Registry, sensors: Sensors, estimates: Estimates) -> None:
         self.registry = registry
         self.sensors = sensors
+        self.estimates = estimates
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
-        self.rest_until = 0.0
         self.latest = Sample(now=0.0)
         self.paused = True  # until the spool's jobs are restored
-        self.peaks = Peaks()
-        with suppress(OSError, msgspec.DecodeError):  # only a cache
-            saved = self.peaks_file.read_bytes()
-            rows = msgspec.json.decode(saved, type=list[tuple[tuple[int, str], list[int]]])
-            self.peaks.update((program, peaks) for program, peaks in rows if peaks)
-        self.configure(settings)
-        registry.before_change.append(lambda job: self.policy.withdraw(job))
+        self.settings = Settings()
+        self.policy: Policy = Adaptive(self.settings.limits(sensors.cpus), estimates)
+        self.on_sample: list[Callable[[], None]] = []
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
-    def save_peaks(self) -> None:
-        with suppress(OSError):
-            replace(self.peaks_file, msgspec.json.encode(list(self.peaks.items())))
-
     def configure(self, settings: Settings) -> None:
-        """Hand every job to a new policy."""
-        self.reserve = settings.memory_reserve
-        self.policy = make_policy(settings, self.sensors.cpus.usable, self.peaks)
+        """Apply new settings. The shares stay, unless the policy itself changes."""
+        limits = settings.limits(self.sensors.cpus)
+        if settings.policy != self.settings.policy:
+            is_classic = settings.policy == "classic"
+            self.policy = Classic(limits) if is_classic else Adaptive(limits, self.estimates)
+        self.settings, self.policy.limits = settings, limits
         for job in sorted(self.registry.jobs.values(), key=lambda job: job.rank):
-            self.policy.enter(job, time.monotonic())
+            self.policy.update(job, time.monotonic())
 
     def _changed(self, job: Job) -> None:
-        self.sensors.track(job)
-        self.policy.enter(job, time.monotonic())
+        now = time.monotonic()
+        self.sensors.track(job, job.state is State.RUNNING or self.registry.dry_run, now)
+        self.policy.update(job, now)
 
     def _ended(self, job: Job) -> None:
+        now = time.monotonic()
         with recovery.logging_errors(job.pid):
-            self.sensors.forget(job)
-        self.policy.forget(job, time.monotonic())
+            self.sensors.forget(job, now)
+        self.policy.remove(job, now)
         self.decide()
 
-    def protect(self, job: Job) -> None:
-        self.policy.protect(job, time.monotonic())
-
-    def memory_limits_of(self, pid: int) -> tuple[str, ...]:
-        return self.sensors.pools_of(pid, time.monotonic())
-
-    def order(self) -> list[Job]:
-        return self.policy.order()
-
-    def reason(self, job: Job) -> str:
-        return self.policy.reason(job, time.monotonic())
+    def reasons(self, jobs: list[Job]) -> dict[Job, str]:
+        return self.policy.reasons(jobs, time.monotonic())
 
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):
             self._measure(ours=1)
-        return self.policy.load(time.monotonic())
+        return self.policy.load()
 
     def decide(self, newcomer: Job | None = None) -> None:
         """Carry out what the policy wants now. A newcomer is runnable, but is not other work."""
@@ -92,30 +67,32 @@ class Scheduler:
             return
         try:
             new_pool = not self.sensors.pools.keys() <= self.latest.free.keys()
-            if self.policy.due and (new_pool or self.policy.is_stale(time.monotonic())):
+            if self.policy.waiting and (new_pool or self.policy.is_stale(time.monotonic())):
                 self._measure(ours=2 if newcomer else 1)
-            for action in self.policy.decide(time.monotonic()):
-                self._carry_out(action)
+            # A job that its user has stopped leaves the queue, and its turn goes to another.
+            while not all([self._carry_out(a) for a in self.policy.decide(time.monotonic())]):  # noqa: C419
+                pass
         finally:
             self._set_timer()
 
-    def _carry_out(self, action: Action) -> None:
+    def _carry_out(self, action: Action) -> bool:
+        job = action.job
         if action.event is Event.PREEMPT:
-            self.registry.preempt(action.job, action.reason)
-        elif self.registry.is_stopped_by_user(action.job):
-            self.registry.set_suspended(action.job, True)
+            self.registry.preempt(job, action.reason, action.page_out)
+        elif self.registry.is_stopped_by_user(job):
+            self.registry.set_suspended(job, True)
+            return False
         else:
-            self.registry.admit(action.job, action.reason, action.pin)
+            self.registry.admit(job, action.reason, action.pin)
+        return True
 
     def _measure(self, ours: int) -> None:
-        registry = self.registry
-        began, cost = time.monotonic(), time.thread_time()
-        jobs = registry.jobs.values() if registry.dry_run else registry.running
-        self.latest = self.sensors.sample(jobs, self.reserve, began, ours)
+        self.latest = self.sensors.sample(self.settings.memory_reserve, time.monotonic(), ours)
         self.policy.observe(self.latest)
-        for job in self.sensors.absent:
-            registry.notice_departure(job)
-        self.rest_until = began + (time.thread_time() - cost) / SAMPLING_SHARE
+        for job in self.sensors.jobs.absent:
+            self.registry.notice_departure(job)
+        for observer in self.on_sample:
+            observer()
 
     def _tick(self) -> None:
         self.timer = None
@@ -125,8 +102,7 @@ class Scheduler:
             self.decide()
 
     def _set_timer(self) -> None:
-        wanted = self.policy.next_sample(time.monotonic())
-        when = None if wanted is None else max(wanted, self.rest_until)
+        when = self.policy.next_sample(time.monotonic())
         if self.timer and (when is None or when < self.timer.when()):
             self.timer.cancel()
             self.timer = None

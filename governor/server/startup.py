@@ -42,6 +42,11 @@ def leave_job_cgroup(spool: Spool) -> None:
             ) from None
 
 
+def use_every_cpu() -> None:
+    """Drop the affinity mask of the shell that started us, since later shells may have another."""
+    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+
+
 def raise_priority() -> None:
     """Lower our nice value, unless an admin chose one. Threads and the guardian inherit it."""
     if os.getpriority(os.PRIO_PROCESS, 0) == 0:

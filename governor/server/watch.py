@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from governor.core.compilers import COMPILER
 from governor.core.job import Job
 from governor.core.settings import Settings
 from governor.jobs.spool import log
-from governor.kernel import exec_events, proc, users
+from governor.kernel import exec_events, proc
 from governor.server.intake import Intake
 from governor.server.shells import Shells
 from governor.shim import files, program, protocol
@@ -46,12 +46,9 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 class Watcher:
-    def __init__(
-        self, intake: Intake, shells: Shells, caught: Callable[[Job], None], for_shells: bool
-    ) -> None:
+    def __init__(self, intake: Intake, shells: Shells, for_shells: bool) -> None:
         self.intake = intake
         self.shells = shells
-        self.caught = caught
         self.for_shells = for_shells
         self.settings = Settings()
         self.source: exec_events.Connector | exec_events.Poller | None = None
@@ -130,7 +127,7 @@ class Watcher:
         return found
 
     def _take(self, job: Job) -> None:
-        self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: self.caught(job))
+        self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
 
     def _is_wanted(self, name: str) -> bool:
         return _matches(name, self.settings.watch) or self.shells.govern(name)
@@ -177,9 +174,8 @@ class Watcher:
             return False
         if not any(path in proc.cgroups(job.pid) for path in SERVICE_CGROUPS):
             return True
-        groups = {users.group_name(gid) for gid in who.groups}
         return any(
             (rule.program or rule.user or rule.group)
-            and rule.matches(job.program, users.name(job.uid), groups)
+            and rule.matches(job.program, job.uid, who.groups)
             for rule in self.settings.rules
         )

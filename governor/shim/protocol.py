@@ -41,9 +41,13 @@ class Request:
         self.has_timeout = has_timeout
         self.on_terminal = on_terminal
         self.report = b""
+        self.memory = 0  # bytes, if the user has stated it
+        self.centi_cpus = 0  # the same, in hundredths of a CPU
 
     def encode(self) -> bytes:
         flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")
+        if self.memory or self.centi_cpus:  # the first release's daemon ignores these
+            flags += b" %d %d" % (self.memory, self.centi_cpus)
         message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
         if len(message) > MAX_MESSAGE:
             return message[: MAX_MESSAGE - len(CUT)] + CUT
@@ -56,6 +60,8 @@ class Request:
             raise ValueError("not a request")
         request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
         request.report = report[:300]
+        if needs := flags.split(b" ")[1:3]:
+            request.memory, request.centi_cpus = (min(max(int(each), 0), 2**62) for each in needs)
         return request
 
 

@@ -1,10 +1,17 @@
-"""Reading times as people type them. Built-in modules only."""
+"""Reading times and sizes as people type them. Built-in modules only."""
+
+
+def _split(text: str) -> tuple[str, str]:
+    """Return the number, or nothing if there is none, and the unit."""
+    text = text.strip().lower()
+    number = text.rstrip("abcdefghijklmnopqrstuvwxyz")
+    is_number = number.strip().replace(".", "", 1).isdecimal()
+    return number.strip() if is_number else "", text[len(number) :]
 
 
 def seconds(text: str) -> float:
     """Read a time such as `1.5`, `90s`, `15 min` or `4 H`."""
-    number = text.strip().lower().rstrip("abcdefghijklmnopqrstuvwxyz")
-    unit = text.strip().lower()[len(number) :]
+    number, unit = _split(text)
     for names, length in (
         (("", "s", "sec", "secs", "second", "seconds"), 1),
         (("ms",), 0.001),
@@ -12,6 +19,27 @@ def seconds(text: str) -> float:
         (("h", "hr", "hrs", "hour", "hours"), 3600),
         (("d", "day", "days"), 86400),
     ):
-        if unit in names and number.strip().replace(".", "", 1).isdecimal():
+        if unit in names and number:
             return min(float(number) * length, 1e9)  # the kernel's timers overflow far above this
     raise ValueError(f"{text!r} is not a time; give seconds, or a time such as 90s, 15m or 4h")
+
+
+def size(text: str) -> int:
+    """Read a size in bytes. Every unit is a power of 1024, as for `free` and systemd."""
+    number, unit = _split(text)
+    if number and unit in ("", "b", "byte", "bytes"):
+        power = 0
+    elif number and unit[0] in "kmgt" and unit[1:] in ("", "b", "i", "ib"):
+        power = "kmgt".index(unit[0]) + 1
+    else:
+        raise ValueError(f'{text!r} is not a size; give one such as "512M" or "2 GiB"')
+    if not unit and 0 < float(number) < 2**20:
+        raise ValueError(f'{text!r} has no unit; write "{number}M" or "{number}G"')
+    return int(min(float(number) * 1024**power, 2**62))
+
+
+def cpus(text: str) -> float:
+    number, unit = _split(text)
+    if unit or not number or float(number) < 0.01:
+        raise ValueError(f"{text!r} is not a number of CPUs; give one such as 4 or 0.5")
+    return min(float(number), 1e6)

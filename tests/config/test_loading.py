@@ -36,7 +36,7 @@ def load(tmp_path):
         ("\ufefflimit = 2\r\n\r\n# note\r\n", {"limit": 2}),
         (
             "[[rule]]\nuser = 0\nmemory = '1g'",
-            {"rules": (Rule(user=("root",), terms={"memory": 2**30}),)},
+            {"rules": (Rule(user=(0,), terms={"memory": 2**30}),)},
         ),
     ],
 )
@@ -96,12 +96,12 @@ def test_drop_ins_apply_in_name_order_and_flags_win(load, tmp_path):
     (tmp_path / "config.d/30.toml~").write_text("limit = 9")
     settings = load("limit = 1\nnice = 1\n[[rule]]\nnice = 1\nweight = 5", grace=7.0, limit=None)
     assert (settings.limit, settings.nice, settings.grace) == (3, 1, 7)
-    terms = settings.terms("cc", "root", [])
+    terms = settings.terms("cc", 0, [])
     assert (terms.nice, terms.weight) == (2, 5)
 
 
 def test_a_rule_needs_every_matcher_that_it_has():
-    rule = Rule(program=("g++*",), group=("lab", "staff"))
-    assert rule.matches("g++-12", "anyone", {"staff"})
-    assert not rule.matches("g++-12", "anyone", {"guests"})
-    assert not rule.matches("gcc", "anyone", {"staff"})
+    rule = Rule(program=("g++*",), group=(20, 50))
+    assert rule.matches("g++-12", 1000, {50})
+    assert not rule.matches("g++-12", 1000, {60})
+    assert not rule.matches("gcc", 1000, {50})

@@ -1,7 +1,5 @@
+import json
 import os
-import signal
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -9,8 +7,9 @@ from governor.core.policy.model import MACHINE
 from governor.core.values import Reserve
 from governor.kernel import cgroup_limits
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
-from tests.conftest import need, need_programs
+from tests.conftest import need
 from tests.machine import BURN, until
 
 
@@ -22,8 +21,8 @@ def fake_proc(tmp_path):
 
 
 def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
-    sensors = Sensors(JobProcesses(), fake_proc)
-    sample = sensors.sample([], Reserve(fraction=0.1), now=100)
+    sensors = Sensors(JobProcesses(), Placements(), fake_proc)
+    sample = sensors.sample(Reserve(fraction=0.1), now=100)
     assert (sample.load_average, sample.others, sample.io_pressure) == (1.5, 0, 0)
     assert sample.free == {MACHINE: 500 * 1024}
     assert "no PSI" in sensors.missing()[0]
@@ -31,7 +30,7 @@ def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
 
 def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
     (fake_proc / "pressure").mkdir()
-    sensors = Sensors(JobProcesses(), fake_proc)
+    sensors = Sensors(JobProcesses(), Placements(), fake_proc)
     readings = []
     for now, total in ((100, 0), (101, 500_000), (102, 500_000)):
         lines = (
@@ -39,8 +38,17 @@ def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
             for kind in ("some", "full")
         )
         (fake_proc / "pressure/io").write_text("".join(lines))
-        readings.append(sensors.sample([], Reserve(), now).io_pressure)
+        readings.append(sensors.sample(Reserve(), now).io_pressure)
     assert readings == [0.2, 0.5, 0]
+
+
+def test_the_zfs_cache_above_its_minimum_counts_as_free(fake_proc):
+    (fake_proc / "spl/kstat/zfs").mkdir(parents=True)
+    (fake_proc / "spl/kstat/zfs/arcstats").write_text(
+        "name        type data\nc_min       4    1000\nsize        4    9000\nl2_size     4    77\n"
+    )
+    sample = Sensors(JobProcesses(), Placements(), fake_proc).sample(Reserve(), now=100)
+    assert sample.free == {MACHINE: 600 * 1024 + 8000}
 
 
 def test_a_v2_cgroups_limits_are_read(tmp_path):
@@ -57,42 +65,6 @@ def test_a_v2_cgroups_limits_are_read(tmp_path):
         (tmp_path / name).write_text(content)
     assert cgroup_limits.cpu_quota(tmp_path) == 1.5
     assert cgroup_limits.memory_free(str(tmp_path)) == 950 - 400
-
-
-@pytest.fixture
-def confined(plain):
-    """Makes a cgroup with a limit, on whichever hierarchy has the controller."""
-    made = []
-
-    def confine(controller, v1, v2):
-        hierarchy = cgroup_limits.Hierarchy(controller)
-        # On v2 only the root, or a cgroup with no process in it, passes controllers on.
-        parent = os.environ.get("TEST_LIMITS_IN") or hierarchy.directory_of(os.getpid())
-        directory = Path(parent or "/nonexistent", f"limit-{plain.directory.name}")
-        need(os.access(directory.parent / "cgroup.procs", os.W_OK), "needs a cgroup to write to")
-        directory.mkdir()
-        made.append(directory)
-        name, value = v1 if hierarchy.controller else v2
-        need((directory / name).exists(), f"needs the {controller.decode()} controller")
-        (directory / name).write_text(value)
-        for swap in directory.glob("memory.swap*"):
-            if swap.name in ("memory.swappiness", "memory.swap.max"):
-                swap.write_text("0")
-        return directory
-
-    yield confine
-
-    def is_removed(top):
-        for directory, _, _ in os.walk(top, topdown=False):
-            for pid in Path(directory, "cgroup.procs").read_text().split():
-                with suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
-            with suppress(OSError):
-                os.rmdir(directory)
-        return not top.exists()
-
-    for top in made:
-        until(lambda top=top: is_removed(top))
 
 
 def test_the_limit_defaults_to_the_cpus_that_affinity_allows(plain):
@@ -118,16 +90,18 @@ def test_the_limit_defaults_to_the_cpu_quota(plain, confined):
     assert plain.ask("status")["limit"] == 0.5
 
 
-def test_a_build_that_the_oom_killer_ends_finishes_governed(machine, confined):
-    need_programs("make")
-    size = str(400 * 2**20)
-    cap = confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
-    hog = machine.script(
-        "bin/hog", "exec python -c 'import time; x = b\"x\" * 220 * 2**20; time.sleep(0.5)'"
-    )
-    machine.env["PATH"] += f":{hog.parent}"
-    (machine.work / "Makefile").write_text("all: a b c d\na b c d:\n\thog\n")
-    assert "Killed" in machine.run("make", "-j4", cgroups=[cap], status=2).stderr
-    machine.start_daemon()
-    machine.wrap("hog")
-    assert machine.run("make", "-j4", cgroups=[cap], patience=2).stderr == ""
+def test_a_shells_daemon_does_not_take_its_limit_from_that_shells_affinity(plain):
+    need(len(os.sched_getaffinity(0)) > 1, "needs two CPUs")
+    shell = ("governor", "shell", "governor", "ctl", "status", "--json")
+    pinned = plain.run("taskset", "-c", min(os.sched_getaffinity(0)), *shell)
+    assert json.loads(pinned.stdout)["limit"] == json.loads(plain.run(*shell).stdout)["limit"]
+
+
+def test_pinned_jobs_wait_for_their_own_cpus_and_leave_the_others_to_the_rest(plain):
+    need(len(os.sched_getaffinity(0)) > 1, "needs two CPUs")
+    plain.start_daemon()
+    pin = {"before": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
+    plain.burner(f"({BURN}) & ({BURN}) & :", **pin)
+    second = plain.burner(**pin)
+    assert plain.jobs()[second.pid]["reason"] == "the CPUs that it may use are busy"
+    assert plain.finish(plain.marker("free")) == [0]

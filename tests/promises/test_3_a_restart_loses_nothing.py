@@ -199,6 +199,7 @@ def test_the_daemon_may_be_killed_at_any_step(machine, restart):
     for step in itertools.count(1):
         with closing(Machine(machine.prefix, machine.freezer)) as fresh:
             print("step", step)
+            fresh.allow_freezing()
             fresh.start_daemon("--grace", "1h" if restart else 0, command=("python", crasher, step))
             story = Story(fresh)
             with suppress(Problem):

@@ -89,6 +89,7 @@ def test_a_queued_job_that_its_user_stopped_is_passed_over(machine):
 
 def test_ctrl_z_reaches_a_frozen_job_which_is_frozen_again_after_fg(plain):
     need_cgroups()
+    plain.allow_freezing()
     plain.start_daemon()
     plain.ask("thaw", plain.burner())
     terminal = plain.terminal()
@@ -135,6 +136,7 @@ def test_a_job_that_its_user_stopped_is_never_continued_by_us(machine, when):
 
 def test_the_policy_sends_no_stop_that_a_shell_would_see(plain):
     plain.freezer = "signal"
+    plain.allow_freezing()
     plain.start_daemon()
     plain.ask("thaw", plain.burner())
     others = [plain.burner(), plain.burner()]
@@ -148,6 +150,7 @@ def test_the_policy_sends_no_stop_that_a_shell_would_see(plain):
 
 def test_a_job_that_is_typed_at_is_not_frozen(plain):
     need_cgroups()
+    plain.allow_freezing()
     plain.start_daemon()
     plain.ask("thaw", plain.burner())
     other = plain.burner()
@@ -178,6 +181,7 @@ def test_signals_reach_every_job_of_a_long_queue(plain):
 def test_the_policy_sends_no_stop_that_script_would_relay_to_a_shell(plain):
     need_programs("script")
     plain.freezer = "signal"
+    plain.allow_freezing()
     plain.start_daemon()
     plain.ask("thaw", plain.burner())
     other = plain.burner()

@@ -7,16 +7,11 @@ import pytest
 from tests.conftest import need_programs
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
-# Other work on the machine may keep every job waiting for 30 s before they go one at a time.
-PATIENCE = 4
-
 
 def test_a_pipeline_finishes_at_a_limit_of_one(machine):
     machine.wrap("head", "gzip", "wc")
     machine.start_daemon(limit=1)
-    result = machine.run(
-        "sh", "-c", "head -c 5000000 /dev/urandom | gzip | gzip -d | wc -c", patience=PATIENCE
-    )
+    result = machine.run("sh", "-c", "head -c 5000000 /dev/urandom | gzip | gzip -d | wc -c")
     assert result.stdout == "5000000\n"
 
 
@@ -26,7 +21,7 @@ def test_a_wrapped_make_that_calls_wrapped_compilers_finishes(machine):
         (machine.work / f"{name}.c").write_text(f"int {name};")
     machine.wrap("make", "cc")
     machine.start_daemon(limit=1)
-    machine.run("make", "-j3", "a.o", "b.o", "c.o", patience=PATIENCE)
+    machine.run("make", "-j3", "a.o", "b.o", "c.o")
     assert len(list(machine.work.glob("*.o"))) == 3
     until(machine.is_clean)
 
@@ -74,6 +69,7 @@ LOCKERS = {
 
 @pytest.mark.parametrize("kind", LOCKERS)
 def test_a_frozen_job_is_thawed_when_something_waits_for_its_lock(machine, kind):
+    machine.allow_freezing()
     machine.start_daemon()
     work = f"{LOCKERS[kind]}\nimport os\nopen('locked', 'w')\nwhile not os.path.exists('end'): pass"
     holder = machine.submit('python -c "$0"', work)
@@ -104,6 +100,7 @@ def test_a_server_that_a_job_leaves_behind_is_never_left_frozen(machine, ending)
 
 
 def test_a_lock_that_a_whole_build_has_inherited_thaws_its_jobs_one_at_a_time(machine):
+    machine.allow_freezing()
     machine.start_daemon()
     machine.ask("thaw", pinned := machine.burner())
     job = "governor run sh -c 'echo $$ >> log; until [ -e end ]; do :; done' &"

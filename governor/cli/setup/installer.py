@@ -204,6 +204,10 @@ class Installer:
         if not self.dry_run:
             recovery.thaw_without_daemon(spool)
         self._remove(spool)
+        state = paths.state_for(spool)
+        self._remove(state / "estimates")
+        if state.is_dir() and not any(state.iterdir()):
+            self._remove(state)
 
     def _take_off_path(self, profile: Path) -> None:
         if profile.exists() and self._will("take our line out of", profile):

@@ -31,7 +31,9 @@ WantedBy={target}
 
 HARDENING = """\
 OOMScoreAdjust=-900
-# It has to write to cgroups, and to see, signal and renice every user's processes.
+StateDirectory=governor
+StateDirectoryMode=0700
+# It has to write to cgroups, and to see, signal, renice and page out every user's processes.
 CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN
 CapabilityBoundingSet=CAP_SYS_NICE CAP_SYS_PTRACE CAP_SYS_RESOURCE
 NoNewPrivileges=yes
@@ -46,7 +48,7 @@ RestrictRealtime=yes
 RestrictSUIDSGID=yes
 LockPersonality=yes
 SystemCallArchitectures=native
-SystemCallFilter=@system-service
+SystemCallFilter=@system-service process_madvise
 SystemCallErrorNumber=EPERM
 """
 

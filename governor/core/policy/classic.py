@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain, islice
 
-from governor.core.job import Event, Job
-from governor.core.policy.base import Policy, by_rank
+from governor.core.job import Event, Job, State
+from governor.core.policy.base import Line, Policy
 from governor.core.policy.model import Action, Sample
 from governor.core.settings import Limits
 
@@ -14,16 +15,42 @@ ACCOUNTING_S = 1.0  # running jobs are measured for the history; no decision dep
 class Classic(Policy):
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
-        self.line = by_rank()
+        self.line: Line[Job] = Line()
+        self.running: set[Job] = set()
         self.average = 0.0
         self.sampled_at = 0.0
         self.timer_started: float | None = None  # it runs only while jobs wait
 
-    def load(self, now: float) -> float:
-        return self.average
+    def update(self, job: Job, now: float) -> None:
+        super().update(job, now)
+        self.running.discard(job)
+        if job.state is State.RUNNING:
+            self.running.add(job)
+
+    def remove(self, job: Job, now: float) -> None:
+        super().remove(job, now)
+        self.running.discard(job)
 
     def observe(self, sample: Sample) -> None:
         self.average, self.sampled_at = sample.load_average, sample.now
+
+    def decide(self, now: float) -> list[Action]:
+        actions: list[Action] = []
+        if self.timer_started is None or now >= self._alarm():
+            self.timer_started = now
+            headroom = self.limits.load - self.average
+            actions = [a for a in self._overdue(now) if headroom <= 0 or a.job not in self.ready]
+            first = islice(chain(self.moved, self.line), max(0, math.ceil(headroom)))
+            actions += [Action(job, Event.ADMIT, "the load is below the limit") for job in first]
+        if len(actions) == len(self.waiting):
+            self.timer_started = None
+        return actions
+
+    def load(self) -> float:
+        return self.average
+
+    def demand(self, job: Job) -> float:
+        return 1.0 if job in self.running else 0.0
 
     def _alarm(self) -> float:
         return math.inf if self.timer_started is None else self.timer_started + self.limits.interval
@@ -35,29 +62,16 @@ class Classic(Policy):
     def is_stale(self, now: float) -> bool:
         return True
 
-    def _decide(self, now: float) -> Iterator[Action]:
-        headroom = self.limits.load - self.average
-        if self.timer_started is None or now >= self._alarm():
-            self.timer_started = now
-            if headroom <= 0 or (self.due and self.due[0] not in self.lined_up):
-                yield from self._overdue(now)
-            for _ in range(min(math.ceil(headroom), len(self.lined_up))):
-                yield Action(
-                    (self.moved or self.line)[0], Event.ADMIT, "the load is below the limit"
-                )
-        if not self.due:
-            self.timer_started = None
-
-    def _join_line(self, job: Job, now: float) -> None:
-        self.line.add(job)
+    def _join_line(self, job: Job) -> None:
+        self.line.put(job, job.rank)
 
     def _leave_line(self, job: Job) -> None:
-        self.line.remove(job)
+        self.line.discard(job)
 
     def _line(self) -> Iterator[Job]:
         return iter(self.line)
 
-    def _reason(self, job: Job, now: float) -> str:
+    def _reasons(self, jobs: list[Job], now: float) -> dict[Job, str]:
         if self.average < self.limits.load:
-            return "waits for the next check"
-        return f"load average {self.average:.2f}, limit {self.limits.load:g}"
+            return dict.fromkeys(jobs, "waits for the next check")
+        return dict.fromkeys(jobs, f"load average {self.average:.2f}, limit {self.limits.load:g}")

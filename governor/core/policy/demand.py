@@ -4,85 +4,110 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from governor.core.job import CpuPool, Job
 from governor.core.policy.model import Usage
 
 SMOOTHING_S = 0.1
 ASLEEP_BELOW = 0.05  # CPUs
-STEADY_ABOVE = 0.5  # CPUs; a job that has used this many was not asleep, whatever an instant shows
-BUSY_ABOVE = 0.25  # CPUs; freezing a job that uses less gains nothing
-START_UP_CPU_S = 0.05
-ACTIVE_CPU_S = 2.0  # more than a job that only polls will use in a minute
-STALL_SMOOTHING_S = 1.0
-STALLED_ABOVE = 0.15  # of its time; one reading that happens on a short wait stays under this
-OVERLOAD_PATIENCE_S = 0.3  # a page load or a `git status` is over before this
+BUSY_ABOVE = 0.25  # CPUs; a job that uses less only polls, and freezing it would gain nothing
+STARVED_BELOW = 0.15  # CPUs, for a job that wants one
+WINDOW_S = 1.0  # over which progress and stalls are judged
+BLIP_S = 0.3  # a page load or a `git status` is over before this
+# A job starts when this much of a CPU is free: waiting for a whole one would leave it idle.
+SLACK = 0.35
 
 
 @dataclass(slots=True)
 class Demand:
-    """One job's. From its admission until it is measured, it is what the job is charged."""
+    """A running job's. Until it is first measured, this is what the job is taken to want."""
 
-    cpus: float = 0.0
-    cpu_seconds: float | None = None
-    read_at: float = 0.0
-    awake: bool = False  # seen runnable at the last reading
-    asleep: bool = False  # neither working nor waiting for a disk
+    cpus: float
+    usage: Usage
+    read_at: float
+    window: tuple[float, float]  # when the present one began, and the job's CPU time then
+    fed: tuple[float, float]  # the same, for the last time that it got the CPU that it wanted
+    active_at: float  # when it last did more than poll
     stall: float = 0.0  # the share of recent time for which it waited for a disk or for memory
-    typed_at: bool = False
-    lead_in: float = 0.0  # seconds slept before its first real work
-    active_at: float = 0.0  # when it last did more than tick over
-    cpu_when_active: float = 0.0
+
+    @classmethod
+    def of(cls, job: Job, now: float) -> "Demand":
+        usage = Usage(runnable=1, cpu=job.cpu, cpu_pool=job.cpu_pool)
+        return cls(job.stated_cpus or 1.0, usage, now, (now, job.cpu), (now, job.cpu), now)
 
     @property
     def busy(self) -> bool:
         return self.cpus > BUSY_ABOVE
 
-    @property
-    def stalled(self) -> bool:
-        return self.stall > STALLED_ABOVE
-
-    def resume(self, now: float, charge: float) -> None:
-        self.cpus, self.read_at, self.active_at, self.asleep = charge, now, now, False
-
     def observe(self, usage: Usage, now: float) -> None:
-        elapsed = now - self.read_at
-        if elapsed <= 0:
-            return
-        # One instant can fall between two of a job's processes; the CPU time tells that from sleep.
-        used = math.inf if self.cpu_seconds is None else usage.cpu - self.cpu_seconds
-        idle = used < ASLEEP_BELOW * elapsed and not usage.runnable
-        if idle:
+        elapsed = max(now - self.read_at, 1e-6)
+        used = (usage.cpu - self.usage.cpu) / elapsed
+        if used < ASLEEP_BELOW and not usage.runnable:
             self.cpus = 0.0
         else:
-            if self.cpus == 0 and usage.runnable:
-                self.cpus = 1.0  # as at admission: better to be charged at once
-            worked_throughout = self.cpu_seconds is not None and used > STEADY_ABOVE * elapsed
-            runnable = max(usage.runnable, worked_throughout)
-            self.cpus += (runnable - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
-        self.awake, self.asleep = usage.runnable > 0, idle and not usage.in_io
-        self.stall += (usage.in_io - self.stall) * -math.expm1(-elapsed / STALL_SMOOTHING_S)
-        if self.asleep and usage.cpu < START_UP_CPU_S:
-            self.lead_in += elapsed
-        if usage.cpu - self.cpu_when_active >= ACTIVE_CPU_S:
-            self.active_at, self.cpu_when_active = now, usage.cpu
-        self.cpu_seconds, self.read_at, self.typed_at = usage.cpu, now, usage.typed_at
+            if not self.cpus and usage.runnable:
+                self.cpus = 1.0  # as at its start: better to count it at once
+            # An instant can fall between two of a job's processes, which its CPU time shows.
+            wanted = usage.runnable or min(round(used), 1)
+            self.cpus += (wanted - self.cpus) * -math.expm1(-elapsed / SMOOTHING_S)
+        self.stall += (usage.in_io - self.stall) * -math.expm1(-elapsed / WINDOW_S)
+        if not usage.runnable or usage.cpu - self.fed[1] > STARVED_BELOW * (now - self.fed[0]):
+            self.fed = now, usage.cpu
+        began, cpu = self.window
+        if now - began >= WINDOW_S:
+            is_starved = self.fed[0] <= began
+            if is_starved or max((usage.cpu - cpu) / (now - began), self.stall) > BUSY_ABOVE:
+                self.active_at = began
+            self.window = now, usage.cpu
+        self.usage, self.read_at = usage, now
 
 
 class OtherWork:
     """The ungoverned load that lasts.
 
     An average would count what comes and goes: keystrokes, make between two jobs, and above all
-    the shims' own start-up. A low quantile ignores those, and drops as soon as the load does.
+    the shims' own start-up. The lower quartile ignores those, and drops as soon as the load does.
     """
 
     def __init__(self) -> None:
         self.readings: deque[tuple[float, float]] = deque()
         self.cpus = 0.0
-        self.is_changing = False
 
     def observe(self, runnable: float, now: float) -> None:
         self.readings.append((now, runnable))
-        while self.readings[0][0] < now - OVERLOAD_PATIENCE_S:
+        while self.readings[0][0] < now - BLIP_S:
             self.readings.popleft()
         values = [value for _, value in self.readings]
         self.cpus = min(sorted(values)[len(values) // 4], max(values[-2:]))
-        self.is_changing = runnable < self.cpus or min(values[-2:]) >= self.cpus + 1
+
+
+@dataclass
+class Load:
+    """The CPUs that are wanted. Jobs that may use only a few CPUs count for at most those."""
+
+    limit: float
+    other: float
+    by_pool: dict[CpuPool | None, float]
+
+    @property
+    def governed(self) -> float:
+        return sum(min(cpus, pool[1]) if pool else cpus for pool, cpus in self.by_pool.items())
+
+    @property
+    def total(self) -> float:
+        return self.other + self.governed
+
+    def add(self, pool: CpuPool | None, cpus: float) -> None:
+        self.by_pool[pool] = self.by_pool.get(pool, 0.0) + cpus
+        if self.by_pool[pool] < 1e-6:
+            del self.by_pool[pool]
+
+    def has_room(self, pool: CpuPool | None = None, cpus: float = 1.0) -> bool:
+        """Whether a job of `cpus` fits under the limit, and in its pool."""
+        levels = [(self.total, self.limit)]
+        if pool:
+            levels.append((self.by_pool.get(pool, 0.0), pool[1]))
+        # A job that wants more than there is needs all that there is.
+        return all(
+            most - used > max(min(cpus, most) - 1, 0) + min(SLACK, most / 2)
+            for used, most in levels
+        )

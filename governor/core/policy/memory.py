@@ -1,142 +1,166 @@
-"""What programs have been seen to need, and whether one more job fits."""
+"""How much memory jobs are expected to need, and whether one more fits.
 
-import math
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+Freezing frees nothing. So each job that is still growing claims what it may grow into, and a job
+runs only if its claim fits beside those of the bigger ones.
+"""
+
+from collections import Counter
 from dataclasses import dataclass
 
 from governor.core import text
-from governor.core.job import Job
-from governor.core.policy.model import MACHINE, Sample
+from governor.core.estimates import Estimates, Run
+from governor.core.job import Job, State
+from governor.core.policy.model import MACHINE
 
-UNSEEN_NEED = 2**30  # bytes: a heavy C++ compile
 MARGIN = 1.1  # a peak can fall between two readings
-GROWTH = 1.5  # how much further a job is expected to grow once it has outgrown its program's past
-# A job that grows past both of these shows that its program's past, a `configure` say, is no guide.
-SURPRISE_FACTOR = 2
-SURPRISE_SIZE = 2**26  # bytes
-SETTLED_AFTER_S = 2.0  # a job that has not grown for this long has shown its size
-NEGLIGIBLE = 0.25  # of a pool's free memory
-RUNS_KEPT = 20
-PROGRAMS_KEPT = 1000
-
-Program = tuple[int, str]  # by user, so that nobody can teach us lies about another's programs
-Peaks = OrderedDict[Program, list[int]]
+UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
+# A growing job with no known peak may yet reach this multiple of its size. The margin is enough
+# for all but the biggest few, since many are unlikely to be huge together.
+GROWTH = 4
+FEW = 4
+MOST = 0.8  # of a pool, for any claim that is not known; small jobs can run in the rest
+NEGLIGIBLE = 0.01  # of a pool
+SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
+SETTLED_IDLE_S = 0.5  # the same for an idle job, unless it grew for a shorter time than that
+REACTION_S = 0.2  # of growth, from a reading until a freeze has certainly taken effect
 
 
 @dataclass(slots=True)
 class Footprint:
+    """A started job's. Its times count only while the job runs."""
+
+    known: Run | None
     size: int = 0
     grown_to: int = 0
-    steady_for: float = 0.0  # seconds of running without growth
+    grew_at: float = 0.0
+    read_at: float = 0.0
+    rate: float = 0.0  # of its recent growth, in bytes a second
+    growing: bool = True
+
+
+def pools_of(job: Job) -> tuple[str, ...]:
+    return (MACHINE, *job.pools)
 
 
 class Memory:
-    def __init__(self) -> None:
-        self.peaks: Peaks = OrderedDict()
-        self.started: dict[Job, Footprint] = {}
+    def __init__(self, estimates: Estimates) -> None:
+        self.estimates = estimates
         self.free: dict[str, int] = {}
-        self.expected: dict[Program, float] = {}  # for programs with a started job
-        self.settled: set[Program] = set()
+        self.held: Counter[str] = Counter()  # by started jobs, in each pool
+        self.started: dict[Job, Footprint] = {}
+        self.claiming: set[Job] = set()  # started, and expected to grow
 
     def start(self, job: Job) -> None:
-        self.started.setdefault(job, Footprint(job.peak_memory, job.peak_memory))
+        if job not in self.started:
+            self.started[job] = Footprint(self.estimates.of(job))
+            self.claiming.add(job)
 
-    def end(self, job: Job) -> None:
-        footprint = self.started.pop(job, None)
-        if footprint is None:
-            return
-        for pool in self._pools(job):
-            self.free[pool] += footprint.size
-        program = job.uid, job.program
-        self.peaks[program] = [*self.peaks.pop(program, []), job.peak_memory][-RUNS_KEPT:]
-        if len(self.peaks) > PROGRAMS_KEPT:
-            self.peaks.popitem(last=False)
-        self._expect()
+    def end(self, job: Job, now: float) -> None:
+        if footprint := self.started.pop(job, None):
+            self.claiming.discard(job)
+            for pool in pools_of(job):
+                self.held[pool] -= footprint.size
+                if pool in self.free:
+                    self.free[pool] += footprint.size
+            self.estimates.learn_run(job, job.time_in(State.RUNNING, now))
 
-    def observe(self, sample: Sample, elapsed: float) -> None:
-        self.free = dict(sample.free)
-        for job, footprint in self.started.items():
-            if usage := sample.usage.get(job.pid):
-                footprint.size = usage.memory
-                footprint.steady_for += elapsed
-                if usage.memory > footprint.grown_to * 1.05:
-                    footprint.grown_to, footprint.steady_for = usage.memory, 0.0
-        self._expect()
-
-    def _expect(self) -> None:
-        """Jobs that are still going teach us too, or a first wave would all be let in."""
-        self.expected, self.settled = {}, set()
-        for job, footprint in self.started.items():
-            program = job.uid, job.program
-            past = max(self.peaks.get(program, [0])) * MARGIN
-            settled = footprint.steady_for >= SETTLED_AFTER_S
-            outgrowing = job.peak_memory > past and not settled
-            size = job.peak_memory * (GROWTH if outgrowing else MARGIN)
-            is_surprise = job.peak_memory > max(SURPRISE_FACTOR * past, SURPRISE_SIZE)
-            if outgrowing and is_surprise and program in self.peaks:
-                size = max(size, UNSEEN_NEED)
-            self.expected[program] = max(self.expected.get(program, past), size)
-            if settled:
-                self.settled.add(program)
-
-    def _is_unseen(self, job: Job) -> bool:
-        program = job.uid, job.program
-        return (
-            job.terms.memory is None and program not in self.peaks and program not in self.settled
-        )
-
-    def need(self, job: Job, wary: bool) -> float:
-        """The bytes that a job has yet to take.
-
-        Only a start is `wary` of programs not yet seen. A started job is frozen on evidence alone.
-        """
-        program = job.uid, job.program
-        peak = self.expected.get(program) or max(self.peaks.get(program, [0])) * MARGIN
-        if job.terms.memory is not None:
-            peak = job.terms.memory
-        elif wary and self._is_unseen(job):
-            peak = max(peak, UNSEEN_NEED)
-        return max(0.0, peak - self.size(job))
+    def observe(self, job: Job, size: int, is_idle: bool, now: float) -> None:
+        footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
+        for pool in pools_of(job):
+            self.held[pool] += size - footprint.size
+        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
+        footprint.size, footprint.read_at = size, ran
+        footprint.rate = max(rate, footprint.rate / 2)
+        patience = min(footprint.grew_at, SETTLED_IDLE_S) if is_idle else SETTLED_BUSY_S
+        if size > footprint.grown_to * 1.05:
+            footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
+        elif footprint.growing and ran - footprint.grew_at >= patience:
+            footprint.growing = False
+            self.estimates.learn_size(job)
+        known = footprint.known
+        before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
+        if footprint.growing or before_peak or size < (job.stated_memory or 0):
+            self.claiming.add(job)
+        else:
+            self.claiming.discard(job)
 
     def size(self, job: Job) -> int:
         return self.started[job].size if job in self.started else 0
 
-    def _pools(self, job: Job) -> list[str]:
-        return [pool for pool in (MACHINE, *job.pools) if pool in self.free]
+    def known_peak(self, job: Job) -> float | None:
+        """Return what was stated, or else what the command needed before, unless it is outgrown."""
+        known = self.started[job].known if job in self.started else self.estimates.of(job)
+        peak = job.stated_memory or (known.memory * MARGIN if known else None)
+        return peak if peak is not None and job.peak_memory <= peak else None
 
-    def tightest_pool(self, job: Job) -> str:
-        return min(self._pools(job), key=self.free.__getitem__, default=MACHINE)
 
-    def obstacle(self, job: Job, rivals: list[Job]) -> str | None:
-        """Why a job should wait for these started ones. With none in its way, it runs alone."""
-        wary = job not in self.started
-        need = self.need(job, wary)
-        for pool in self._pools(job):
-            sharing = [other for other in rivals if pool in self._pools(other)]
-            growth = sum(self.need(other, wary) for other in sharing)
-            spare = self.free[pool] - growth
-            if sharing and spare < need:
-                # On a small machine the guess never fits, and a small job may run for days.
-                taken = growth + sum(map(self.size, sharing))
-                if spare < self.need(job, wary=False) or taken > NEGLIGIBLE * self.free[pool]:
-                    return f"needs {text.size(need)} of memory, {text.size(spare)} free"
-        return None
+class Room:
+    """The memory of one pool, as one decision hands it out: to running jobs, the biggest first."""
 
-    def crowded_out(self, running: Iterable[Job], short: set[str]) -> Iterator[Job]:
-        """The jobs that do not fit beside the bigger ones. A `short` pool has room for one."""
-        spare: dict[str, float] = dict(self.free)
-        in_use: set[str] = set()
-        for job in sorted(running, key=lambda job: (-self.size(job), job.rank)):
-            need, pools = self.need(job, wary=False), self._pools(job)
-            if any(pool in in_use and (pool in short or spare[pool] < need) for pool in pools):
-                yield job
-                continue
-            in_use.update(pools)
-            for pool in pools:
-                spare[pool] -= need
+    def __init__(self, memory: Memory, pool: str, active: list[Job]) -> None:
+        self.memory = memory
+        self.active = active  # the pool's running jobs that make progress, and so may end
+        self.free = memory.free[pool]
+        self.capacity = max(self.free + memory.held[pool], 0)
+        self.negligible = NEGLIGIBLE * self.capacity
+        self.claims: dict[Job, float] = {}
+        self.claimed = 0.0
+        self.guessed = 0.0  # what jobs that have yet to show their size may take besides
+        self.unknown = 0  # how many claims are not known
+        self.has_frozen = False  # a started job waits for memory here
+        self.is_kept = False  # a job that has waited long has a claim too
 
-    def is_short_everywhere(self, job: Job, rivals: list[Job]) -> bool:
-        """Whether it is the machine that lacks room, and not just a cgroup of the job's own."""
-        growth = sum(self.need(other, wary=True) for other in rivals)
-        return self.free.get(MACHINE, math.inf) - growth < self.need(job, wary=True)
+    def _guess(self, job: Job) -> float:
+        typical = self.memory.estimates.typical_memory(job)
+        if typical is None:
+            return min(UNSEEN_NEED, (1 - MOST) * self.capacity)
+        return min(typical * MARGIN, MOST * self.capacity)
+
+    def claim(self, job: Job) -> float:
+        """Return the bytes that a job has yet to take, on the evidence."""
+        peak = self.memory.known_peak(job)
+        if peak is None:
+            growth = GROWTH if self.unknown < FEW else MARGIN
+            peak = max(
+                min(job.peak_memory * growth, MOST * self.capacity), job.peak_memory * MARGIN
+            )
+        return max(peak - self.memory.size(job), 0.0)
+
+    def take(self, job: Job) -> None:
+        claim = self.claims[job] = self.claim(job)
+        self.claimed += claim
+        if self.memory.known_peak(job) is None:
+            self.unknown += 1
+            self.guessed += max(self._guess(job) - self.memory.size(job) - claim, 0.0)
+
+    def need(self, job: Job) -> float:
+        if self.memory.known_peak(job) is not None:
+            return self.claim(job)
+        is_first = self.claimed + (0 if job.has_run else self.guessed) <= self.negligible
+        if job.has_run:  # with no bigger job growing, it may go on until memory is really short
+            soon = self.memory.started[job].rate * REACTION_S
+            return min(self.claim(job), soon) if is_first else self.claim(job)
+        return 0.0 if is_first else self._guess(job)  # then the only way to know is to try
+
+    def shortage(self, job: Job, outer: list[Job]) -> str | None:
+        """Say why a job must wait. The jobs that it runs inside wait for it, so do not count."""
+        need = self.need(job)
+        spare = self.free - self.claimed + sum(self.claims.get(each, 0.0) for each in outer)
+        if not job.has_run:
+            spare -= self.guessed
+            if self.has_frozen and self.memory.known_peak(job) is None:
+                spare = min(spare, self.negligible)  # or it would take what the frozen one needs
+        if need <= spare or not any(self._is_rival(each, job, outer) for each in self.active):
+            return None
+        return f"needs {text.size(need)} of memory, {text.size(spare)} free"
+
+    def _is_rival(self, other: Job, job: Job, outer: list[Job]) -> bool:
+        """Whether it is worth waiting for a job to end. With no rival, a job runs alone."""
+        if other is job or other in outer:
+            return False
+        at_stake = self.memory.size(other) + self.claims.get(other, 0.0)
+        return not job.has_run or at_stake > self.negligible
+
+    def would_fit_without(self, job: Job, others: set[Job]) -> bool:
+        freed = sum(self.memory.size(each) + self.claims.get(each, 0.0) for each in others)
+        return others.issuperset(self.active) or self.need(job) <= self.free - self.claimed + freed

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from governor.core.job import Event, Job
+from governor.core.job import CpuPool, Event, Job
 
-MACHINE = ""  # the memory pool that every job is in
+MACHINE = ""  # the memory pool that every job is in; the others are cgroups with a limit
 
 
 @dataclass(slots=True)
@@ -13,9 +13,11 @@ class Usage:
 
     runnable: float = 0.0  # threads that want a CPU at this instant
     cpu: float = 0.0  # seconds used so far
-    memory: int = 0  # resident bytes
+    memory: int = 0  # resident bytes that cannot be dropped, with shared pages counted once
     in_io: bool = False  # a thread is in uninterruptible sleep
     typed_at: bool = False
+    listens: bool = False  # on a socket
+    cpu_pool: CpuPool | None = None
 
 
 @dataclass(slots=True)
@@ -24,11 +26,12 @@ class Sample:
 
     now: float
     load_average: float = 0.0
-    others: float = 0.0  # runnable threads outside every job, at this instant
-    usage: dict[int, Usage] = field(default_factory=dict)  # by job
+    others: float = 0.0  # runnable threads of normal priority outside every job, at this instant
+    usage: dict[Job, Usage] = field(default_factory=dict)  # of the jobs that were read this time
     free: dict[str, int] = field(default_factory=dict)  # bytes above the reserve, by memory pool
     memory_pressure: float = 0.0  # fraction of recent time lost to stalls
     io_pressure: float = 0.0
+    cost: float = 0.0  # CPU seconds that the reading took
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +40,4 @@ class Action:
     event: Event
     reason: str
     pin: bool = False  # the job is not to be frozen again
+    page_out: bool = False  # the job is frozen for memory

@@ -10,28 +10,40 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from governor.core.estimates import Estimates
 from governor.core.job import Event, Job, State, Terms
-from governor.core.policy import Adaptive
+from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.model import MACHINE, Sample, Usage
 from governor.core.settings import Limits
+from governor.kernel.job_usage import SLEEPERS_PER_SAMPLE
 
 STEP_S = 0.025
-GIB = 2**30
+SAMPLE_COST_S = 0.0002  # what the daemon takes to read the machine
+READING_COST_S = 0.0001  # and each job
+MIB, GIB = 2**20, 2**30
+
+commands = itertools.count(1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Work:
-    """What a job does: sleeps, then computes on `width` threads while its memory grows."""
+    """What a job does: sleeps, computes on `width` threads while its memory grows, and lingers."""
 
     cpu: float
     sleep: float = 0.0
+    linger: float = 0.0
+    polls: bool = False  # while it lingers, with 6% of a CPU
     width: int = 1
-    memory: int = GIB // 100
+    memory: int = 10 * MIB
     program: str = "cc"
+    command: str = field(default_factory=lambda: str(next(commands)))
     preemptible: bool = True
+    listens: bool = False
     stalls: bool = False  # it also has a thread that waits for a disk or for memory
+    stated: dict = field(default_factory=dict)  # as by `governor run --memory`
     done: float = 0.0
     slept: float = 0.0
+    lingered: float = 0.0
     arrived: float = math.nan
     began: float = math.nan
     ended: float = math.nan
@@ -39,16 +51,18 @@ class Work:
 
     @property
     def threads(self):
+        if self.done >= self.cpu - 1e-9:
+            return int(self.polls and self.lingered % (STEP_S / 0.06) < STEP_S)
         return self.width if self.slept >= self.sleep else 0
 
     @property
     def resident(self):
-        return int(self.memory * min(1.0, 0.02 + 2 * self.done / self.cpu))
+        return int(self.memory * min(1.0, 0.002 + 2 * self.done / self.cpu))
 
 
 @dataclass(eq=False)
 class Build:
-    """`make -j`: keeps up to `jobs` of its works under way."""
+    """A terminal with `make -j`: keeps up to `jobs` of its works under way."""
 
     works: list
     jobs: int = 10**6
@@ -57,6 +71,7 @@ class Build:
     gap: float = 0.0  # from one job's end to the next one's arrival
     terms: Terms = field(default_factory=Terms)
     pools: tuple = ()
+    cpu_pool: tuple | None = None
 
     @property
     def ended(self):
@@ -64,99 +79,133 @@ class Build:
 
 
 class Simulation:
+    """Takes samples when the daemon would, and reads sleeping jobs in rotation as it does."""
+
     def __init__(
-        self, cpus, builds, memory=10**4 * GIB, others=lambda now: 0, policy=Adaptive, limits=None
+        self, cpus, builds, memory=10**4 * GIB, others=lambda now: 0, limits=None, policy=None
     ):
         self.cpus, self.memory, self.others = cpus, memory, others
-        self.policy = policy(limits or Limits(cpus, 4 * 3600, 1.0))
+        self.policy = policy or Adaptive(limits or Limits(cpus, 4 * 3600, 1.0), Estimates())
         self.now = 0.0
+        self.sample_due = None
         self.pids = itertools.count(1)
         self.jobs = {}
+        self.started = {}  # and running; those read longest ago come first
+        self.awake = set()
         self.arrivals = []
-        self.left = {build: iter(build.works) for build in builds}
-        self.numbers = {build: number for number, build in enumerate(builds)}
-        for build in builds:
-            for _ in range(min(build.jobs, len(build.works))):
-                self.schedule(build, build.at)
+        self.left = {}
         self.average = 0.0
         self.io_pressure = self.memory_pressure = 0.0
         self.free_in_pools = {}
         self.idle = 0.0  # CPU seconds unused while a job waited
-        self.overload = 0.0  # thread seconds beyond the CPUs, but for one wide job's
         self.peak_memory = self.most_started = 0
         self.served = Counter()  # CPU seconds, by build
+        self.add(*builds)
+
+    def add(self, *builds):
+        for build in builds:
+            self.left[build] = iter(build.works), len(self.left) + 1
+            for _ in range(min(build.jobs, len(build.works))):
+                self.schedule(build, max(build.at, self.now))
+        return self
 
     def schedule(self, build, when):
-        if work := next(self.left[build], None):
+        if work := next(self.left[build][0], None):
             heapq.heappush(self.arrivals, (when, next(self.pids), build, work))
 
     def running(self):
-        return [(job, *self.jobs[job]) for job in self.policy.running.values()]
+        return [(job, *self.jobs[job]) for job in self.started]
+
+    def resident(self):
+        return sum(work.resident for work, _ in self.jobs.values() if work.began >= 0)
 
     def observe(self):
-        resident = sum(work.resident for work, _ in self.jobs.values() if work.began >= 0)
-        self.peak_memory = max(self.peak_memory, resident)
+        sleepers = (job for job in self.started if job not in self.awake)
         usage = {}
-        for job, work, _ in self.running():
-            usage[job.pid] = Usage(work.threads, work.done, work.resident, work.stalls)
-            job.peak_memory = max(job.peak_memory, work.resident)
-        free = {MACHINE: int(0.95 * self.memory) - resident, **self.free_in_pools}
-        pressures = self.memory_pressure, self.io_pressure
+        for job in [*self.awake, *itertools.islice(sleepers, SLEEPERS_PER_SAMPLE)]:
+            work, build = self.jobs[job]
+            usage[job] = Usage(work.threads, work.done, work.resident, work.stalls)
+            usage[job].listens, usage[job].cpu_pool = work.listens, build.cpu_pool
+            job.peak_memory, job.cpu = max(job.peak_memory, work.resident), work.done
+            self.started[job] = self.started.pop(job)
+        self.awake = {job for job, reading in usage.items() if reading.runnable}
+        unread = sum(self.jobs[job][0].threads for job in self.started if job not in usage)
+        free = {MACHINE: int(0.95 * self.memory) - self.resident(), **self.free_in_pools}
         self.policy.observe(
-            Sample(self.now, self.average, self.others(self.now), usage, free, *pressures)
-        )
+            Sample(
+                self.now, self.average, self.others(self.now) + unread, usage, free,
+                self.memory_pressure, self.io_pressure, SAMPLE_COST_S + READING_COST_S * len(usage),
+            )
+        )  # fmt: skip
 
     def decide(self):
+        if self.policy.waiting and self.policy.is_stale(self.now):
+            self.observe()
         for action in self.policy.decide(self.now):
             job, (work, _) = action.job, self.jobs[action.job]
             assert action.reason
-            assert action.event is Event.ADMIT or (job.preemptible and not job.pinned)
-            self.policy.withdraw(job)
+            if action.event is Event.PREEMPT:
+                assert job.preemptible and not job.pinned
+                assert action.page_out or self.now - job.since >= job.terms.freeze_after
+                work.freezes += 1
+                del self.started[job]
+                self.awake.discard(job)
+            else:
+                self.started[job] = None
+                self.awake.add(job)
             job.apply(action.event, self.now)
             job.pinned |= action.pin
-            self.policy.enter(job, self.now)
             job.shim_image = None
-            work.freezes += action.event is Event.PREEMPT
+            self.policy.update(job, self.now)
             if math.isnan(work.began):
                 work.began = self.now
+        self.sample_due = self.policy.next_sample(self.now)
 
     def arrive(self):
         while self.arrivals and self.arrivals[0][0] <= self.now:
             _, pid, build, work = heapq.heappop(self.arrivals)
             start = round(self.now * 100)
             job = Job(
-                pid=pid, start=start, uid=build.uid, argv=[work.program], build=self.numbers[build],
-                seniority=(start, pid), since=self.now, shim_image=1, terms=build.terms,
-                preemptible=work.preemptible, pools=build.pools,
+                pid=pid, start=start, uid=build.uid, argv=[work.program], command=work.command,
+                build=self.left[build][1], seniority=(start, pid), since=self.now, shim_image=1,
+                terms=build.terms, preemptible=work.preemptible, pools=build.pools,
+                cpu_pool=build.cpu_pool, **work.stated,
             )  # fmt: skip
             work.arrived = self.now
             self.jobs[job] = work, build
-            self.policy.enter(job, self.now)
+            self.policy.update(job, self.now)
             self.decide()
 
     def step(self):
-        self.observe()
-        self.decide()
+        if self.sample_due is not None and self.sample_due <= self.now + 1e-9:
+            self.observe()
+            self.decide()
         self.arrive()
         running = self.running()
-        runnable = self.others(self.now) + sum(work.threads for _, work, _ in running)
+        wanted = Counter()
+        for _, work, build in running:
+            wanted[build.cpu_pool] += work.threads
+        usable = {pool: min(cpus, pool[1]) if pool else cpus for pool, cpus in wanted.items()}
+        runnable = self.others(self.now) + sum(usable.values())
         speed = min(1.0, self.cpus / max(runnable, 1))
         self.average += (runnable - self.average) * STEP_S / 60
-        waiting = len(self.jobs) - len(running)
-        self.idle += min(waiting, max(0, self.cpus - runnable)) * STEP_S
-        widest = max((work.threads for _, work, _ in running), default=1) or 1
-        self.overload += max(0, runnable - self.cpus - (widest - 1)) * STEP_S
-        started = sum(job.state is not State.QUEUED for job in self.jobs)
-        self.most_started = max(self.most_started, started)
+        self.idle += min(len(self.jobs) - len(running), max(0, self.cpus - runnable)) * STEP_S
+        self.most_started = max(self.most_started, sum(job.has_run for job in self.jobs))
+        self.peak_memory = max(self.peak_memory, self.resident())
         self.now += STEP_S
         for job, work, build in running:
-            self.served[build] += work.threads * speed * STEP_S
-            work.done += work.threads * speed * STEP_S
+            share = usable[build.cpu_pool] / max(wanted[build.cpu_pool], 1)
+            seconds = work.threads * speed * share * STEP_S
+            self.served[build] += seconds
+            work.lingered += STEP_S * (work.done >= work.cpu - 1e-9)
+            work.done += seconds
             work.slept += STEP_S
-            if work.done >= work.cpu - 1e-9 and job.state is State.RUNNING:
-                work.ended = self.now
-                del self.jobs[job]
-                self.policy.forget(job, self.now)
+            is_over = work.done >= work.cpu - 1e-9 and work.lingered >= work.linger
+            if is_over and job.state is State.RUNNING:
+                work.ended, job.cpu = self.now, work.done
+                del self.jobs[job], self.started[job]
+                self.awake.discard(job)
+                self.policy.remove(job, self.now)
                 self.schedule(build, self.now + build.gap)
                 self.decide()
 
@@ -165,6 +214,10 @@ class Simulation:
             assert self.now < 3600, "some job starves"
             self.step()
         return self
+
+
+def works(count, cpu, **options):
+    return [Work(cpu, **options) for _ in range(count)]
 
 
 def storm(seed, cpus):
@@ -189,18 +242,16 @@ def storm(seed, cpus):
 
 
 def check_storm(seed, cpus):
-    """No idle core, no overload, no starvation, no oscillation. Returns the figures."""
+    """No idle core, no build left waiting, and no started job frozen. Returns the figures."""
     builds = storm(seed, cpus)
     run = Simulation(cpus, builds).run()
-    works = [work for build in builds for work in build.works]
-    total = sum(work.cpu for work in works)
+    everything = [work for build in builds for work in build.works]
     figures = {
-        "idle": run.idle / total,
-        "overload": run.overload / total,
+        "idle": run.idle / sum(work.cpu for work in everything),
         "first start": max(build.works[0].began - build.at for build in builds),
-        "freezes per CPU second": sum(work.freezes for work in works) / total,
+        "freezes": sum(work.freezes for work in everything),
     }
-    bounds = {"idle": 0.08, "overload": 0.35, "first start": 10, "freezes per CPU second": 1.5}
+    bounds = {"idle": 0.08, "first start": 10, "freezes": 0}
     assert all(figures[name] <= bound for name, bound in bounds.items()), (seed, cpus, figures)
     return figures
 

@@ -1,6 +1,6 @@
 import pytest
 
-from governor.core.policy import Classic
+from governor.core.policy.classic import Classic
 from governor.core.settings import Settings
 from tests.core.policy.simulator import Build, Simulation, Work
 
@@ -11,7 +11,7 @@ class Averaged(Simulation):
     """With a load average that the test dictates."""
 
     def __init__(self, builds, average):
-        super().__init__(100, builds, policy=Classic, limits=LIMITS)
+        super().__init__(100, builds, policy=Classic(LIMITS))
         self.dictated = average
 
     def observe(self):

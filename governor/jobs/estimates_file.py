@@ -1,0 +1,53 @@
+"""Keeping the estimates in the state directory, so that they survive a reboot."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from governor.core.estimates import Estimates, Program, Run
+from governor.jobs.spool import log, replace
+
+Programs = list[tuple[Program, list[int]]]
+
+
+class Stored(msgspec.Struct):
+    version: int
+    programs: Programs
+    commands: dict[str, Run]
+
+
+class EstimatesFile:
+    """A home directory may be on NFS, so call `load` and `save` in a thread."""
+
+    def __init__(self, state: Path, spool: Path) -> None:
+        self.path = state / "estimates"
+        self.first_format = spool / "peaks"  # it has only the programs
+        self.failed = False
+
+    def load(self, estimates: Estimates) -> None:
+        programs: Programs = []
+        with suppress(OSError, msgspec.DecodeError):  # what is lost is soon learnt again
+            programs += msgspec.json.decode(self.first_format.read_bytes(), type=Programs)
+            estimates.changed = True
+        with suppress(OSError, msgspec.DecodeError):
+            stored = msgspec.json.decode(self.path.read_bytes(), type=Stored)
+            programs += stored.programs
+            estimates.commands.update(stored.commands)
+        estimates.programs.update(programs)
+
+    def snapshot(self, estimates: Estimates) -> Stored:
+        estimates.changed = False
+        return Stored(1, list(estimates.programs.items()), dict(estimates.commands))
+
+    def save(self, stored: Stored) -> None:
+        try:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            replace(self.path, msgspec.json.encode(stored))
+            self.first_format.unlink(missing_ok=True)
+        except OSError as error:
+            if not self.failed:
+                log.warning(
+                    "cannot write %s: %s; estimates end with the daemon", self.path, error.strerror
+                )
+            self.failed = True

@@ -1,0 +1,142 @@
+"""Measuring running jobs, at a cost that does not grow with those that sleep."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import islice
+
+from governor.core.job import Job
+from governor.core.policy.model import Usage
+from governor.kernel import job_cgroups, proc, sockets, terminal
+from governor.kernel.job_memory import Sizes
+from governor.kernel.job_processes import JobProcesses
+from governor.kernel.oom_kills import OomKills
+from governor.kernel.placement import Cgroups, Placements
+
+SLEEPERS_PER_SAMPLE = 16  # in rotation
+# Reading a thread's state takes 15 microseconds, so a job with many has them read less often.
+THREAD_PAUSE_S = 0.001  # for each thread of a busy job
+IDLE_THREAD_PAUSE_S = 0.02
+BUSY_ABOVE = 0.25  # CPUs
+LISTENING_KEPT_S = 5.0
+
+
+@dataclass
+class Meter:
+    """What is kept of one job between readings."""
+
+    cgroups: Cgroups
+    read_at: float
+    usage: Usage = field(default_factory=Usage)
+    states: str = ""  # of its threads
+    states_at: float = -math.inf
+    listens_at: float = -math.inf
+
+
+class JobUsage:
+    def __init__(self, processes: JobProcesses, placements: Placements) -> None:
+        self.processes = processes
+        self.placements = placements
+        self.sizes = Sizes()
+        self.oom_kills = OomKills()
+        self.meters: dict[Job, Meter] = {}
+        self.awake: set[Job] = set()
+        self.asleep: OrderedDict[Job, None] = OrderedDict()
+        self.total_cpu = 0.0  # seconds, of all jobs so far
+        self.absent: list[Job] = []  # from their own cgroups, at the last reading
+
+    def set_running(self, job: Job, running: bool, now: float) -> None:
+        self.awake.discard(job)
+        self.asleep.pop(job, None)
+        if running:
+            self.awake.add(job)
+            if job not in self.meters:
+                self.meters[job] = Meter(self.placements.cgroups(job.pid, now), now)
+
+    def forget(self, job: Job, now: float) -> None:
+        """Take the last figures of a job that has ended."""
+        self.set_running(job, False, now)
+        self.sizes.forget(job)
+        if meter := self.meters.pop(job, None):
+            job.oom_killed = self.oom_kills.took(job, meter.cgroups.oom_counter, now)
+        if job.cgroup:
+            self._count_cpu(job, [])
+
+    def read(self, now: float) -> dict[Job, Usage]:
+        """Read every job that is awake, and the next few sleepers."""
+        self.absent = []
+        self.oom_kills.check(now)
+        jobs = [*self.awake, *islice(self.asleep, SLEEPERS_PER_SAMPLE)]
+        if not all(job.cgroup for job in jobs):
+            self.processes.refresh()
+        for job in jobs:
+            meter, before = self.meters[job], job.cpu
+            if job.cgroup:
+                self._count_cpu(job, [])
+            if job in self.awake or not job.cgroup or job.cpu != before:
+                meter.usage = self._usage(job, meter, before, now)
+            meter.read_at = now
+            self.set_running(job, False, now)
+            if (
+                meter.usage.runnable
+                or meter.usage.in_io
+                or job.cpu != before
+                or job in self.sizes.unsure
+            ):
+                self.awake.add(job)
+            else:
+                self.asleep[job] = None
+        return {job: self.meters[job].usage for job in jobs}
+
+    def _count_cpu(self, job: Job, processes: list[proc.Process]) -> None:
+        if job.cgroup:
+            seconds = job_cgroups.cpu_seconds(job.cgroup) or job.cpu
+        else:
+            seconds = max(job.cpu, sum(process.cpu for process in processes))
+        self.total_cpu += seconds - job.cpu
+        job.cpu = seconds
+
+    def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float) -> Usage:
+        processes = self.processes.of(job, refresh=False)
+        main = next((process for process in processes if process.pid == job.pid), None)
+        if main is None:
+            self.absent.append(job)
+        if not job.cgroup:
+            self._count_cpu(job, processes)
+        is_busy = job.cpu - cpu_before > BUSY_ABOVE * (now - meter.read_at)
+        states = self._states(meter, processes, is_busy, now)
+        if job in self.asleep and job.cpu == cpu_before and "R" not in states:
+            return meter.usage
+
+        # Until its exec a job is a shim, whose size says nothing of the program.
+        is_program = job.launched and not (main and main.image == job.first_image)
+        memory = self.sizes.of(job, processes, now) if is_program else 0
+        job.peak_memory = max(job.peak_memory, memory)
+        self.oom_kills.note(job, meter.cgroups.oom_counter, memory)
+        listens = meter.usage.listens
+        # It matters only to a job that could be frozen for a CPU.
+        if now - job.since >= job.terms.freeze_after and now - meter.listens_at > LISTENING_KEPT_S:
+            listeners, meter.listens_at = sockets.Listeners(), now
+            listens = any(listeners.include(process.pid) for process in processes)
+        return Usage(
+            runnable=states.count("R"),
+            cpu=job.cpu,
+            memory=memory,
+            in_io="D" in states,
+            typed_at=main is not None and terminal.is_typed_at(main),
+            listens=listens,
+            cpu_pool=self.placements.cpu_pool(job.pid, meter.cgroups.quota),
+        )
+
+    def _states(
+        self, meter: Meter, processes: list[proc.Process], is_busy: bool, now: float
+    ) -> str:
+        """Return the state of each thread, or a cheaper guess if they were read lately."""
+        further = sum(process.threads - 1 for process in processes)
+        pause = THREAD_PAUSE_S if is_busy or "R" in meter.states else IDLE_THREAD_PAUSE_S
+        if now - meter.states_at >= further * pause:
+            meter.states, meter.states_at = "".join(map(proc.thread_states, processes)), now
+            return meter.states
+        if "R" in meter.states:
+            return meter.states if is_busy else "R"
+        return "R" if is_busy else "".join(process.state for process in processes)

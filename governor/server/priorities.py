@@ -1,0 +1,169 @@
+"""Lowering the CPU priority of the groups that jobs run in, and restoring it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from governor.core.job import Job
+from governor.core.policy.adaptive import Adaptive
+from governor.core.yielding import Yielding
+from governor.jobs.guardian_link import GuardianLink
+from governor.jobs.spool import Spool
+from governor.kernel import cpu_groups
+from governor.kernel.cpu_groups import Group
+from governor.kernel.placement import Placements
+from governor.kernel.survey import Survey, Surveyor
+
+REVIEW_S = 0.05  # half of the kernel's pause between two changes of autogroups
+BRIEF_S = 0.1  # a lone job that ends sooner, such as a step of `configure`, is not worth lowering
+IDLE_S = 1.0  # after which the groups of sleeping jobs are restored
+SURVEY_S = 0.5
+SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
+PULSE_S = 0.5
+
+
+class Priorities:
+    def __init__(self, spool: Spool, guardian: GuardianLink, placements: Placements) -> None:
+        self.spool = spool
+        self.guardian = guardian
+        self.placements = placements
+        self.loop = asyncio.get_running_loop()
+        self.enabled = False
+        self.on_survey: list[Callable[[Survey], None]] = []
+        self.group_of: dict[Job, Group | None] = {}
+        self.members: dict[Group, set[Job]] = {}
+        self.lowered = set(spool.lowered())  # an earlier daemon's are ours to restore
+        self.refused: set[Group] = set()  # not ours to change, or set by someone else
+        self.yielding = Yielding(placements.cpus)
+        self.surveyor = Surveyor()
+        self.survey = Survey()
+        self.surveying: asyncio.Task[None] | None = None
+        self.survey_due = self.survey_allowed = self.busy_at = self.pulsed_at = -math.inf
+        self.policy: Adaptive | None = None
+        self.timer: asyncio.TimerHandle | None = self.loop.call_later(REVIEW_S, self._review)
+
+    def add(self, job: Job) -> None:
+        if job not in self.group_of:
+            group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
+            if group:
+                self.members.setdefault(group, set()).add(job)
+
+    def remove(self, job: Job) -> None:
+        if group := self.group_of.pop(job, None):
+            self.members[group].remove(job)
+            if not self.members[group]:
+                del self.members[group]
+                self.refused.discard(group)
+
+    def mechanism(self, pid: int) -> str:
+        """Name what lowers the jobs that there are or, with none, a job beside this process."""
+        if not self.enabled:
+            return "off"
+        groups = self.group_of.values() or [self.placements.cpu_group(pid, time.monotonic())]
+        return next((group.mechanism for group in groups if group), "nice")
+
+    def follow(self, policy: Adaptive | None) -> None:
+        """Call this after each sample. Under `classic` there is nothing to follow."""
+        self.policy = policy
+        if self.timer is None and policy and policy.awake:
+            self._review()
+
+    def close(self) -> list[Group]:
+        """Stop, and return the groups that are still lowered."""
+        self.policy, self.enabled = None, False
+        if self.timer:
+            self.timer.cancel()
+        return list(self.lowered)
+
+    def _review(self) -> None:
+        now = time.monotonic()
+        awake = self.policy.awake if self.policy else set()
+        if awake:
+            self.busy_at = now
+            self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
+        self.timer = self.loop.call_later(REVIEW_S, self._review) if awake or self.lowered else None
+        wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
+        at_work = {self.group_of[job] for job in awake}
+        try:
+            for group in sorted(self.lowered - wanted, key=lambda group: group not in at_work):
+                cpu_groups.restore(group)
+                self._record(self.lowered - {group})
+            for group in wanted - self.lowered:
+                self._lower(group)
+        except BlockingIOError:  # too soon after the last change; the next review goes on
+            pass
+        if self.lowered and now - self.pulsed_at >= PULSE_S:  # a hung daemon would starve them
+            self.pulsed_at = now
+            # `systemctl daemon-reload` resets a scope's weight; it is then lowered again.
+            self.lowered = {g for g in self.lowered if not (g.scope and cpu_groups.is_normal(g))}
+            self.guardian.set_lowered(self.lowered)
+
+    def _wanted(self, policy: Adaptive, now: float) -> set[Group]:
+        survey = self.survey
+        barred = survey.bystanders | self.refused
+        new: set[Group] = set()
+        normal_jobs, starved_since = 0.0, math.inf
+        for job in policy.awake:
+            group = self.group_of[job]
+            if group is None or group in barred:
+                normal_jobs += policy.demand(job)
+            elif group in self.lowered:
+                starved_since = min(starved_since, policy.running[job].fed[0])
+            elif group in survey.groups and (
+                len(self.members[group]) > 1 or now - job.since > BRIEF_S
+            ):
+                new.add(group)
+        other_work = policy.others.cpus + survey.background + normal_jobs
+        self.yielding.observe(other_work, starved_since, now)
+        if not self.yielding.yields or now - self.busy_at > IDLE_S:
+            return set()
+        if self.yielding.is_crowded(survey.runnable + normal_jobs):  # that load was there first
+            new.clear()
+        return new | (self.lowered & self.members.keys()) - barred
+
+    def _lower(self, group: Group) -> None:
+        """Record the change first, so that it is undone even if we are killed."""
+        if not (cpu_groups.is_normal(group) and self._record(self.lowered | {group})):
+            self.refused.add(group)
+            self._record(self.lowered - {group})
+            return
+        is_lowered = False
+        try:
+            is_lowered = cpu_groups.lower(group)
+            if not is_lowered:
+                self.refused.add(group)
+        finally:
+            if not is_lowered:
+                self._record(self.lowered - {group})
+
+    def _record(self, lowered: set[Group]) -> bool:
+        self.lowered = lowered
+        self.guardian.set_lowered(lowered)
+        try:
+            self.spool.save_lowered(lowered)
+        except OSError:
+            return False
+        return True
+
+    def _survey_if_due(self, at_work: set[Group], now: float) -> None:
+        is_due = now >= self.survey_due or not at_work.issubset(self.survey.groups)
+        if is_due and now >= self.survey_allowed and self.surveying is None:
+            self.surveying = asyncio.create_task(self._take_survey(now))
+
+    async def _take_survey(self, now: float) -> None:
+        jobs = {job.pid for job in self.group_of}
+        groups = set(self.members) if self.enabled else set()
+
+        def take() -> tuple[Survey, float]:
+            began = time.thread_time()
+            return self.surveyor.take(jobs, groups, now), time.thread_time() - began
+
+        try:
+            self.survey, cost = await asyncio.to_thread(take)
+        finally:
+            self.surveying = None
+        self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
+        self.survey_allowed = now + max(BRIEF_S, cost / (10 * SURVEY_SHARE))
+        for observer in self.on_survey:
+            observer(self.survey)

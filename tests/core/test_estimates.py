@@ -1,0 +1,36 @@
+from governor.core import estimates
+from governor.core.estimates import Estimates, command_key
+from governor.core.job import Job
+
+
+def job(command, peak=0):
+    fields = {"pid": 1, "start": 0, "uid": 0, "build": 1, "seniority": (0, 1), "since": 0}
+    return Job(**fields, argv=["cc"], command=command, peak_memory=peak)
+
+
+def test_a_command_is_its_user_directory_and_arguments_but_not_gccs_temporary_files():
+    keys = [
+        command_key(1, "/a", [b"cc1", b"a.c", b"/tmp/ccAb12Cd.s"]),
+        command_key(2, "/a", [b"cc1", b"a.c", b"/tmp/ccAb12Cd.s"]),
+        command_key(1, "/b", [b"cc1", b"a.c", b"/tmp/ccAb12Cd.s"]),
+        command_key(1, "/a", [b"cc1", b"b.c", b"/tmp/ccAb12Cd.s"]),
+    ]
+    assert len(set(keys)) == 4
+    assert command_key(1, "/a", [b"cc1", b"a.c", b"/tmp/ccZy98Xw.s"]) == keys[0]
+
+
+def test_memory_rises_at_once_and_old_runs_fade():
+    known, expected = Estimates(), []
+    for peak in (100, 900, 100, 100):
+        known.learn_run(job("a", peak), seconds=1)
+        expected.append(known.of(job("a")).memory)
+    assert expected == [100, 900, 500, 300]
+    assert known.typical_memory(job("new")) == 100
+
+
+def test_the_store_keeps_only_the_commands_that_ran_last(monkeypatch):
+    monkeypatch.setattr(estimates, "COMMANDS_KEPT", 3)
+    known = Estimates()
+    for command in "abcad":
+        known.learn_run(job(command), seconds=1)
+    assert list(known.commands) == ["c", "a", "d"]
