@@ -49,17 +49,17 @@ def sample(box: Sandbox) -> tuple[int, int]:
 def build(governed: bool) -> Outcome:
     with sandbox() as box:
         workload.build_work(box)
-        folders = [box.path / f"project{n}" for n in range(TERMINALS)]
-        for folder in folders:
-            folder.mkdir()
-            commands = [workload.write_source(folder, n) for n in range(SOURCES)]
-            workload.write_makefile(folder, commands)
+        directorys = [box.path / f"project{n}" for n in range(TERMINALS)]
+        for directory in directorys:
+            directory.mkdir()
+            commands = [workload.write_source(directory, n) for n in range(SOURCES)]
+            workload.write_makefile(directory, commands)
         shell = [Governor(box).command, "shell", "--"] if governed else []
 
         keys = workload.start_editor(box)
         meter = Meter(box)
         began = time.monotonic()
-        makes = [box.spawn(*shell, "make", "-j8", cwd=folder) for folder in folders]
+        makes = [box.spawn(*shell, "make", "-j8", cwd=directory) for directory in directorys]
         samples = []
         while any(make.poll() is None for make in makes):
             if time.monotonic() - began > TIMEOUT_S:

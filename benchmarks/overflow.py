@@ -17,7 +17,7 @@ from tests.cluster import PROGRAMS, Cluster
 TARGET_MS = 100
 CONFIG = """
 [slurm]
-shared_paths = ["{folder}"]
+shared_paths = ["{directory}"]
 submissions_per_minute = 6000
 [[rule]]
 overflow_after = 0
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
             "overflowed true": [governor.wrap("true")],
         }
         times: dict[str, list[float]] = {name: [] for name in commands}
-        with governor.daemon("-L", "0", config=CONFIG.format(folder=box.path)):
+        with governor.daemon("-L", "0", config=CONFIG.format(directory=box.path)):
             for name, command in args.rounds * list(commands.items()):
                 cluster.until(lambda: not cluster.jobs())
                 began = time.perf_counter()

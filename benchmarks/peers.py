@@ -21,7 +21,7 @@ MAKE_VARIABLE = "BENCHMARK_MAKE"
 @dataclass(frozen=True)
 class Launch:
     job: str  # stands for the work program in a job's command line
-    build: tuple[str, ...] = ("make", "-j8")  # run in a folder with `Makefile` and `jobs.sh`
+    build: tuple[str, ...] = ("make", "-j8")  # run in a directory with `Makefile` and `jobs.sh`
 
 
 Peer = Callable[[Sandbox, Path], AbstractContextManager[Launch]]

@@ -1,4 +1,4 @@
-"""A folder, spool, environment and cgroup for one measurement, which leaves nothing behind."""
+"""A directory, spool, environment and cgroup for one measurement, which leaves nothing behind."""
 
 import ctypes
 import os
@@ -94,7 +94,7 @@ class Sandbox:
 
 
 def cgroup_of(pid: int) -> Path | None:
-    """The folder of a process's cgroup v2, on a unified or a hybrid mount."""
+    """The directory of a process's cgroup v2, on a unified or a hybrid mount."""
     _, found, own = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::/")
     path = Path("/", own.strip())
     for mount in Path("/proc/self/mountinfo").read_text().splitlines():
@@ -109,8 +109,8 @@ def join(cgroup: Path) -> None:
 
 
 def _remove_cgroups(top: Path) -> None:
-    for folder, _, _ in os.walk(top, topdown=False):
-        os.rmdir(folder)
+    for directory, _, _ in os.walk(top, topdown=False):
+        os.rmdir(directory)
 
 
 def _enter_cgroup(name: str, cleanup: ExitStack) -> Path | None:
@@ -155,8 +155,8 @@ def sandbox() -> Iterator[Sandbox]:
     cleanup = ExitStack()
 
     def scratch(parent: str | None) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="benchmark-", dir=parent)
-        return Path(cleanup.enter_context(folder))
+        directory = tempfile.TemporaryDirectory(prefix="benchmark-", dir=parent)
+        return Path(cleanup.enter_context(directory))
 
     try:
         with _uninterrupted():

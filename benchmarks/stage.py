@@ -30,7 +30,7 @@ class Window:
     """A terminal on the stage."""
 
     terminal: Terminal
-    folder: Path
+    directory: Path
     command: tuple[str, ...]
     began: float = math.inf
     ended: float = math.inf
@@ -73,21 +73,21 @@ def play(scene: Scene, peer: Peer) -> Run:
 
 
 def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> Window:
-    folder = box.path / f"terminal{number}"
-    folder.mkdir()
+    directory = box.path / f"terminal{number}"
+    directory.mkdir()
     program = f"{launch.job} ../jobs.log"
     if terminal.kind is Kind.UNGOVERNED:
         program = "foreground ../ungoverned.log"
     if terminal.kind is Kind.COMPILE:
         workload.need("c++", "g++")
-        tasks = [f"exec {workload.write_source(folder, n)}" for n in range(terminal.jobs)]
+        tasks = [f"exec {workload.write_source(directory, n)}" for n in range(terminal.jobs)]
     else:
         tasks = terminal.jobs * [f"job {terminal.wait_s} {terminal.cpu_s} {terminal.width}"]
     commands = [f"{program} {task}" for task in tasks]
-    workload.write_makefile(folder, commands)
-    (folder / "jobs.sh").write_text("\n".join(commands) + "\n")
+    workload.write_makefile(directory, commands)
+    (directory / "jobs.sh").write_text("\n".join(commands) + "\n")
     script = ("sh", "-e", "jobs.sh")
-    return Window(terminal, folder, script if terminal.foreground else launch.build)
+    return Window(terminal, directory, script if terminal.foreground else launch.build)
 
 
 def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tuple[float, int]]:
@@ -100,7 +100,7 @@ def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tupl
         while due and due[0].terminal.after_s <= elapsed:
             window = due.pop(0)
             window.began = time.monotonic()
-            process = box.spawn(*window.command, cwd=window.folder)
+            process = box.spawn(*window.command, cwd=window.directory)
             running[os.pidfd_open(process.pid)] = window, process
         load.append((time.monotonic() - began, _runnable()))
         for pidfd in select.select(list(running), [], [], SAMPLE_S)[0]:

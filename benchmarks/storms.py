@@ -42,7 +42,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the first scene's load")
     args = parser.parse_args(argv)
     if args.plot and not args.plot.parent.is_dir():
-        parser.error(f"there is no folder {args.plot.parent} for the plot")
+        parser.error(f"there is no directory {args.plot.parent} for the plot")
     return args
 
 

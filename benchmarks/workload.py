@@ -80,13 +80,13 @@ def slowdown(keys: Sequence[Piece]) -> float:
     return statistics.median((key.end - key.start) / key.cpu for key in keys)
 
 
-def write_source(folder: Path, n: int) -> str:
+def write_source(directory: Path, n: int) -> str:
     """Writes a C++ file, and returns the command that compiles it."""
-    (folder / f"unit{n}.cpp").write_text(SOURCE.format(n=n))
+    (directory / f"unit{n}.cpp").write_text(SOURCE.format(n=n))
     return f"c++ -O2 -c unit{n}.cpp"
 
 
-def write_makefile(folder: Path, commands: Sequence[str]) -> None:
+def write_makefile(directory: Path, commands: Sequence[str]) -> None:
     rules = {f"job{n}": command for n, command in enumerate(commands)}
     recipes = "".join(f"{target}:\n\t@{command}\n" for target, command in rules.items())
-    (folder / "Makefile").write_text(f"all: {' '.join(rules)}\n{recipes}")
+    (directory / "Makefile").write_text(f"all: {' '.join(rules)}\n{recipes}")
