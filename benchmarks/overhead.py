@@ -2,7 +2,8 @@
 
 It measures a wheel installed in a new venv. The commands take turns, and each figure is a median
 from spawn to exit. Calls are made back to back and then a second apart, because joining a cgroup
-is slower on a kernel that has been idle; the join is also timed alone.
+is slower on a kernel that has been idle; the join is also timed alone. Each call has a new Unix
+session, so it is always the first job of its terminal.
 """
 
 import os
@@ -12,8 +13,9 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import report
+from benchmarks.cgroups import join
 from benchmarks.product import install
-from benchmarks.sandbox import Command, Sandbox, join, sandbox
+from benchmarks.sandbox import Command, Sandbox, sandbox
 
 TARGET_RATIO = 1.5
 TARGET_ANSWER_MS = 150
@@ -27,7 +29,8 @@ def time_command(box: Sandbox, *command: Command) -> float:
     """Uses the barest way to start a program, since its cost would flatter the ratios."""
     silence = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     began = time.perf_counter()
-    _, status = os.waitpid(os.posix_spawn(command[0], command, box.env, file_actions=silence), 0)
+    pid = os.posix_spawn(command[0], command, box.env, file_actions=silence, setsid=True)
+    _, status = os.waitpid(pid, 0)
     took = time.perf_counter() - began
     if status:
         raise box.failure(f"{command[0]} ended with status {os.waitstatus_to_exitcode(status)}")

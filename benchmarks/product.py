@@ -1,5 +1,6 @@
 """The governor, driven through its commands as a user would."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ from benchmarks.sandbox import PATIENCE_S, Command, Sandbox
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 BESIDE_PYTHON = Path(sys.executable).with_name("governor")
+FREEZERS = ("cgroup", "signal")
 
 
 @dataclass
@@ -42,6 +44,9 @@ class Governor:
 
     def start(self, *flags: str, config: str = "") -> subprocess.Popen[bytes]:
         """Starts a daemon that ignores the machine's config, and waits until it answers."""
+        if self.box.freezer == "cgroup" and not self.box.cgroup:  # it would fall back to signals
+            raise Unavailable("the cgroup freezer needs root, or a delegated cgroup v2")
+        flags = "--freezer", self.box.freezer, *flags
         file = self.box.path / "config.toml"
         file.write_text(config)
         daemon = self.box.spawn(self.command, "daemon", "--config", file, *flags)
@@ -60,6 +65,11 @@ class Governor:
         daemon = self.start(*flags, config=config)
         yield daemon
         self("ctl", "stop")
+
+
+def add_freezer_option(parser: argparse.ArgumentParser) -> None:
+    choices = "auto", *FREEZERS
+    parser.add_argument("--freezer", choices=choices, default="auto", help="for the daemon")
 
 
 def need_root() -> None:

@@ -1,9 +1,10 @@
 """What a benchmark shows its user: options, tables, figures beside targets, and errors."""
 
 import argparse
+import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -31,6 +32,20 @@ def launch(main: Callable[[list[str]], None]) -> None:
         sys.exit(f"benchmarks: {error}")
 
 
+def run_all(parts: Mapping[str, Callable[[], None]]) -> None:
+    """Runs every part, whatever happens to the others, and then fails if any of them did."""
+    failed = []
+    for name, part in parts.items():
+        try:
+            part()
+        except (Unavailable, Failed) as error:
+            note(f"{name}: not measured: {error}")
+            if isinstance(error, Failed):
+                failed.append(name)
+    if failed:
+        raise Failed(f"failed: {', '.join(failed)}")
+
+
 def options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -47,6 +62,10 @@ def count(text: str) -> int:
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def conditions(freezer: str) -> str:
+    return f"as {'root' if os.geteuid() == 0 else 'an ordinary user'}, freezer: {freezer}"
 
 
 def against(value: float, target: float | None, digits: int = 2, unit: str = "") -> str:

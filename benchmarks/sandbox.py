@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import cgroups
 from benchmarks.report import ENDING_SIGNALS, Failed
 
 CORES = 2  # the scenes are sized for this many, and their targets are set for it
@@ -32,10 +33,15 @@ class Sandbox:
     cpus: list[int]
     cgroup: Path | None
     strangers: set[psutil.Process]  # children from before, such as the `tee` of `> >(tee log)`
+    freezer: str  # for any daemon that is started here
+    cleanup: ExitStack
     spawned: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     def spawn(self, *command: Command, **popen: Any) -> subprocess.Popen[bytes]:
-        """Starts a command in a session of its own, as a terminal would."""
+        """Starts a command in a Unix session of its own, as a terminal would.
+
+        The governor lowers the priority of a session that has jobs, so none may be in the caller's.
+        """
         with (self.path / "output").open("ab") as output:
             defaults = {
                 "cwd": self.path,
@@ -43,7 +49,7 @@ class Sandbox:
                 "stdin": subprocess.DEVNULL,
                 "stdout": output,
                 "stderr": output,
-                "start_new_session": "process_group" not in popen,
+                "start_new_session": True,
             }
             self.spawned.append(subprocess.Popen(command, **defaults | popen))
         return self.spawned[-1]
@@ -93,37 +99,17 @@ class Sandbox:
             psutil.wait_procs(processes, timeout=0.1)
 
 
-def cgroup_of(pid: int) -> Path | None:
-    """The directory of a process's cgroup v2, on a unified or a hybrid mount."""
-    _, found, own = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::/")
-    path = Path("/", own.strip())
-    for mount in Path("/proc/self/mountinfo").read_text().splitlines():
-        root, point = mount.split()[3:5]
-        if found and " - cgroup2 " in mount and path.is_relative_to(root):
-            return point / path.relative_to(root)
-    return None
-
-
-def join(cgroup: Path) -> None:
-    (cgroup / "cgroup.procs").write_text(str(os.getpid()))
-
-
-def _remove_cgroups(top: Path) -> None:
-    for directory, _, _ in os.walk(top, topdown=False):
-        os.rmdir(directory)
-
-
 def _enter_cgroup(name: str, cleanup: ExitStack) -> Path | None:
-    home = cgroup_of(os.getpid())
+    home = cgroups.cgroup_of(os.getpid())
     if home is None:
         return None
     try:
         (home / name).mkdir(0o755)
-        cleanup.callback(_remove_cgroups, home / name)
-        join(home / name)
+        cleanup.callback(cgroups.remove, home / name)
+        cgroups.join(home / name)
     except OSError:  # not delegated to this user; the governor will use signals
         return None
-    cleanup.callback(join, home)
+    cleanup.callback(cgroups.join, home)
     return home / name
 
 
@@ -150,7 +136,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def sandbox() -> Iterator[Sandbox]:
+def sandbox(freezer: str = "auto") -> Iterator[Sandbox]:
     """Moves this process into a new sandbox on `CORES` CPUs; what it starts inherits that."""
     cleanup = ExitStack()
 
@@ -173,6 +159,8 @@ def sandbox() -> Iterator[Sandbox]:
                 cpus=allowed[:CORES],
                 cgroup=_enter_cgroup(path.name, cleanup),
                 strangers=set(psutil.Process().children()),
+                freezer=freezer,
+                cleanup=cleanup,
             )
             cleanup.callback(box.end_processes)
         yield box

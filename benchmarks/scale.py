@@ -10,9 +10,8 @@ import resource
 import statistics
 import subprocess
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +20,7 @@ from benchmarks import report, workload
 from benchmarks.product import Governor
 from benchmarks.report import MB, against
 from benchmarks.sandbox import PATIENCE_S, Sandbox, sandbox
+from benchmarks.terminals import Process, start_jobs
 
 SOFT_DESCRIPTORS = 1024
 ADMISSIONS = 21
@@ -57,14 +57,17 @@ def admission_ms(box: Sandbox, shim: Path) -> float:
     return 1000 * statistics.median(times)
 
 
-def submit(box: Sandbox, shim: Path, jobs: int, one_group: bool) -> list[subprocess.Popen[bytes]]:
-    """Each job has a log of its own, which shows how many times it ran."""
+def submit(box: Sandbox, shim: Path, jobs: int, one_group: bool) -> Process:
+    """Starts them all in one terminal. Each job's own log shows how many times it ran."""
     (box.path / "ran").mkdir()
-    shims: list[subprocess.Popen[bytes]] = []
-    for n in range(jobs):
-        group = shims[0].pid if one_group and shims else 0
-        shims.append(box.spawn(shim, f"ran/{n}", "job", "0", "0", "1", process_group=group))
-    return shims
+    (box.path / "statuses").touch()
+    return start_jobs(box, jobs, shim, "ran/{n}", "job", "0", "0", "1", one_group=one_group)
+
+
+def count_lost(box: Sandbox, jobs: int) -> int:
+    statuses = map(str.split, (box.path / "statuses").read_text().splitlines())
+    succeeded = [n for n, status in statuses if status == "0"]
+    return jobs - sum(len(workload.read_log(box.path / "ran" / n)) == 1 for n in succeeded)
 
 
 def measure(jobs: int, one_group: bool) -> dict[str, str]:
@@ -74,8 +77,8 @@ def measure(jobs: int, one_group: bool) -> dict[str, str]:
         daemon = governor.start("-L", "0")
         empty_ms = admission_ms(box, shim)
 
-        shims = submit(box, shim, jobs, one_group)
-        box.wait_until(lambda: len(governor.queue()) == jobs, f"{jobs} jobs to queue")
+        terminal = submit(box, shim, jobs, one_group)
+        box.wait_until(lambda: len(governor.queue()) == jobs, f"{jobs} jobs to queue", 0.5)
         order = [job["pid"] for job in governor.queue()]
         job_mb = statistics.mean(psutil.Process(pid).memory_full_info().pss for pid in order) / MB
         process = psutil.Process(daemon.pid)
@@ -96,10 +99,10 @@ def measure(jobs: int, one_group: bool) -> dict[str, str]:
 
         began = time.monotonic()
         governor("ctl", "set", "-L", str(len(box.cpus)))
-        statuses = [status(job, began + PATIENCE_S) for job in shims]
+        with suppress(subprocess.TimeoutExpired):
+            terminal.wait(PATIENCE_S)
         drain_s = time.monotonic() - began
-        runs = [len(workload.read_log(box.path / f"ran/{n}")) for n in range(jobs)]
-        lost = jobs - Counter(zip(statuses, runs, strict=True))[0, 1]
+        lost = count_lost(box, jobs)
         governor("ctl", "stop")
 
     return {
@@ -114,13 +117,6 @@ def measure(jobs: int, one_group: bool) -> dict[str, str]:
         "restart": against(restart_s, TARGET_RESTART_S, 2, " s"),
         "running them all": f"{drain_s:.1f} s",
     }
-
-
-def status(job: subprocess.Popen[bytes], deadline: float) -> int | None:
-    try:
-        return job.wait(max(0, deadline - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        return None
 
 
 def main(argv: list[str]) -> None:

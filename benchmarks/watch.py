@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import report, workload
+from benchmarks.cgroups import cgroup_of
 from benchmarks.product import Governor, need_root
-from benchmarks.sandbox import Sandbox, cgroup_of, sandbox
+from benchmarks.sandbox import Sandbox, sandbox
 
 EXECS_PER_S = 1000
 FLOOD_S = 5

@@ -1,5 +1,6 @@
 """Things to run: `work.c` and its log, an editor, C++ sources and makefiles."""
 
+import math
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from benchmarks.report import Unavailable
 from benchmarks.sandbox import Sandbox
 
+PROGRAMS = Path(__file__).with_name("programs")
 KEY_CPU_S = 0.01  # what an editor spends on a keystroke
 KEY_PAUSE_S = 0.1  # fast typing
 
@@ -52,7 +54,7 @@ def build_work(box: Sandbox) -> Path:
     """Compiles `work.c` onto PATH, under a name that no other process on the machine has."""
     work = box.path / "bin" / f"work-{secrets.token_hex(4)}"
     work.parent.mkdir()
-    box.run(need("cc", "gcc"), "-O1", "-o", work, Path(__file__).with_name("work.c"))
+    box.run(need("cc", "gcc"), "-O1", "-pthread", "-o", work, PROGRAMS / "work.c")
     # The same program under a name that nothing governs.
     shutil.copy(work, work.with_name("foreground"))
     box.env["PATH"] = f"{work.parent}{os.pathsep}{box.env['PATH']}"
@@ -80,10 +82,22 @@ def slowdown(keys: Sequence[Piece]) -> float:
     return statistics.median((key.end - key.start) / key.cpu for key in keys)
 
 
+def slowdown_p95(keys: Sequence[Piece]) -> float:
+    ranked = sorted((key.end - key.start) / key.cpu for key in keys)
+    return ranked[math.ceil(0.95 * len(ranked)) - 1]
+
+
 def write_source(directory: Path, n: int) -> str:
     """Writes a C++ file, and returns the command that compiles it."""
     (directory / f"unit{n}.cpp").write_text(SOURCE.format(n=n))
     return f"c++ -O2 -c unit{n}.cpp"
+
+
+def write_build(directory: Path, work: str, jobs: int, cpu_s: float) -> Path:
+    """Makes the directory, with a makefile of equal jobs, and returns it."""
+    directory.mkdir()
+    write_makefile(directory, [f"{work} job{n}.log job 0 {cpu_s} 1" for n in range(jobs)])
+    return directory
 
 
 def write_makefile(directory: Path, commands: Sequence[str]) -> None:

@@ -2,9 +2,11 @@
  *
  *   work LOG job WAIT CPU WIDTH   sleeps WAIT, then uses CPU in each of WIDTH processes
  *   work LOG keys PAUSE CPU       sleeps PAUSE and uses CPU, for ever; logs only the work
+ *   work LOG idle THREADS PAUSE   logs once, when THREADS threads wake every PAUSE, for ever
  *   work LOG exec PROGRAM ARG...  runs a real program and logs the CPU that it used
  */
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,6 +64,23 @@ static int keys(const char *log, double pause_s, double cpu) {
     }
 }
 
+static void *doze(void *pause_s) {
+    for (;;) rest(*(double *)pause_s);
+    return NULL;
+}
+
+static int idle(const char *log, int threads, double pause_s) {
+    double start = now(CLOCK_MONOTONIC);
+    pthread_t thread;
+    for (int i = 1; i < threads; i++) {
+        if (pthread_create(&thread, NULL, doze, &pause_s)) return 1;
+        rest(pause_s / threads); /* so that they do not all wake together */
+    }
+    if (record(log, start, 0)) return 1;
+    doze(&pause_s);
+    return 0;
+}
+
 static int run(const char *log, char **command) {
     double start = now(CLOCK_MONOTONIC);
     struct rusage used;
@@ -79,6 +98,7 @@ int main(int argc, char **argv) {
     if (argc == 6 && !strcmp(argv[2], "job"))
         return job(argv[1], atof(argv[3]), atof(argv[4]), atoi(argv[5]));
     if (argc == 5 && !strcmp(argv[2], "keys")) return keys(argv[1], atof(argv[3]), atof(argv[4]));
+    if (argc == 5 && !strcmp(argv[2], "idle")) return idle(argv[1], atoi(argv[3]), atof(argv[4]));
     if (argc >= 4 && !strcmp(argv[2], "exec")) return run(argv[1], argv + 3);
     return 2;
 }
