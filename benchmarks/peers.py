@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.autogroup import need_autogroups
 from benchmarks.product import Governor, need_root
 from benchmarks.report import Failed, Unavailable
 from benchmarks.sandbox import Sandbox
@@ -22,6 +23,7 @@ MAKE_VARIABLE = "BENCHMARK_MAKE"
 class Launch:
     job: str  # stands for the work program in a job's command line
     build: tuple[str, ...] = ("make", "-j8")  # run in a directory with `Makefile` and `jobs.sh`
+    lowered: bool = False  # whether the terminal's autogroup is at nice 19
 
 
 Peer = Callable[[Sandbox, Path], AbstractContextManager[Launch]]
@@ -35,6 +37,17 @@ def nothing(box: Sandbox, work: Path) -> Iterator[Launch]:
 @contextmanager
 def nice(box: Sandbox, work: Path) -> Iterator[Launch]:
     yield Launch(str(work), ("nice", "make", "-j8"))
+
+
+@contextmanager
+def idle_group(box: Sandbox, work: Path) -> Iterator[Launch]:
+    need_autogroups()
+    yield Launch(str(work), lowered=True)
+
+
+@contextmanager
+def make_j(box: Sandbox, work: Path) -> Iterator[Launch]:
+    yield Launch(str(work), ("make", f"-j{len(box.cpus)}"))
 
 
 @contextmanager
@@ -110,6 +123,7 @@ def _shelf() -> TemporaryDirectory[str]:
 PEERS: dict[str, Peer] = {
     "nothing": nothing,
     "nice": nice,
+    "idle-group": idle_group,
     "make-l": make_l,
     "task-spooler": task_spooler,
     "parallel": parallel,
@@ -117,3 +131,4 @@ PEERS: dict[str, Peer] = {
     "governor": governor,
     "watch": watch,
 }
+DEFAULT_PEERS = [name for name in PEERS if name not in ("nice", "parallel", "classic")]

@@ -3,7 +3,6 @@
 import math
 import os
 import select
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from benchmarks.meter import Meter
 from benchmarks.peers import Launch, Peer
 from benchmarks.sandbox import Sandbox, sandbox
 from benchmarks.scenes import Kind, Scene, Terminal
+from benchmarks.terminals import Process, open_terminal, press_enter
 
 SAMPLE_S = 0.05  # often enough for a plot, and too seldom to be load itself
 OVERTIME_S = 12  # past the ideal; keeps a peer that stalls from holding up the table
@@ -30,15 +30,14 @@ class Window:
     """A terminal on the stage."""
 
     terminal: Terminal
-    directory: Path
-    command: tuple[str, ...]
+    process: Process
     began: float = math.inf
     ended: float = math.inf
 
 
-def play(scene: Scene, peer: Peer) -> Run:
+def play(scene: Scene, peer: Peer, freezer: str) -> Run:
     workload.need("make", "make")
-    with sandbox() as box, peer(box, workload.build_work(box)) as launch:
+    with sandbox(freezer) as box, peer(box, workload.build_work(box)) as launch:
         cores = len(box.cpus)
         windows = [_prepare(box, launch, n, t) for n, t in enumerate(scene.terminals)]
         foreground = [window for window in windows if window.terminal.foreground]
@@ -64,6 +63,7 @@ def play(scene: Scene, peer: Peer) -> Run:
         }
         if keys:
             figures["key"] = workload.slowdown(keys)
+            figures["key95"] = workload.slowdown_p95(keys)
         if foreground:
             figures["fg"] = max(
                 (min(w.ended, ended) - w.began) / (w.terminal.jobs * w.terminal.cpu_s)
@@ -86,28 +86,29 @@ def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> W
     commands = [f"{program} {task}" for task in tasks]
     workload.write_makefile(directory, commands)
     (directory / "jobs.sh").write_text("\n".join(commands) + "\n")
-    script = ("sh", "-e", "jobs.sh")
-    return Window(terminal, directory, script if terminal.foreground else launch.build)
+    command = ("sh", "-e", "jobs.sh") if terminal.foreground else launch.build
+    lowered = launch.lowered and terminal.kind is not Kind.UNGOVERNED
+    return Window(terminal, open_terminal(box, directory, command, lowered))
 
 
 def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tuple[float, int]]:
     """Starts each terminal on its cue, and samples the load until all end or time is up."""
     due = sorted(windows, key=lambda window: window.terminal.after_s)
-    running: dict[int, tuple[Window, subprocess.Popen[bytes]]] = {}
+    running: dict[int, Window] = {}
     load = []
     began = time.monotonic()
     while (due or running) and (elapsed := time.monotonic() - began) < timeout_s:
         while due and due[0].terminal.after_s <= elapsed:
             window = due.pop(0)
             window.began = time.monotonic()
-            process = box.spawn(*window.command, cwd=window.directory)
-            running[os.pidfd_open(process.pid)] = window, process
+            press_enter(window.process)
+            running[os.pidfd_open(window.process.pid)] = window
         load.append((time.monotonic() - began, _runnable()))
         for pidfd in select.select(list(running), [], [], SAMPLE_S)[0]:
-            window, process = running.pop(pidfd)
+            window = running.pop(pidfd)
             window.ended = time.monotonic()
             os.close(pidfd)
-            box.check(process)
+            box.check(window.process)
     for pidfd in running:
         os.close(pidfd)
     return load
