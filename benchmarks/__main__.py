@@ -1,21 +1,34 @@
-"""Runs the demo and every benchmark, one after another. Options go to `benchmarks.storms`."""
+"""Runs the demo and every benchmark, one after another.
 
-from benchmarks import demo, overflow, overhead, refusal, report, scale, storms, watch
+Options go to `benchmarks.storms`, and `--freezer` to `harm` and `memory` as well.
+"""
+
+from functools import partial
+
+from benchmarks import (
+    demo,
+    harm,
+    memory,
+    overflow,
+    overhead,
+    refusal,
+    report,
+    running,
+    scale,
+    storms,
+    watch,
+)
+
+# The storms come before those that leave a load average which `classic` would feel.
+BENCHMARKS = (demo, overhead, overflow, watch, storms, harm, memory, running, scale, refusal)
 
 
 def main(argv: list[str]) -> None:
-    markdown = ["--markdown"] if storms.parse(argv).markdown else []
-    failed = []
-    # The storms come before `scale`, which leaves a load average that `classic` would feel.
-    for benchmark in (demo, overhead, overflow, watch, storms, scale, refusal):
-        try:
-            benchmark.main(argv if benchmark is storms else markdown)
-        except (report.Unavailable, report.Failed) as error:
-            report.note(f"{benchmark.__name__}: not measured: {error}")
-            if isinstance(error, report.Failed):
-                failed.append(benchmark.__name__)
-    if failed:
-        raise report.Failed(f"failed: {', '.join(failed)}")
+    args = storms.parse(argv)
+    markdown = ["--markdown"] if args.markdown else []
+    with_freezer = [*markdown, "--freezer", args.freezer]
+    options = {storms: argv, harm: with_freezer, memory: with_freezer}
+    report.run_all({b.__name__: partial(b.main, options.get(b, markdown)) for b in BENCHMARKS})
 
 
 if __name__ == "__main__":
