@@ -38,6 +38,20 @@ def guest(machine: Guest) -> Iterator[Guest]:
     machine.reset()
 
 
+@pytest.fixture
+def no_restart(guest: Guest) -> Iterator[None]:
+    directory = "/run/systemd/system/governor.service.d"
+    guest.write(f"{directory}/test.conf", b"[Service]\nRestart=no\n")
+    guest.run("systemctl daemon-reload")
+    yield
+    guest.run(f"rm -r {directory}; systemctl daemon-reload")
+
+
+@pytest.fixture
+def no_root_daemon(guest: Guest) -> None:
+    guest.run("systemctl stop governor")
+
+
 @dataclass
 class Backlog:
     """Three queued jobs and one that an admin holds, all frozen."""

@@ -15,12 +15,15 @@ PATIENCE = float(os.environ.get("TEST_PATIENCE", "1"))
 WAIT_S = 20 * PATIENCE
 BOOT_S = 120 + WAIT_S
 POLL_S = 0.25
+GRACE_S = 3  # so that the tests need not wait for the default
 
 USERS = ("user1", "user2")
 PROGRAMS = "/opt/test-programs"
+BASH = "env PS1= bash --norc"
 COMPILE = f"make -f {PROGRAMS}/compile.mk --always-make COUNT=1"
 PIP = "/opt/governor/bin/python -m pip --quiet"
 CONFIG = "/etc/governor/config.d/test.toml"
+ESTIMATES = "/var/lib/governor/estimates"
 JOB_CGROUPS = r"find /sys/fs/cgroup -type d -regex '.*/governor-[0-9a-f]+-[0-9]+-[0-9]+'"
 
 
@@ -56,6 +59,7 @@ class Login:
         self.uid = int(self.run("echo $UID"))
         self.session = self.run("echo $XDG_SESSION_ID")
         self.slice = f"/sys/fs/cgroup/user.slice/user-{self.uid}.slice"
+        self.scope = f"{self.slice}/session-{self.session}.scope"
 
     def screen(self) -> str:
         return self.transcript.read_text(errors="replace").replace("\r", "")
@@ -80,6 +84,25 @@ class Login:
         """Start a command in the background, and return its pid."""
         output = self.run(f"{command} & echo pid=$!")
         return int(re.search(r"pid=(\d+)", output)[1])
+
+    def enter_app_scope(self, name: str, *limits: str) -> None:
+        """Move to a scope of the user's manager, where a desktop puts each terminal."""
+        options = " ".join([f"--unit={name}", *(f"--property={limit}" for limit in limits)])
+        self.type(f"exec systemd-run --user --quiet --scope --slice=app.slice {options} {BASH}")
+        self.scope = f"{self.slice}/user@{self.uid}.service/app.slice/{name}.scope"
+        assert self.guest.cgroup(int(self.run("echo $$"))) == self.scope
+
+    def enter_governed_shell(self, limit: int) -> None:
+        """Start `governor shell`, with a daemon of the user's own."""
+        self.type(f"governor shell -L {limit} -- {BASH}")
+        assert self.run("echo $GOVERNOR_SPOOL")
+        assert self.governor("ctl status")["uid"] == self.uid
+
+    def start_editor(self, mib: int = 0) -> int:
+        """Start an idle process that is not a job, holds that much memory, and listens."""
+        pid = self.start(f"python3 {PROGRAMS}/editor.py {mib}")
+        self.run("until rm ready 2>/dev/null; do sleep 0.5; done")
+        return pid
 
     def queue_job(self, name: str) -> int:
         """A frozen job that has not started, and adds its name to ~/ran when it does."""
@@ -155,6 +178,10 @@ class Guest:
     def states(self) -> list[tuple[int, str]]:
         return [(job["pid"], job["state"]) for job in self.queue()]
 
+    def outcomes(self) -> dict[int, str]:
+        jobs = json.loads(self.run("governor history --json"))["jobs"]
+        return {job["pid"]: job["outcome"] for job in jobs}
+
     def service(self, name: str) -> str:
         return self.run(f"systemctl show --value --property {name} governor")
 
@@ -167,8 +194,11 @@ class Guest:
         return self.succeeds(f"grep -q '^State:.T' /proc/{pid}/status")
 
     def is_frozen(self, pid: int) -> bool:
-        folder = f"/sys/fs/cgroup$(sed -n s/^0:://p /proc/{pid}/cgroup)"
-        return self.succeeds(f"grep -q 'frozen 1' {folder}/cgroup.events")
+        directory = f"/sys/fs/cgroup$(sed -n s/^0:://p /proc/{pid}/cgroup)"
+        return self.succeeds(f"grep -q 'frozen 1' {directory}/cgroup.events")
+
+    def cgroup(self, pid: int) -> str:
+        return self.run(f"sed -n s,^0::,/sys/fs/cgroup,p /proc/{pid}/cgroup")
 
     def job_cgroups(self) -> list[str]:
         return self.run(f"{JOB_CGROUPS} || true").split()  # one may go while find reads it
@@ -176,6 +206,10 @@ class Guest:
     def count(self, path: str, key: str) -> int:
         """A figure from one of the kernel's tables of names and values."""
         return int(self.run(f"sed -n 's/^{key} //p' {path}"))
+
+    def mib(self, path: str, key: str) -> int:
+        """A size from /proc/meminfo or /proc/PID/status."""
+        return int(self.run(f"grep ^{key}: {path}").split()[1]) >> 10
 
     # The machine
 
@@ -193,4 +227,4 @@ class Guest:
         """Back to a newly provisioned machine, whatever a test did or failed to do."""
         while self.logins:
             self.logins.pop().hang_up()
-        self.run(f"bash {PROGRAMS}/reset {CONFIG} {' '.join(USERS)}")
+        self.run(f"bash {PROGRAMS}/reset {CONFIG} {ESTIMATES} {' '.join(USERS)}")

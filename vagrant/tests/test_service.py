@@ -1,7 +1,6 @@
 import pytest
-from guest import WAIT_S, until
+from guest import GRACE_S, WAIT_S, until
 
-GRACE_S = 3  # so that the tests need not wait for the default
 WATCHDOG_S = 20
 
 
@@ -38,15 +37,6 @@ def test_a_failed_service_comes_back_with_its_queue(guest, backlog, blow):
 
     guest.run("governor ctl thaw --all")
     backlog.assert_each_runs_once()
-
-
-@pytest.fixture
-def no_restart(guest):
-    folder = "/run/systemd/system/governor.service.d"
-    guest.write(f"{folder}/test.conf", b"[Service]\nRestart=no\n")
-    guest.run("systemctl daemon-reload")
-    yield
-    guest.run(f"rm -r {folder}; systemctl daemon-reload")
 
 
 def test_a_killed_service_that_stays_down_strands_nothing(guest, backlog, no_restart):
