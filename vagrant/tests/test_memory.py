@@ -1,9 +1,18 @@
-from guest import PROGRAMS, WAIT_S
+"""Freezing, swap, the two OOM killers, and the estimates that keep jobs away from them."""
+
+import os
+
+import pytest
+from guest import ESTIMATES, PROGRAMS, WAIT_S, until
 
 BUILD = f"make -f {PROGRAMS}/hungry.mk -j5"
+ROUNDS = int(os.environ.get("TEST_OOM_ROUNDS", "1"))
+SWAP_FILE = "/var/tmp/swap"
+OOMD_CONFIG = "/run/systemd/oomd.conf.d/test.conf"
 
 
-def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest):
+@pytest.mark.parametrize("round_number", range(ROUNDS))  # the reset after each clears the estimates
+def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest, round_number):
     guest.configure(limit=8)  # room for all five, so that only memory holds any back
     login = guest.log_in()
     kills = guest.count("/proc/vmstat", "oom_kill")
@@ -18,3 +27,87 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest):
     login.run(f"{BUILD} PREFIX=governor-run", 3 * WAIT_S)
     assert guest.count("/proc/vmstat", "oom_kill") == kills
     assert guest.service("NRestarts") == "0"
+
+
+@pytest.fixture
+def swap(guest):
+    """The reset turns it off again, which is quick once the jobs have gone."""
+    guest.run(f"umask 077; fallocate --length 1G {SWAP_FILE}; mkswap {SWAP_FILE}")
+    guest.run(f"swapon {SWAP_FILE}")
+
+
+def leave_room_for(guest, mib: int) -> None:
+    """Make memory short for jobs only. The kernel has plenty, so it swaps and kills nothing."""
+    reserve = guest.mib("/proc/meminfo", "MemAvailable") - mib
+    guest.configure(limit=8, memory_reserve=f"{reserve}M")
+
+
+def test_with_swap_a_job_that_is_frozen_for_memory_is_paged_out(guest, swap):
+    login = guest.log_in()
+    leave_room_for(guest, 400)
+    grow = f"governor run --memory 10M python3 {PROGRAMS}/grow.py 500 15"  # so that both start
+    pids = [login.start(grow) for _ in range(2)]
+
+    (job,) = until(lambda: [j for j in guest.queue() if j["state"] == "frozen"], "a frozen job")
+    assert "memory" in job["reason"]
+    status = f"/proc/{job['pid']}/status"
+    until(lambda: guest.mib(status, "VmSwap") > guest.mib(status, "RssAnon"), "it to be paged out")
+
+    login.run(f"touch go; wait {pids[0]} && wait {pids[1]}")
+
+
+def test_the_oom_killer_takes_the_job_and_not_a_larger_editor(guest):
+    editor = guest.log_in().start_editor(guest.mib("/proc/meminfo", "MemTotal") * 3 // 5)
+    login = guest.log_in()
+    kills = guest.count("/proc/vmstat", "oom_kill")
+
+    job = login.start(f"governor-run python3 {PROGRAMS}/grow.py 1500 3")
+    until(lambda: not (guest.is_alive(job) and guest.is_alive(editor)), "the OOM killer")
+    assert guest.is_alive(editor)
+    assert login.attempt(f"wait {job}")[0] == 128 + 9
+    assert guest.count("/proc/vmstat", "oom_kill") == kills + 1
+    assert until(lambda: guest.outcomes().get(job), "the job's history") == "out of memory"
+
+
+@pytest.fixture
+def oomd(guest, swap):
+    guest.write(OOMD_CONFIG, b"[OOM]\nDefaultMemoryPressureDurationSec=2s\n")  # not 30 s
+    guest.run("systemctl unmask systemd-oomd.socket systemd-oomd.service")
+    guest.run("systemctl start systemd-oomd; governor ctl reload")
+
+
+def test_systemd_oomd_kills_the_terminal_with_the_job_and_not_the_editor(guest, oomd):
+    desktop, terminal = guest.log_in(), guest.log_in()
+    desktop.enter_app_scope("editor")
+    editor = desktop.start_editor(200)
+    terminal.enter_app_scope("terminal", "MemoryHigh=60M")
+    job = terminal.start(f"governor-run python3 {PROGRAMS}/grow.py 150 0")
+    until(lambda: (job, "running") in guest.states(), "the job to run")
+
+    watched = "ManagedOOMMemoryPressure=kill ManagedOOMMemoryPressureLimit=5%"
+    guest.run(f"systemctl set-property --runtime user@{terminal.uid}.service {watched}")
+    until(lambda: not (guest.is_alive(job) and guest.is_alive(editor)), "systemd-oomd to kill")
+    assert guest.is_alive(editor)
+    killed = f"Killed {terminal.scope.removeprefix('/sys/fs/cgroup')} due to memory pressure"
+    invocation = guest.run("systemctl show --value --property InvocationID systemd-oomd")
+    journal = f"journalctl --output cat _SYSTEMD_INVOCATION_ID={invocation}"
+    until(lambda: killed in guest.run(journal), "systemd-oomd to say so")
+
+
+def test_estimates_survive_a_restart(guest):
+    login = guest.log_in()
+    leave_room_for(guest, 500)
+    large = f"governor-run python3 {PROGRAMS}/work.py 700 3"
+    busy = login.start(f"governor-run sh {PROGRAMS}/spin")  # alone, any job would start
+    until(lambda: guest.states() == [(busy, "running")], "the small job to run")
+    login.run(large)  # its size is not known yet
+    until(lambda: guest.states() == [(busy, "running")], "the large job to end")
+
+    guest.run("systemctl restart governor")
+    assert guest.succeeds(f"test -s {ESTIMATES}")
+    job = login.start(large)
+    until(lambda: (job, "queued") in guest.states(), "the large job to be queued")
+    login.run("governor-run true")
+    assert (job, "queued") in guest.states()
+
+    login.run(f"kill {busy}; wait {job}")
