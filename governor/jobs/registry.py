@@ -26,6 +26,7 @@ MAX_FROZEN_SHIMS = 256
 KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 COMPLAIN_EVERY_S = 60.0
 SPARE_S = 1.0
+PAGE_OUT_AFTER_S = 0.5  # a shorter freeze is not worth the disk's work
 
 Observer = Callable[[Job], None]
 
@@ -156,8 +157,11 @@ class Registry:
 
     def preempt(self, job: Job, reason: str, page_out: bool = False) -> None:
         if self._pause(job, Event.PREEMPT, reason) and page_out and not self.dry_run:
-            loop = asyncio.get_running_loop()
-            loop.run_in_executor(self._pager, job_memory.page_out, self._processes.of(job))
+            asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
+
+    def _page_out(self, job: Job, frozen_at: float) -> None:
+        if job in self and job.since == frozen_at:
+            self._pager.submit(job_memory.page_out, self._processes.of(job))
 
     def hold(self, job: Job) -> bool:
         """Returns whether it worked."""

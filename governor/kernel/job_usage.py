@@ -14,6 +14,8 @@ from governor.kernel.oom_kills import OomKills
 from governor.kernel.placement import Cgroups, Placements
 
 SLEEPERS_PER_SAMPLE = 16  # in rotation
+ASLEEP_AFTER_S = 0.6  # long enough for the policy to see that it has stopped growing
+NEW_CHILDREN_S = 1.0  # how often to look for the new children of jobs that sleep
 # Reading a thread's state takes 15 microseconds, so a job with many has them read less often.
 THREAD_PAUSE_S = 0.001  # for each thread of a busy job
 IDLE_THREAD_PAUSE_S = 0.02
@@ -27,6 +29,7 @@ class Meter:
 
     cgroups: Cgroups
     read_at: float
+    stirred_at: float  # when it was last seen to run or change
     usage: Usage = field(default_factory=Usage)
     states: str = ""  # of its threads
     states_at: float = -math.inf
@@ -51,7 +54,7 @@ class JobUsage:
         if running:
             self.awake.add(job)
             if job not in self.meters:
-                self.meters[job] = Meter(self.placements.cgroups(job.pid, now), now)
+                self.meters[job] = Meter(self.placements.cgroups(job.pid, now), now, now)
 
     def forget(self, job: Job, now: float) -> None:
         """Take the last figures of a job that has ended."""
@@ -67,13 +70,16 @@ class JobUsage:
         self.absent = []
         self.oom_kills.check(now)
         jobs = [*self.awake, *islice(self.asleep, SLEEPERS_PER_SAMPLE)]
-        if not all(job.cgroup for job in jobs):
+        by_signals = [job for job in jobs if not job.cgroup]
+        is_due = now - self.processes.refreshed_at > NEW_CHILDREN_S
+        if by_signals and (is_due or by_signals[0] in self.awake):
             self.processes.refresh()
         for job in jobs:
             meter, before = self.meters[job], job.cpu
             if job.cgroup:
                 self._count_cpu(job, [])
-            if job in self.awake or not job.cgroup or job.cpu != before:
+            is_quiet = not (meter.usage.runnable or meter.usage.in_io or job in self.sizes.unsure)
+            if not (job.cgroup and job.cpu == before and is_quiet and meter.usage.memory):
                 meter.usage = self._usage(job, meter, before, now)
             meter.read_at = now
             self.set_running(job, False, now)
@@ -105,7 +111,7 @@ class JobUsage:
             self._count_cpu(job, processes)
         is_busy = job.cpu - cpu_before > BUSY_ABOVE * (now - meter.read_at)
         states = self._states(meter, processes, is_busy, now)
-        if job in self.asleep and job.cpu == cpu_before and "R" not in states:
+        if job in self.asleep and main and job.cpu == cpu_before and "R" not in states:
             return meter.usage
 
         # Until its exec a job is a shim, whose size says nothing of the program.

@@ -129,7 +129,8 @@ class Sensors:
                 del self.pools[pool]
         self.jobs.forget(job, now)
 
-    def _free_memory(self, reserve: Reserve) -> dict[str, int]:
+    def _machine_memory(self) -> tuple[int, int]:
+        """Return the bytes that there are, and those that are available."""
         meminfo = b"\n" + files.read(f"{self.root}/meminfo")
         total, available = (
             int(proc.field(meminfo, name)[0]) * 1024 for name in (b"MemTotal", b"MemAvailable")
@@ -138,11 +139,7 @@ class Sensors:
         arc = files.read(f"{self.root}/spl/kstat/zfs/arcstats")
         if sizes := dict(re.findall(rb"(?m)^(size|c_min) +\d+ +(\d+)", arc)):
             available += max(int(sizes[b"size"]) - int(sizes[b"c_min"]), 0)
-        free = {MACHINE: available - reserve.of(total)}
-        for pool in self.pools:
-            if (size := cgroup_limits.memory_free(pool)) is not None:
-                free[pool] = size
-        return free
+        return total, available
 
     def sample(self, reserve: Reserve, now: float, ours: int = 1) -> Sample:
         """Measure. `ours` is how many runnable threads are known to be the governor's own."""
@@ -151,12 +148,18 @@ class Sensors:
         usage = self.jobs.read(now)
         known = ours + self.background + sum(reading.runnable for reading in usage.values())
         others = max(int(loadavg[3].partition(b"/")[0]) - known, 0)
+        total, available = self._machine_memory()
+        free = {MACHINE: available - reserve.of(total)}
+        for pool in self.pools:
+            if (size := cgroup_limits.memory_free(pool)) is not None:
+                free[pool] = size
         return Sample(
             now=now,
             load_average=float(loadavg[0]),
             others=self.our_cpus.competing(others, self.jobs.total_cpu, now),
             usage=usage,
-            free=self._free_memory(reserve),
+            free=free,
+            reserve=reserve.of(total),
             memory_pressure=self.memory_pressure.read(now),
             io_pressure=self.io_pressure.read(now),
             cost=time.thread_time() - began,

@@ -15,9 +15,11 @@ from governor.kernel.cpu_groups import Group
 from governor.kernel.placement import Placements
 from governor.kernel.survey import Survey, Surveyor
 
-REVIEW_S = 0.05  # half of the kernel's pause between two changes of autogroups
-BRIEF_S = 0.1  # a lone job that ends sooner, such as a step of `configure`, is not worth lowering
-IDLE_S = 1.0  # after which the groups of sleeping jobs are restored
+REVIEW_S = cpu_groups.RETRY_S + 0.005
+# Of CPU time within a second. A lone job that uses less, such as a step of `configure` or a quiet
+# server, is not worth lowering.
+BUSY_S = 0.15
+IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or waits
 SURVEY_S = 0.5
 SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
 PULSE_S = 0.5
@@ -39,7 +41,8 @@ class Priorities:
         self.surveyor = Surveyor()
         self.survey = Survey()
         self.surveying: asyncio.Task[None] | None = None
-        self.survey_due = self.survey_allowed = self.busy_at = self.pulsed_at = -math.inf
+        self.survey_due = self.survey_allowed = self.pulsed_at = -math.inf
+        self.busy_at: dict[Group, float] = {}
         self.policy: Adaptive | None = None
         self.timer: asyncio.TimerHandle | None = self.loop.call_later(REVIEW_S, self._review)
 
@@ -80,7 +83,6 @@ class Priorities:
         now = time.monotonic()
         awake = self.policy.awake if self.policy else set()
         if awake:
-            self.busy_at = now
             self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
         self.timer = self.loop.call_later(REVIEW_S, self._review) if awake or self.lowered else None
         wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
@@ -102,25 +104,32 @@ class Priorities:
     def _wanted(self, policy: Adaptive, now: float) -> set[Group]:
         survey = self.survey
         barred = survey.bystanders | self.refused
-        new: set[Group] = set()
         normal_jobs, starved_since = 0.0, math.inf
         for job in policy.awake:
-            group = self.group_of[job]
+            group, demand = self.group_of[job], policy.running[job]
             if group is None or group in barred:
                 normal_jobs += policy.demand(job)
-            elif group in self.lowered:
-                starved_since = min(starved_since, policy.running[job].fed[0])
-            elif group in survey.groups and (
-                len(self.members[group]) > 1 or now - job.since > BRIEF_S
-            ):
-                new.add(group)
+                continue
+            if len(self.members[group]) > 1 or demand.usage.cpu - demand.window[1] > BUSY_S:
+                self.busy_at[group] = now
+            if group in self.lowered:
+                starved_since = min(starved_since, demand.fed[0])
+        self.busy_at = {
+            group: at
+            for group, at in self.busy_at.items()
+            if group in self.members
+            and (
+                now - at < IDLE_S
+                or (policy.awake and not policy.ready.isdisjoint(self.members[group]))
+            )
+        }
         other_work = policy.others.cpus + survey.background + normal_jobs
         self.yielding.observe(other_work, starved_since, now)
-        if not self.yielding.yields or now - self.busy_at > IDLE_S:
+        if not self.yielding.yields:
             return set()
         if self.yielding.is_crowded(survey.runnable + normal_jobs):  # that load was there first
-            new.clear()
-        return new | (self.lowered & self.members.keys()) - barred
+            return (self.busy_at.keys() & self.lowered) - barred
+        return (self.busy_at.keys() & survey.groups) - barred
 
     def _lower(self, group: Group) -> None:
         """Record the change first, so that it is undone even if we are killed."""
@@ -164,6 +173,6 @@ class Priorities:
         finally:
             self.surveying = None
         self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
-        self.survey_allowed = now + max(BRIEF_S, cost / (10 * SURVEY_SHARE))
+        self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
         for observer in self.on_survey:
             observer(self.survey)

@@ -52,3 +52,6 @@ def raise_priority() -> None:
     if os.getpriority(os.PRIO_PROCESS, 0) == 0:
         with suppress(PermissionError):  # it takes CAP_SYS_NICE
             os.setpriority(os.PRIO_PROCESS, 0, NICE)
+        if os.getsid(0) == os.getpid():  # between sessions only the autogroup's value counts
+            with suppress(OSError):
+                files.write("/proc/self/autogroup", b"%d" % NICE)

@@ -18,11 +18,12 @@ from governor.core.policy.shares import Shares
 from governor.core.settings import Limits
 
 LONG_CPU_S = 3.0  # a command that has used this much is known to run long
-NEW_SAMPLE_S = 0.025  # while a job is new: it may go straight to sleep
-BUSY_SAMPLE_S = 0.06
+NEW_SAMPLE_S = 0.025  # while jobs start and go straight to sleep
+BUSY_SAMPLE_S = 0.1
 CALM_SAMPLE_S = 0.25  # when no reading is likely to change a decision
 FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 READINGS_TO_FULL = 8  # however fast jobs grow, we look this often before memory is gone
+SOONEST_S = 0.005
 SAMPLING_SHARE = 0.05  # of one CPU, and five times that while memory is about to run out
 
 
@@ -41,7 +42,7 @@ class Adaptive(Policy):
         self.extras: dict[Job, None] = {}  # running above the limit, oldest first
         self.frozen: set[Job] = set()
         self.by_pid: dict[int, Job] = {}
-        self.started_at = self.overdue_at = -math.inf  # the last such event
+        self.started_at = self.slept_at = self.overdue_at = -math.inf  # the last such event
         self.overloaded_since = math.inf
 
     # Jobs
@@ -119,11 +120,13 @@ class Adaptive(Policy):
 
     def observe(self, sample: Sample) -> None:
         self.sample, now = sample, sample.now
-        self.memory.free = dict(sample.free)
+        self.memory.free, self.memory.reserve = dict(sample.free), sample.reserve
         self.others.observe(sample.others, now)
         read = {job: self.running[job] for job in sample.usage if job in self.running}
         for job, demand in read.items():
             usage, before = sample.usage[job], demand.usage.cpu
+            if demand.busy and not usage.runnable:
+                self.slept_at = now
             self._uncount(job)
             demand.observe(usage, now)
             self._count(job, usage.cpu - before, now)
@@ -156,7 +159,7 @@ class Adaptive(Policy):
         if not self.running:
             return self.sample.now + self.limits.interval if self.waiting else None
         period = CALM_SAMPLE_S
-        if now - self.started_at < NEW_SAMPLE_S * 2:
+        if now - min(self.started_at, self.slept_at) < BUSY_SAMPLE_S:
             period = NEW_SAMPLE_S
         elif self.memory.claiming or len(self.awake) > 1 or (self.ready and self.limits.load):
             period = BUSY_SAMPLE_S
@@ -165,7 +168,7 @@ class Adaptive(Policy):
             unknown = sum(self.memory.known_peak(job) is None for job in self.awake)
             full_in = min(self.sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))
             soonest = max(
-                self.sample.cost / (5 * SAMPLING_SHARE), 0.005 if unknown else BUSY_SAMPLE_S
+                self.sample.cost / (5 * SAMPLING_SHARE), SOONEST_S if unknown else 2 * NEW_SAMPLE_S
             )
             period = min(period, max(full_in / READINGS_TO_FULL, soonest))
         return self.sample.now + period

@@ -5,6 +5,7 @@ runs only if its claim fits beside those of the bigger ones.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from governor.core import text
@@ -20,9 +21,11 @@ GROWTH = 4
 FEW = 4
 MOST = 0.8  # of a pool, for any claim that is not known; small jobs can run in the rest
 NEGLIGIBLE = 0.01  # of a pool
+TINY = 2**25  # bytes; such a job may use half of the machine's reserve
 SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
 SETTLED_IDLE_S = 0.5  # the same for an idle job, unless it grew for a shorter time than that
-REACTION_S = 0.2  # of growth, from a reading until a freeze has certainly taken effect
+LAG_S = 0.02  # a job has grown for about this long since it was read
+REACTION_S = 0.1  # of growth, from a reading until a freeze has certainly taken effect
 
 
 @dataclass(slots=True)
@@ -46,6 +49,7 @@ class Memory:
     def __init__(self, estimates: Estimates) -> None:
         self.estimates = estimates
         self.free: dict[str, int] = {}
+        self.reserve = 0
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Footprint] = {}
         self.claiming: set[Job] = set()  # started, and expected to grow
@@ -87,6 +91,9 @@ class Memory:
     def size(self, job: Job) -> int:
         return self.started[job].size if job in self.started else 0
 
+    def is_growing(self, job: Job) -> bool:
+        return self.started[job].growing and self.started[job].size > 0
+
     def known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
         known = self.started[job].known if job in self.started else self.estimates.of(job)
@@ -97,18 +104,24 @@ class Memory:
 class Room:
     """The memory of one pool, as one decision hands it out: to running jobs, the biggest first."""
 
-    def __init__(self, memory: Memory, pool: str, active: list[Job]) -> None:
+    def __init__(self, memory: Memory, pool: str, active: set[Job]) -> None:
         self.memory = memory
-        self.active = active  # the pool's running jobs that make progress, and so may end
+        self.pool = pool
+        self._active = active  # running jobs that make progress, and so may end
         self.free = memory.free[pool]
         self.capacity = max(self.free + memory.held[pool], 0)
         self.negligible = NEGLIGIBLE * self.capacity
+        self.leeway = memory.reserve / 2 if pool == MACHINE else 0
         self.claims: dict[Job, float] = {}
         self.claimed = 0.0
         self.guessed = 0.0  # what jobs that have yet to show their size may take besides
         self.unknown = 0  # how many claims are not known
         self.has_frozen = False  # a started job waits for memory here
         self.is_kept = False  # a job that has waited long has a claim too
+
+    @property
+    def active(self) -> Iterator[Job]:
+        return (job for job in self._active if self.pool in pools_of(job))
 
     def _guess(self, job: Job) -> float:
         typical = self.memory.estimates.typical_memory(job)
@@ -120,10 +133,10 @@ class Room:
         """Return the bytes that a job has yet to take, on the evidence."""
         peak = self.memory.known_peak(job)
         if peak is None:
+            rate = self.memory.started[job].rate if job in self.memory.started else 0
+            size = job.peak_memory + rate * LAG_S
             growth = GROWTH if self.unknown < FEW else MARGIN
-            peak = max(
-                min(job.peak_memory * growth, MOST * self.capacity), job.peak_memory * MARGIN
-            )
+            peak = max(min(size * growth, MOST * self.capacity), job.peak_memory * MARGIN)
         return max(peak - self.memory.size(job), 0.0)
 
     def take(self, job: Job) -> None:
@@ -136,11 +149,13 @@ class Room:
     def need(self, job: Job) -> float:
         if self.memory.known_peak(job) is not None:
             return self.claim(job)
-        is_first = self.claimed + (0 if job.has_run else self.guessed) <= self.negligible
+        ahead = self.claimed + (0 if job.has_run else self.guessed)
+        is_first = ahead <= self.negligible and not self.has_frozen
         if job.has_run:  # with no bigger job growing, it may go on until memory is really short
             soon = self.memory.started[job].rate * REACTION_S
             return min(self.claim(job), soon) if is_first else self.claim(job)
-        return 0.0 if is_first else self._guess(job)  # then the only way to know is to try
+        # With nothing growing, the only way to learn its size is to try it.
+        return 0.0 if is_first else self._guess(job)
 
     def shortage(self, job: Job, outer: list[Job]) -> str | None:
         """Say why a job must wait. The jobs that it runs inside wait for it, so do not count."""
@@ -150,7 +165,10 @@ class Room:
             spare -= self.guessed
             if self.has_frozen and self.memory.known_peak(job) is None:
                 spare = min(spare, self.negligible)  # or it would take what the frozen one needs
-        if need <= spare or not any(self._is_rival(each, job, outer) for each in self.active):
+        is_tiny = (self.memory.known_peak(job) or job.peak_memory or need) <= TINY
+        if need <= spare + (self.leeway if is_tiny else 0):
+            return None
+        if not any(self._is_rival(each, job, outer) for each in self.active):
             return None
         return f"needs {text.size(need)} of memory, {text.size(spare)} free"
 

@@ -29,6 +29,7 @@ class Sample:
     others: float = 0.0  # runnable threads of normal priority outside every job, at this instant
     usage: dict[Job, Usage] = field(default_factory=dict)  # of the jobs that were read this time
     free: dict[str, int] = field(default_factory=dict)  # bytes above the reserve, by memory pool
+    reserve: int = 0  # the machine's, in bytes
     memory_pressure: float = 0.0  # fraction of recent time lost to stalls
     io_pressure: float = 0.0
     cost: float = 0.0  # CPU seconds that the reading took

@@ -41,13 +41,19 @@ class Decision:
         self.lone_extras: Counter[Program] = Counter()  # those that are their terminal's only job
         for job in state.extras:
             self._count_extra(job)
+        self.growing = {  # and running, and could be frozen
+            job
+            for job in state.memory.claiming
+            if job in state.running and state.memory.is_growing(job) and self._may_freeze(job)
+        }
+        # A growing job is worth waiting for once it has been given memory, so by smaller ones.
+        self.active = state.active - self.growing
 
     def make(self, overdue: list[Action]) -> list[Action]:
-        self._freeze_for_memory()
+        self._share_out_memory()
         for action in overdue:
             self._start(action.job, action.reason, action.pin)
         if self.load.limit > 0:
-            self._resume()
             self._start_while_there_is_room()
             self._start_above_the_limit()
         self._take_turns()
@@ -55,26 +61,27 @@ class Decision:
 
     # The rules
 
-    def _freeze_for_memory(self) -> None:
-        """Hand out memory to the growing jobs, the biggest first, and freeze those left over."""
-        memory = self.state.memory
+    def _share_out_memory(self) -> None:
+        """Give memory to the started jobs that grow, the biggest first. The rest are frozen.
 
-        def may_wait(job: Job) -> bool:
-            return memory.started[job].growing and memory.size(job) > 0 and self._may_freeze(job)
-
-        claiming = (job for job in memory.claiming if job.state is State.RUNNING)
-        for job in sorted(claiming, key=lambda job: (may_wait(job), -memory.size(job), job.rank)):
-            if may_wait(job) and (shortage := self._shortage(job)):
+        Until `freeze_after` only memory keeps a job frozen, so it is thawed whatever the load.
+        """
+        state, memory = self.state, self.state.memory
+        for job in memory.claiming - self.growing:
+            if job in state.running:
+                self._claim(job)
+        frozen = (
+            job
+            for job in state.frozen
+            if self.load.limit > 0 and job.time_in(State.RUNNING, self.now) < job.terms.freeze_after
+        )
+        for job in sorted([*self.growing, *frozen], key=lambda job: (-memory.size(job), job.rank)):
+            if job not in self.growing:
+                self._try(job, "it fits in memory again")
+            elif shortage := self._shortage(job):
                 self._freeze(job, shortage, page_out=True)
             else:
                 self._claim(job)
-
-    def _resume(self) -> None:
-        """Thaw the jobs that only memory may keep frozen, the biggest first, whatever the load."""
-        memory = self.state.memory
-        for job in sorted(self.state.frozen, key=lambda job: (-memory.size(job), job.rank)):
-            if job.time_in(State.RUNNING, self.now) < job.terms.freeze_after:
-                self._try(job, "it fits in memory again")
 
     def _start_while_there_is_room(self) -> None:
         state = self.state
@@ -217,8 +224,6 @@ class Decision:
         self.added.update(self.state.shares.of(job))
         self.working.append(job)
         self._claim(job)
-        for room in self._rooms(job):
-            room.active.append(job)
 
     def _freeze(self, job: Job, reason: str, page_out: bool = False) -> None:
         self.actions[job] = Action(job, Event.PREEMPT, reason, page_out=page_out)
@@ -226,7 +231,7 @@ class Decision:
         self.added.subtract(self.state.shares.of(job))
         for room in self._rooms(job):
             room.has_frozen |= page_out
-            room.active = [each for each in room.active if each is not job]
+        self.active.discard(job)
 
     def _may_freeze(self, job: Job) -> bool:
         is_spared = job.pinned or job.spared_until > self.now
@@ -240,13 +245,14 @@ class Decision:
         pools = [pool for pool in pools_of(job) if pool in memory.free]
         for pool in pools:
             if pool not in self.rooms:
-                active = [each for each in self.state.active if pool in pools_of(each)]
-                self.rooms[pool] = Room(memory, pool, active)
+                self.rooms[pool] = Room(memory, pool, self.active)
         return [self.rooms[pool] for pool in pools]
 
     def _claim(self, job: Job) -> None:
         for room in self._rooms(job):
             room.take(job)
+        if job in self.state.active or job in self.actions:
+            self.active.add(job)
 
     def _outer(self, job: Job) -> list[Job]:
         found: list[Job] = []

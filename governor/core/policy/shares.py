@@ -91,7 +91,9 @@ class Shares:
 
     def charge(self, job: Job, cpus: float, seconds: float, now: float) -> None:
         """Note the CPUs that a job wants now, and the CPU time that it has used since last time."""
-        share = round(cpus) / job.terms.weight
+        share = round(round(cpus) / job.terms.weight, 6)
+        if share == self.share_of[job] and seconds <= 0:
+            return
         for account in self.of(job):
             account.share = round(account.share + share - self.share_of[job], 6)
             if seconds > 0:
@@ -99,7 +101,7 @@ class Shares:
                 account.used = max(account.used, new) + math.log1p(
                     math.exp(-abs(account.used - new))
                 )
-        self.share_of[job] = round(share, 6)
+        self.share_of[job] = share
         self._reorder(job)
 
     def _reorder(self, job: Job) -> None:

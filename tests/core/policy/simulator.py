@@ -133,7 +133,7 @@ class Simulation:
         free = {MACHINE: int(0.95 * self.memory) - self.resident(), **self.free_in_pools}
         self.policy.observe(
             Sample(
-                self.now, self.average, self.others(self.now) + unread, usage, free,
+                self.now, self.average, self.others(self.now) + unread, usage, free, 0,
                 self.memory_pressure, self.io_pressure, SAMPLE_COST_S + READING_COST_S * len(usage),
             )
         )  # fmt: skip

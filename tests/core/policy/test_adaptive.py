@@ -9,7 +9,7 @@ from governor.core.job import Job, State, Terms
 from governor.core.policy.demand import Demand
 from governor.core.policy.model import Usage
 from governor.core.settings import Limits
-from tests.core.policy.simulator import GIB, STEP_S, Build, Simulation, Work, check_storm, works
+from tests.core.policy.simulator import GIB, Build, Simulation, Work, check_storm, works
 
 SOON = Terms(freeze_after=5)
 
@@ -93,7 +93,7 @@ def test_a_serial_build_does_not_wait_at_each_call(builds):
 def test_a_sleeping_job_frees_its_share():
     busy = Work(1)
     Simulation(1, [Build([Work(0.1, sleep=100), busy])], limits=strict(1)).run(until=2)
-    assert busy.began <= 3 * STEP_S
+    assert busy.began <= 0.15
 
 
 def test_other_work_takes_at_most_half_of_the_limit():
@@ -240,9 +240,7 @@ def calls_in(action):
 
     def count(frame, event, _):
         nonlocal calls
-        calls += (
-            "governor/" in frame.f_code.co_filename and "tests/" not in frame.f_code.co_filename
-        )
+        calls += frame.f_globals["__name__"].startswith(("governor.core.policy", "sortedc"))
 
     sys.setprofile(count)
     action()
