@@ -78,6 +78,9 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     session: int = 0  # the Unix session of the outermost job
     outer: int | None = None
     shell: str = ""
+    heavy: bool = (
+        False  # found while it ran, for its use of CPU or memory; it never waits for a CPU
+    )
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
@@ -97,6 +100,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     pinned: bool = False  # runs whatever the load
     spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
+    released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
     cpu: float = 0.0  # seconds

@@ -29,6 +29,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     uid: int | None = None
     builds: list[int] = []
     names: Annotated[list[Name], msgspec.Meta(max_length=MAX_NAMES)] = []  # that a shell governs
+    tell_waits: bool = False  # the shell wants to hear of long waits
     position: Annotated[int, msgspec.Meta(ge=1)] = 1
     limit: Amount | None = None
     max_time: Amount | None = None

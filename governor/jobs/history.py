@@ -30,6 +30,7 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "folder": job.directory,
         "started": round(proc.epoch_of(job.start), 2),
         "build": job.build,
+        "heavy": job.heavy,
         "waited": round(job.time_in(State.QUEUED, now) + (0 if job.slurm_id else remote), 3),
         "ran": round(job.time_in(State.RUNNING, now) + (remote if job.slurm_id else 0), 3),
         "frozen": round(job.time_in(State.FROZEN, now) + job.time_in(State.HELD, now), 3),
@@ -43,6 +44,8 @@ def outcome(job: Job) -> str:
     """Say how a job ended. The daemon is not its parent, so cannot know its exit status."""
     if job.removed:
         return "removed"
+    if job.released:
+        return "left alone"
     if job.oom_killed:
         return "out of memory"
     if job.state is State.RUNNING:

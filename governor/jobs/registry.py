@@ -339,6 +339,11 @@ class Registry:
 
     # Ending
 
+    def release(self, job: Job) -> None:
+        """Make a job an ordinary process again."""
+        job.released = True
+        self.finish(job)
+
     def finish(self, job: Job) -> None:
         """Drop a job whose process has ended. What it left behind returns to the parent cgroup."""
         if job not in self:

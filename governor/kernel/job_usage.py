@@ -83,12 +83,9 @@ class JobUsage:
                 meter.usage = self._usage(job, meter, before, now)
             meter.read_at = now
             self.set_running(job, False, now)
-            if (
-                meter.usage.runnable
-                or meter.usage.in_io
-                or job.cpu != before
-                or job in self.sizes.unsure
-            ):
+            if meter.usage.runnable or meter.usage.in_io or job.cpu != before:
+                meter.stirred_at = now
+            if now - meter.stirred_at < ASLEEP_AFTER_S or job in self.sizes.unsure:
                 self.awake.add(job)
             else:
                 self.asleep[job] = None

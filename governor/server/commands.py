@@ -27,7 +27,9 @@ def _select(
         problems.append(f"there is no build {build}; `governor queue` lists them")
     if request.everything or request.uid is not None:
         uid = viewer if request.uid is None else request.uid
-        named += [job for job in registry.jobs.values() if uid in (None, job.uid)]
+        theirs = (job for job in registry.jobs.values() if uid in (None, job.uid))
+        # Nobody asked for a heavy process to be a job, so nobody expects `rm --all` to end it.
+        named += [job for job in theirs if not (job.heavy and request.operation == "rm")]
     for job in named:
         if viewer not in (None, job.uid):
             problems.append(f"job {job.pid} is not yours; ask its owner or an admin")
