@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from governor.config import paths
 from governor.core.errors import Problem
 from governor.core.estimates import Estimates
@@ -30,6 +32,7 @@ from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
 from governor.kernel.survey import Survey
 from governor.server import commands, control, reports, startup
+from governor.server.heavy import HeavyFinder
 from governor.server.intake import Intake
 from governor.server.listener import Peer
 from governor.server.metrics import Metrics
@@ -41,7 +44,7 @@ from governor.server.shim_requests import ShimRequests
 from governor.server.watch import Watcher
 
 PUBLISH_AFTER_S = 1.0
-SAVE_AFTER_S = 20.0
+SAVE_AFTER_S = 5.0
 FIRST_SHELL_S = 30.0
 RESTORED_PER_TURN = 100
 
@@ -77,19 +80,21 @@ class Daemon:
 
         # A job's path, from its end: registry, policy, intake, and the two ways in.
         self.registry = Registry(spool, self.processes, self.guardian, dry_run)
-        self.shells = Shells(self.registry)  # counts an exit before the policy starts the next job
+        # This counts an exit before the policy starts the next job.
+        self.shells = Shells(self.registry, logins=paths.governs_logins(spool.path))
         self.registry.on_change.append(self.priorities.add)
         self.scheduler = Scheduler(self.registry, self.sensors, self.estimates)
         self.intake = Intake(spool, self.registry, self.scheduler, placements)
         self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
-        self.shims = ShimRequests(spool, self.registry, self.intake, self.overflow)
-        self.watcher = Watcher(self.intake, self.shells, for_shells)
+        self.shims = ShimRequests(spool, self.registry, self.intake, self.overflow, self.shells)
+        self.heavy = HeavyFinder(self.intake, self.shells, self.registry)
+        self.watcher = Watcher(self.intake, self.shells, self.heavy.stir, for_shells)
 
         self.patrol = Patrol(self.registry, self.processes, self.guardian)
         self.reports = reports.Reports(self.registry, self.scheduler)
         self.metrics = Metrics(self.registry, self.reports.figures)
         self.control = control.Control(self._handle, lambda: self.settings.admin_group)
-        self.patrol.on_round += [self._repair_spool, self.scheduler.decide]
+        self.patrol.on_round += [self._repair_spool, self.scheduler.decide, self._tell_of_waits]
         self.scheduler.on_sample.append(self._sampled)
         self.priorities.on_survey.append(self._surveyed)
         self.registry.on_change.append(self._changed)
@@ -128,6 +133,7 @@ class Daemon:
         self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
         self.overflow.start()
+        self.heavy.active = True
         await self.watcher.start()
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         self.ready.set()
@@ -141,6 +147,7 @@ class Daemon:
     async def _close(self, let_go: bool) -> None:
         """Stop. Jobs that are not let go stay as they are, for a new daemon or the guardian."""
         self.scheduler.paused = True
+        self.heavy.active = False
         self.watcher.stop()
         self.overflow.stop()
         ours = self.spool.is_intact()
@@ -320,17 +327,27 @@ class Daemon:
             "guardian": self.guardian.pid,
             "dry_run": self.registry.dry_run,
             "for_shells": self.for_shells,
+            "wrap": self.settings.wrap,
             "watch": self.watcher.method,
             "notes": self.sensors.missing() + self.intake.notes(),
         }
 
+    def _tell_of_waits(self) -> None:
+        self.shells.tell_of_waits(self.reports.reason)
+
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """Serve a governed shell until it half closes its connection to ask for its counts."""
-        shell = Shell(peer.pid, peer.uid, frozenset(request.names))
+
+        def tell(line: str) -> None:
+            with suppress(OSError):  # it has stopped reading
+                peer.connection.send(msgspec.json.encode(Reply({"notice": line})) + b"\n")
+
+        shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
         self.watcher.adjust()
         try:
             await control.send(peer, Reply(self._status(peer)))
+            shell.tell = tell if request.tell_waits else None
             waits = [
                 asyncio.ensure_future(self.loop.sock_recv(peer.connection, 1)),
                 asyncio.ensure_future(self.ended.wait()),

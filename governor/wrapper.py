@@ -78,7 +78,7 @@ class Turn:
 
     def __init__(self, argv: list[bytes], options: dict[bytes, float]):
         timeout = options.get(b"--timeout")
-        shell = posix.environ.get(b"GOVERNOR_SHELL", b"")
+        shell = posix.environ.get(protocol.SHELL_MARK, b"")
         self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
         self.request.memory = int(options.get(b"--memory", 0))
         self.request.centi_cpus = round(100 * options.get(b"--cpus", 0))

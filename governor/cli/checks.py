@@ -15,6 +15,7 @@ from governor.cli import shims
 from governor.cli.common import PRIORITIES
 from governor.config import loading, paths
 from governor.core.errors import Problem
+from governor.core.programs import COMPILER
 from governor.core.settings import Slurm
 from governor.jobs import api, recovery
 from governor.kernel import exec_events, job_cgroups, proc, systemd
@@ -113,7 +114,7 @@ def path_order() -> Iterator[Finding]:
     unused = [
         directory
         for directory in (paths.SYSTEM_SHIMS, paths.user_shims())
-        if shims.in_directory(directory)
+        if any(not COMPILER.fullmatch(shim.name) for shim in shims.in_directory(directory))
     ]
     if wrapped:
         yield Finding("ok", "PATH", f"shims come first for {len(wrapped)} programs")
@@ -122,14 +123,15 @@ def path_order() -> Iterator[Finding]:
             "FAIL", "PATH", f"{unused[0]} is not on it", "log in again, or put it first on PATH"
         )
     else:
-        yield Finding(
-            "note", "PATH", "it has no shims", "use `governor shell`, `wrap` or `install`"
-        )
+        yield Finding("ok", "PATH", "it has no shims, and needs none for compilers")
 
 
 def _shims_in(directory: Path) -> list[Path]:
-    # Any directory of shims has this, which spares reading every program on PATH.
-    return shims.in_directory(directory) if os.path.isdir(directory / shims.SUPPORT) else []
+    """Return a directory's shims, without reading every program on PATH."""
+    has_shims = os.path.isdir(directory / shims.SUPPORT) or os.path.exists(
+        paths.manifest(directory)
+    )
+    return shims.in_directory(directory) if has_shims else []
 
 
 def _await(condition: Callable[[], Any], failure: str) -> Any:
@@ -256,8 +258,10 @@ def connector() -> Iterator[Finding]:
         events.close()
         yield Finding("ok", "netlink", "the process connector reports each exec")
     else:
-        fact = "the process connector is not available here, so `watch` polls"
-        yield Finding("note", "netlink", fact, "it takes a root daemon outside a container")
+        with closing(exec_events.LoaderEvents()) as loader:
+            method = "inotify" if loader.watch() else "polling"
+        fact = f"the process connector is not available here, so programs are caught by {method}"
+        yield Finding("note", "netlink", fact, "a root daemon outside a container has it")
 
 
 def slurm() -> Iterator[Finding]:

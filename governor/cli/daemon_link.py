@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,18 @@ from governor.shim import locate
 
 START_S = 60.0
 POLL_S = 0.01
+NOT_PASSED_ON = ("NOTIFY_SOCKET", "GOVERNOR_SHELL")  # to a daemon that we start
 COUNTS_S = 5.0
 
 
 class DaemonLink:
-    def __init__(self, limit: float | None, wrapped: list[str]) -> None:
+    def __init__(
+        self, limit: float | None, wrapped: list[str], tell: Callable[[str], None] | None = None
+    ) -> None:
+        """`tell` is called, from a thread, with a line about each long wait."""
+        self.tell = tell
         self.limit = limit
-        self.request = Request("shell", names=wrapped)
+        self.request = Request("shell", names=wrapped, tell_waits=tell is not None)
         self.spools = api.spools()
         self.counts: list[dict[str, Any]] = []
         self.leaving = False
@@ -72,7 +78,7 @@ class DaemonLink:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             cwd="/",
-            env={name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"},
+            env={name: value for name, value in os.environ.items() if name not in NOT_PASSED_ON},
             start_new_session=True,
         )
 
@@ -80,7 +86,9 @@ class DaemonLink:
         while True:
             self.client.connection.settimeout(None)
             try:
-                self.counts.append(self.client.read().result)
+                while "notice" in (message := self.client.read().result) and self.tell:
+                    self.tell(message["notice"])
+                self.counts.append(message)
                 if self.counts[-1]["stopped"]:
                     return
             except Problem:

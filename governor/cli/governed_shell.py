@@ -1,8 +1,9 @@
-"""`governor shell`: puts shims on PATH, runs the command beside a daemon, and sums up."""
+"""`governor shell`: runs a command beside a daemon, and says what became of its jobs."""
 
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,18 +25,25 @@ FORWARDED = {
 }
 
 
-def governed_path(names: list[str]) -> str:
-    """PATH, with a directory of shims just ahead of each directory that has something to govern.
+def say(line: str) -> None:
+    """Write to our own stderr. In the background that must not stop us, and the command with us."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    with suppress(OSError):
+        if sys.stderr:
+            # An editor or agent may have the terminal in raw mode, where a newline only goes down.
+            end = "\r\n" if sys.stderr.isatty() else "\n"
+            os.write(2, os.fsencode(f"governor: {text.printable(line)}{end}"))
+
+
+def path_with_shims(names: list[str]) -> str:
+    """Return PATH, with a directory of shims just ahead of each one that has a named program.
 
     A shim is tied to one program for good, as CMake expects of a path that it has recorded.
     """
-    for name in names:
-        shims.find(name)
     path = []
     for entry in os.get_exec_path():
         directory = Path(entry)
-        offered = [directory / name for name in names] or shims.compilers_in(directory)
-        programs = [real for real in offered if directory.is_absolute() and shims.is_real(real)]
+        programs = shims.programs_in(directory, names) if directory.is_absolute() else []
         if programs:
             key = locate.digest(os.fsencode("\0".join([str(directory), *sorted(set(names))])))
             home = paths.shell_shims() / key.decode()
@@ -61,20 +69,17 @@ def apply_limit(link: DaemonLink, limit: float | None) -> None:
         note = (
             f"the daemon keeps its limit of {status['limit']:g}; an admin can `governor ctl set -L`"
         )
-    print(f"governor: {note}", file=sys.stderr)
+    say(note)
 
 
-def summary(counts: list[dict[str, Any]], names: list[str]) -> str:
+def summary(counts: list[dict[str, Any]]) -> str:
     if not counts:
         return "the daemon was lost, and with it the count of jobs"
     if jobs := sum(count["jobs"] for count in counts):
         most = max(count["most_at_once"] for count in counts)
         waited = text.duration(sum(count["waited"] for count in counts))
         return f"{text.count(jobs, 'job')} run, at most {most} at once, {waited} waited in all"
-    return (
-        f"nothing was governed: no {' or '.join(names) or 'compiler'} ran for long "
-        "enough to be seen; name other programs with --wrap"
-    )
+    return "nothing was governed: no compiler, named program or heavy process was seen"
 
 
 def look_up(name: bytes) -> bytes:
@@ -112,33 +117,51 @@ def wait_for(child: int) -> int:
             os.kill(child, received.si_signo)
 
 
+def govern(limit: float | None, names: list[str]) -> DaemonLink | None:
+    """Join a daemon, and mark the environment. What fails is reported, and is done without."""
+    try:
+        link = DaemonLink(limit, names, None if os.environ.get("LOAD") == "quiet" else say)
+        apply_limit(link, limit)
+    except (Problem, OSError) as problem:
+        cause = (
+            f"no daemon can be reached: {problem.strerror}"
+            if isinstance(problem, OSError)
+            else problem
+        )
+        say(f"running ungoverned, as {cause}")
+        if isinstance(problem, DaemonHangs):
+            os.environ["LOAD"] = "off"  # or each shim would wait for it too
+        return None
+    os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.client.spool)
+    os.environ[protocol.SHELL_MARK.decode()] = str(os.getpid())
+    try:
+        if names := [*names, *link.status.get("wrap", [])]:
+            os.environ["PATH"] = path_with_shims(names)
+    except Problem as problem:
+        say(f"{str(problem).partition(';')[0]}; the programs are caught as they start instead")
+    return link
+
+
 def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     argv = [os.fsencode(word) for word in command or [os.environ.get("SHELL") or "/bin/sh"]]
-    try:
-        os.environ["PATH"] = governed_path(names)
-        argv[0] = look_up(argv[0])
-        link = DaemonLink(limit, names)
-        apply_limit(link, limit)
-    except DaemonHangs as problem:
-        print(f"governor: running ungoverned, as {text.printable(str(problem))}", file=sys.stderr)
-        os.environ["LOAD"] = "off"
-        become(argv, signal.pthread_sigmask(signal.SIG_BLOCK, []))
-    except Problem as problem:
-        if problem.status == 1:  # which a script would take for the command's own
-            problem.status = protocol.EXIT_REFUSED
-        raise
-    os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.client.spool)
-    os.environ["GOVERNOR_SHELL"] = str(os.getpid())
+    given_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    look_up(argv[0])
+    link = govern(limit, names)
+    argv[0] = look_up(argv[0])
+    if link is None:
+        become(argv, given_mask)
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if on_terminal and not command and os.environ.get("LOAD") != "quiet":
+        say("this shell is governed; `governor top` shows its jobs, and `exit` ends it")
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit status would be lost
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
-    child = os.fork() or become(argv, mask)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
+    child = os.fork() or become(argv, given_mask)
     link.thread.start()
     status = wait_for(child)
-    line = summary(link.release(), names)
-    if sys.stderr and sys.stderr.isatty():
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        print(f"governor: {text.printable(line)}", file=sys.stderr, flush=True)
+    line = summary(link.release())
+    if on_terminal:
+        say(line)
     exit_status.exit_as(status)

@@ -16,7 +16,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done.
 def install(
     context: typer.Context, root: Root = None, user: ForUser = False, dry_run: DryRun = False
 ) -> None:
-    """Set up the boot service, the compilers' shims, a config, manual pages and completion."""
+    """Set up the boot service, governed logins, a config, manual pages and completion."""
     from governor.cli.setup import installer, manual
 
     installer.Installer(root, user, dry_run).install(manual.commands_page(context.find_root()))

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from governor.cli.common import Limit
+from governor.core import values
 from governor.core.errors import Problem
 from governor.jobs import api
 
@@ -14,13 +15,16 @@ def shell(
     limit: Limit = None,
     wrap: Annotated[
         list[str] | None,
-        typer.Option(metavar="A,B", help="Govern these programs instead of the compilers."),
+        typer.Option(metavar="A,B", help="Govern these programs too. Patterns work."),
     ] = None,
 ) -> None:
-    """Run a command, or a shell, with the compilers governed. Needs no root and no set-up."""
+    """Run a command, or a shell, with its compilers and heavy processes governed. Needs no root."""
     from governor.cli import governed_shell
 
-    names = [name.strip() for listed in wrap or [] for name in listed.split(",") if name.strip()]
+    try:
+        names = list(values.programs(wrap or []))
+    except ValueError as error:
+        raise Problem(f"--wrap: {error}", status=2) from None
     if len(names) > api.MAX_NAMES:
         raise Problem(
             f"--wrap takes at most {api.MAX_NAMES} programs; use `governor wrap`", status=2

@@ -11,17 +11,17 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 
 from governor import wrapper
-from governor.core.compilers import COMPILER
 from governor.core.errors import Problem
+from governor.core.programs import COMPILER, matches
 from governor.jobs.spool import replace
 from governor.shim import program, protocol
 
 SUPPORT = ".governor"
+OWN = ("governor", "governor-run")
 NO_DOCSTRINGS = 2  # the optimisation level of the bytecode; it loads sooner
 SHIM = """\
 #!{interpreter} {flags}{mark}\
@@ -56,17 +56,21 @@ def path_directories() -> list[Path]:
     return [Path(directory) for directory in os.get_exec_path() if os.path.isabs(directory)]
 
 
-def compilers_in(directory: Path) -> Iterator[Path]:
-    with suppress(OSError):
-        names = sorted(filter(COMPILER.fullmatch, os.listdir(directory)))
-        yield from filter(is_real, (directory / name for name in names))
+def programs_in(directory: Path, patterns: list[str]) -> list[Path]:
+    """Return the real programs in a directory whose names match."""
+    try:
+        names = sorted(os.listdir(directory))
+    except OSError:
+        return []
+    matching = (name for name in names if matches(name, tuple(patterns)))
+    return [directory / name for name in matching if name not in OWN and is_real(directory / name)]
 
 
 def find(name: str) -> Path:
     """The real program of this name on PATH."""
     if not name or "/" in name or name.startswith("."):
         raise Problem(f"{name!r} is not a program's name; give it without a directory", status=2)
-    if name in ("governor", "governor-run"):
+    if name in OWN:
         raise Problem(f"{name} cannot wait for itself; wrap the programs that it runs", status=2)
     for path in (directory / name for directory in path_directories()):
         if is_real(path):
@@ -178,3 +182,10 @@ def unwrap(names: Iterable[str], directory: Path) -> None:
         raise Problem(
             f"cannot remove shims from {directory}: {error.strerror}; try as its owner"
         ) from None
+
+
+def link(names: Iterable[str], directory: Path) -> None:
+    """Show shims in the directory that logins have on PATH."""
+    for name in names:
+        (directory / name).unlink(missing_ok=True)
+        (directory / name).symlink_to(f"../shims/{name}")

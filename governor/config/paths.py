@@ -50,3 +50,19 @@ def user_state() -> Path:
 def state_for(spool: Path) -> Path:
     """Return where the daemon of a spool keeps what must survive a reboot."""
     return SYSTEM_STATE if spool == Path(os.fsdecode(locate.SYSTEM_SPOOL)) else user_state()
+
+
+def login_directory(shims: Path) -> Path:
+    """Return the directory that `governor install` puts on PATH. It has links to some shims."""
+    return shims.with_name("bin")
+
+
+def manifest(shims: Path) -> Path:
+    return shims.parent / "installed.json"
+
+
+def governs_logins(spool: Path) -> bool:
+    """Whether `governor install` has set up the daemon of this spool."""
+    is_system = bytes(spool) == locate.SYSTEM_SPOOL
+    is_default = is_system or spool == Path(os.fsdecode(locate.user_spool())).resolve()
+    return is_default and manifest(SYSTEM_SHIMS if is_system else user_shims()).exists()

@@ -83,6 +83,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     )
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
+    oom_score_before: int = 0  # a heavy job's oom_score_adj, to give back if it is released
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
     asked_memory: int | None = None  # by `governor run --memory`
     stated_cpus: float | None = None  # by `governor run --cpus`

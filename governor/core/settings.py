@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 import msgspec
 
-from governor.core import values
+from governor.core import programs, values
 from governor.core.job import FREEZE_AFTER_S, Terms
 from governor.core.values import Reserve
 
@@ -26,7 +25,7 @@ class Rule:
 
     def matches(self, program: str, user: int, groups: Collection[int]) -> bool:
         return (
-            (not self.program or any(fnmatchcase(program, each) for each in self.program))
+            (not self.program or programs.matches(program, self.program))
             and (not self.user or user in self.user)
             and (not self.group or any(group in groups for group in self.group))
         )
@@ -70,6 +69,7 @@ class Settings:
     memory_reserve: Annotated[Reserve, values.reserve] = Reserve(fraction=0.05)  # noqa: RUF009
     admin_group: Annotated[str | None, values.line] = None
     watch: Annotated[tuple[str, ...], values.programs] = ()
+    wrap: Annotated[tuple[str, ...], values.programs] = ()
     metrics_file: Annotated[str | None, values.path] = None
     slurm: Slurm = Slurm()
     rules: tuple[Rule, ...] = ()
@@ -87,6 +87,12 @@ class Settings:
     @property
     def _plain_terms(self) -> Terms:
         return Terms(nice=self.nice, freeze_after=self.freeze_after)
+
+    @property
+    def named_programs(self) -> tuple[str, ...]:
+        """The patterns that every governed shell governs, besides compilers and linkers."""
+        in_rules = (name for rule in self.rules for name in rule.program if name.strip("*"))
+        return (*self.wrap, *in_rules)
 
     def has_same_terms(self, other: "Settings") -> bool:
         return (self.rules, self._plain_terms) == (other.rules, other._plain_terms)

@@ -71,9 +71,10 @@ class Patrol:
         self.timer = self.loop.call_later(ROUND_S, self.round) if again else None
         if waiting or self.guardian.pulse.armed:
             self.guardian.beat(armed=waiting)
-        for job in list(registry.paused):
-            with recovery.logging_errors(job.pid):
-                self._visit(job)
+        with self.processes.one_look():
+            for job in list(registry.paused):
+                with recovery.logging_errors(job.pid):
+                    self._visit(job)
         if not self.rotation and self.timer:
             self.rotation.extend(registry.jobs.values())
         for _ in range(min(SLOW_CHECKS_PER_ROUND, len(self.rotation))):

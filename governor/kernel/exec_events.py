@@ -1,6 +1,7 @@
-"""Hearing of new programs: from the kernel's process connector, or else by polling."""
+"""Hearing of new programs: from the kernel's process connector, from inotify, or by polling."""
 
 import asyncio
+import ctypes
 import errno
 import os
 import socket
@@ -13,16 +14,23 @@ from contextlib import suppress
 
 import psutil
 
+from governor.kernel import proc
 from governor.kernel.new_pids import PidPoller
 
 SUBSCRIBE_S = 2.0  # in a container the kernel never replies
-BATCH_S = 0.015  # the pause after a batch of other events, which bounds their cost
+BATCH_S = 0.005  # the pause after a batch of other events, which bounds their cost
 MAX_BATCH = 2000
 BUFFER_SIZE = 2**22  # bytes
 POLL_S = 0.04
 IDLE_POLL_S = 0.25
 YOUNG_S = 1.0  # a process is looked at again for this long, since its exec follows its fork
-RESCAN_S = 5.0
+IDLE_AFTER_S = 2.0  # without a fork
+RESCAN_S = 0.25
+RESCAN_SHARE = 0.005  # of one CPU
+# Every dynamically linked glibc program opens this file as it starts.
+LOADER_CACHE = b"/etc/ld.so.cache"
+IN_ATTRIB, IN_OPEN, IN_DELETE_SELF = 0x4, 0x20, 0x400
+INOTIFY_EVENT = struct.Struct("=4x I 8x")
 
 # linux/netlink.h, connector.h and cn_proc.h
 NLMSG_DONE, CN_IDX_PROC, CN_VAL_PROC, PROC_CN_MCAST_LISTEN, PROC_EVENT_EXEC = 3, 1, 1, 1, 2
@@ -114,32 +122,101 @@ class Connector:
         self.events.close()
 
 
+class LoaderEvents:
+    """Tells that some program has started, with no need for root."""
+
+    def __init__(self) -> None:
+        self.libc = ctypes.CDLL(None)
+        self.descriptor: int = self.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def watch(self) -> bool:
+        kinds = IN_OPEN | IN_ATTRIB | IN_DELETE_SELF
+        return bool(self.libc.inotify_add_watch(self.descriptor, LOADER_CACHE, kinds) >= 0)
+
+    def drain(self) -> bool:
+        """Read the events, and return whether more will come. ldconfig replaces the file."""
+        with suppress(BlockingIOError):
+            events = INOTIFY_EVENT.iter_unpack(os.read(self.descriptor, 2**16))
+            if any(kind != IN_OPEN for (kind,) in events):
+                return self.watch()
+        return True
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+
 class Poller:
-    method = "polling"
+    """Looks for new programs when inotify says so, and for a while after that, for static ones.
+
+    Without inotify it never stops looking.
+    """
 
     def __init__(self, heard: Heard) -> None:
         self.heard = heard
         self.loop = asyncio.get_running_loop()
+        self.events = LoaderEvents()
+        self.method = "inotify" if self.events.watch() else "polling"
         self.pids = PidPoller()
-        self.rescanned_at = time.monotonic()
-        self.pids.poll(self.rescanned_at)
         self.young: dict[int, float] = {}
-        self.timer = self.loop.call_later(POLL_S, self._poll)
+        self.rescan_due = time.monotonic()
+        self.names = {pid: proc.short_name(pid) for pid in self.pids.scan(self.rescan_due)[0]}
+        self.pause = self.loop.call_soon(self._listen)
+        self.timer: asyncio.TimerHandle | None = self.loop.call_later(POLL_S, self._poll)
+        self.heard_at = self.rescan_due
+
+    def _listen(self) -> None:
+        if self.method == "inotify":
+            self.loop.add_reader(self.events.descriptor, self._started)
+
+    def _started(self) -> None:
+        self.heard_at = time.monotonic()
+        if not self.events.drain():
+            self.method = "polling"
+        if self.timer is None:
+            self.timer = self.loop.call_later(POLL_S, self._poll)
+        if not self._look(self.heard_at, ()) or self.method == "polling":
+            self.loop.remove_reader(self.events.descriptor)
+            self.pause = self.loop.call_later(BATCH_S, self._listen)
 
     def _poll(self) -> None:
         now = time.monotonic()
-        new, gone = self.pids.poll(now)
-        is_idle = now - self.pids.forked_at > RESCAN_S
-        self.timer = self.loop.call_later(IDLE_POLL_S if is_idle else POLL_S, self._poll)
-        self.young = {
-            pid: at for pid, at in self.young.items() if now - at < YOUNG_S and pid not in gone
-        }
-        self.young |= dict.fromkeys(sorted(new), now)
-        if now - self.rescanned_at > RESCAN_S:  # for an exec that came long after its fork
-            self.rescanned_at = now
-            self.heard(sorted(self.pids.known))
-        else:
-            self.heard(self.young)
+        is_idle = now - max(self.pids.forked_at, self.heard_at) > IDLE_AFTER_S
+        is_last = is_idle and self.method == "inotify"
+        pause = IDLE_POLL_S if is_idle else POLL_S
+        self.timer = None if is_last else self.loop.call_later(pause, self._poll)
+        if now < self.rescan_due and not is_last:
+            self._look(now, ())
+            return
+        began = time.thread_time()
+        new, gone = self.pids.scan(now)
+        self.young |= dict.fromkeys(new, now)
+        for pid in gone:
+            self.names.pop(pid, None)
+        self._look(now, sorted(self.pids.known))  # for an exec that came long after its fork
+        self.rescan_due = now + max(RESCAN_S, (time.thread_time() - began) / RESCAN_SHARE)
+
+    def _look(self, now: float, older: Iterable[int]) -> bool:
+        """Report the processes that are new, or whose name has changed."""
+        for pid in self.pids.probe(now):
+            self.young[pid] = now
+            self.names.pop(pid, None)
+        changed = []
+        for pid in [*self.young, *older]:
+            name = proc.short_name(pid)
+            if not name or now - self.young.get(pid, now) > YOUNG_S:
+                self.young.pop(pid, None)
+            if name and self.names.get(pid) != name:
+                if pid in self.young and proc.arguments(pid, 1) == [b""]:
+                    continue  # its exec is still under way
+                self.names[pid] = name
+                changed.append(pid)
+        return bool(changed) and self.heard(changed)
 
     def close(self) -> None:
-        self.timer.cancel()
+        self.pause.cancel()
+        if self.timer:
+            self.timer.cancel()
+        if self.events.descriptor >= 0:
+            self.loop.remove_reader(self.events.descriptor)
+        self.events.close()

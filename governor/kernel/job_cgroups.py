@@ -60,7 +60,7 @@ def cpu_seconds(directory: str) -> float | None:
     return int(words[1]) / 1e6 if words else None  # usage_usec comes first
 
 
-def move_in(job: Job, directory: str) -> bool:
+def move_in(job: Job, origin: str, directory: str) -> bool:
     """Move a job into a new cgroup, with the children that it has. Moves are slow: use a thread."""
     try:
         if not proc.find(job.pid, job.start):
@@ -69,7 +69,7 @@ def move_in(job: Job, directory: str) -> bool:
     except OSError:
         return False
     for _ in range(MAX_PASSES if job.launched else 0):
-        children = _children_left_behind(job, directory)
+        children = _children_left_behind(job, origin, directory)
         if not children:
             break
         for pid in children:
@@ -78,9 +78,9 @@ def move_in(job: Job, directory: str) -> bool:
     return True
 
 
-def _children_left_behind(job: Job, directory: str) -> list[int]:
+def _children_left_behind(job: Job, origin: str, directory: str) -> list[int]:
     members = set(pids_in(directory))
-    neighbours = _own_pids(os.path.dirname(directory))
+    neighbours = _own_pids(origin)
     # Pids rise, so most neighbours need not be read, unless the numbers may have wrapped around.
     if proc.age(job.start) < YOUNG_S and job.pid <= proc.newest_pid():
         neighbours = [pid for pid in neighbours if pid > job.pid]

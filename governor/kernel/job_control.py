@@ -5,7 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from governor.kernel import proc
 
-BUILD_TOOLS = ("make", "gmake", "ninja", "samu", "cargo")
+BUILD_TOOLS = frozenset(
+    {"make", "gmake", "ninja", "samu", "cargo", "cmake", "meson", "scons", "bazel", "go", "just"}
+    | {"ccache", "sccache", "xargs", "parallel"}
+)
+# Each waits for what it starts. Before it exits, `governor shell` has its jobs continued.
+OUTLIVE_CHILDREN = BUILD_TOOLS | {"governor", "configure", "pip", "pip3", "uv", "gradle", "mvn"}
 # These give a command a session of its own, and stop themselves when it stops.
 RELAYS = ("script", "su", "runuser", "sudo")
 
@@ -47,8 +52,11 @@ def may_stop(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
     """
     if _has_no_job_control(process):
         return True
+    command = list(_command(process, ancestors))
+    if command and command[0].name in RELAYS:
+        return False
     return any(
-        tool.name in BUILD_TOOLS
+        tool.name in OUTLIVE_CHILDREN
         and (tool.stopped or tool.group in (tool.foreground_group, tool.session))
-        for tool in _command(process, ancestors)
+        for tool in command
     )

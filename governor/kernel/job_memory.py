@@ -24,8 +24,8 @@ def _bytes(content: bytes, *names: bytes) -> int:
     return sum(int(kib) for name in names for kib in proc.field(content, name)[:1]) * 1024
 
 
-def _resident(pid: int) -> int:
-    """Leave out mapped files, whose pages the kernel can drop."""
+def resident(pid: int) -> int:
+    """Return a process's bytes without mapped files, whose pages the kernel can drop."""
     return _bytes(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem")
 
 
@@ -43,9 +43,9 @@ def _read_shared(pids: list[int]) -> Shared:
     began = time.thread_time()
     total = pss = 0
     for pid in pids:
-        resident, rollup = _resident(pid), files.read(f"/proc/{pid}/smaps_rollup")
-        total += resident
-        pss += _bytes(rollup, b"Pss_Anon", b"Pss_Shmem") if rollup else resident
+        size, rollup = resident(pid), files.read(f"/proc/{pid}/smaps_rollup")
+        total += size
+        pss += _bytes(rollup, b"Pss_Anon", b"Pss_Shmem") if rollup else size
     return Shared(pids, total, pss, time.monotonic() + (time.thread_time() - began) / PSS_SHARE)
 
 
@@ -60,7 +60,7 @@ class Sizes:
 
     def of(self, job: Job, processes: list[proc.Process], now: float) -> int:
         pids = [process.pid for process in processes]
-        sizes = [_resident(pid) for pid in pids]
+        sizes = [resident(pid) for pid in pids]
         total, largest = sum(sizes), max(sizes, default=0)
         self.unsure.discard(job)
         if total - largest < SHARING_MATTERS:
@@ -87,6 +87,16 @@ class Sizes:
 def offer_to_oom_killer(pid: int) -> None:
     with suppress(OSError):
         files.write(f"/proc/{pid}/oom_score_adj", OOM_FIRST)
+
+
+def oom_score_adj(pid: int) -> int:
+    return int(files.read(f"/proc/{pid}/oom_score_adj") or 0)
+
+
+def withdraw_from_oom_killer(pid: int, before: int) -> None:
+    if oom_score_adj(pid) == int(OOM_FIRST):  # else it has chosen another value since
+        with suppress(OSError):
+            files.write(f"/proc/{pid}/oom_score_adj", b"%d" % before)
 
 
 def page_out(processes: list[proc.Process]) -> None:

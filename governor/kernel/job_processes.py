@@ -2,11 +2,14 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from governor.core.job import Job
 from governor.kernel import job_cgroups, proc
 from governor.kernel.new_pids import PidPoller
 
+FULL_LOOK_S = 1.0
 TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reuse one
 
 
@@ -18,6 +21,7 @@ class JobProcesses:
         self.owners: dict[int, int] = {}  # each pid's job
         self.poller = PidPoller()
         self.refreshed_at = 0.0
+        self.in_round = self.is_fresh = False
 
     def track(self, job: Job) -> None:
         """Start following a job. One with a cgroup too, to keep it out of an outer job's tree."""
@@ -25,24 +29,35 @@ class JobProcesses:
         self.members[job.pid] = {}
         for pid, start in [(job.pid, job.start), *job.stopped_by_us]:
             self._claim(pid, start, job.pid)
-        if job.launched:  # it may have children that we have passed over
-            self.refreshed_at = 0.0
+        if job.launched and not job.cgroup:  # it may have children that we have passed over
+            young = proc.age(job.start) < job_cgroups.YOUNG_S and job.pid <= proc.newest_pid()
+            self.poller.known = {pid for pid in self.poller.known if young and pid <= job.pid}
 
     def forget(self, job: Job) -> None:
         for pid in self.members.pop(job.pid, {}):
             del self.owners[pid]
 
-    def of(self, job: Job, refresh: bool = True) -> list[proc.Process]:
+    def of(self, job: Job) -> list[proc.Process]:
         """Return the job's processes. Without a cgroup, parents come before their children."""
         if job.cgroup:
             found = [proc.find(pid) for pid in job_cgroups.pids_in(job.cgroup)]
         else:
             if job.pid not in self.members:
                 self.track(job)
-            if job.launched and refresh:
-                self.refresh()
+            if job.launched and not self.is_fresh:
+                self._refresh(quickly=self.in_round)
+                self.is_fresh = self.in_round
             found = [proc.find(pid, start) for pid, start in self.members[job.pid].items()]
         return [process for process in found if process]
+
+    @contextmanager
+    def one_look(self) -> Iterator[None]:
+        """Surround a round over many jobs, for which one quick search for new processes will do."""
+        self.in_round = True
+        try:
+            yield
+        finally:
+            self.in_round = self.is_fresh = False
 
     def _claim(self, pid: int, start: int, owner: int) -> None:
         self._release(pid)
@@ -53,15 +68,18 @@ class JobProcesses:
         if pid in self.owners:
             del self.members[self.owners.pop(pid)][pid]
 
-    def refresh(self) -> None:
-        """Find the jobs' new descendants."""
+    def _refresh(self, quickly: bool) -> None:
+        """Find the jobs' new descendants. A quick look can miss one until the next full look."""
         now = time.monotonic()
-        if now - self.refreshed_at > TRUST_PIDS_S:
-            self.poller = PidPoller()
-        self.refreshed_at = now
-        new, gone = self.poller.poll(now)
-        for pid in gone:
-            self._release(pid)
+        if quickly and now - self.refreshed_at < FULL_LOOK_S:
+            new = set(self.poller.probe(now))
+        else:
+            if now - self.refreshed_at > TRUST_PIDS_S:
+                self.poller = PidPoller()
+            self.refreshed_at = now
+            new, gone = self.poller.scan(now)
+            for pid in gone:
+                self._release(pid)
         new.discard(os.getpid())  # a daemon that a job has started must not stop itself with it
         found = (proc.find(pid) for pid in new if pid not in self.members)
         for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):

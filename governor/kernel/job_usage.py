@@ -15,7 +15,6 @@ from governor.kernel.placement import Cgroups, Placements
 
 SLEEPERS_PER_SAMPLE = 16  # in rotation
 ASLEEP_AFTER_S = 0.6  # long enough for the policy to see that it has stopped growing
-NEW_CHILDREN_S = 1.0  # how often to look for the new children of jobs that sleep
 # Reading a thread's state takes 15 microseconds, so a job with many has them read less often.
 THREAD_PAUSE_S = 0.001  # for each thread of a busy job
 IDLE_THREAD_PAUSE_S = 0.02
@@ -70,26 +69,25 @@ class JobUsage:
         self.absent = []
         self.oom_kills.check(now)
         jobs = [*self.awake, *islice(self.asleep, SLEEPERS_PER_SAMPLE)]
-        by_signals = [job for job in jobs if not job.cgroup]
-        is_due = now - self.processes.refreshed_at > NEW_CHILDREN_S
-        if by_signals and (is_due or by_signals[0] in self.awake):
-            self.processes.refresh()
-        for job in jobs:
-            meter, before = self.meters[job], job.cpu
-            if job.cgroup:
-                self._count_cpu(job, [])
-            is_quiet = not (meter.usage.runnable or meter.usage.in_io or job in self.sizes.unsure)
-            if not (job.cgroup and job.cpu == before and is_quiet and meter.usage.memory):
-                meter.usage = self._usage(job, meter, before, now)
-            meter.read_at = now
-            self.set_running(job, False, now)
-            if meter.usage.runnable or meter.usage.in_io or job.cpu != before:
-                meter.stirred_at = now
-            if now - meter.stirred_at < ASLEEP_AFTER_S or job in self.sizes.unsure:
-                self.awake.add(job)
-            else:
-                self.asleep[job] = None
-        return {job: self.meters[job].usage for job in jobs}
+        with self.processes.one_look():
+            return {job: self._read(job, now) for job in jobs}
+
+    def _read(self, job: Job, now: float) -> Usage:
+        meter, before = self.meters[job], job.cpu
+        if job.cgroup:
+            self._count_cpu(job, [])
+        is_quiet = not (meter.usage.runnable or meter.usage.in_io or job in self.sizes.unsure)
+        if not (job.cgroup and job.cpu == before and is_quiet and meter.usage.memory):
+            meter.usage = self._usage(job, meter, before, now)
+        meter.read_at = now
+        self.set_running(job, False, now)
+        if meter.usage.runnable or meter.usage.in_io or job.cpu != before:
+            meter.stirred_at = now
+        if now - meter.stirred_at < ASLEEP_AFTER_S or job in self.sizes.unsure:
+            self.awake.add(job)
+        else:
+            self.asleep[job] = None
+        return meter.usage
 
     def _count_cpu(self, job: Job, processes: list[proc.Process]) -> None:
         if job.cgroup:
@@ -100,7 +98,7 @@ class JobUsage:
         job.cpu = seconds
 
     def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float) -> Usage:
-        processes = self.processes.of(job, refresh=False)
+        processes = self.processes.of(job)
         main = next((process for process in processes if process.pid == job.pid), None)
         if main is None:
             self.absent.append(job)
@@ -122,7 +120,8 @@ class JobUsage:
             listeners, meter.listens_at = sockets.Listeners(), now
             listens = any(listeners.include(process.pid) for process in processes)
         return Usage(
-            runnable=states.count("R"),
+            # A shim that waits for our answer is about to work.
+            runnable=states.count("R") if is_program or "T" in states else 1,
             cpu=job.cpu,
             memory=memory,
             in_io="D" in states,

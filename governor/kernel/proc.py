@@ -176,6 +176,27 @@ def newest_pid() -> int:
     return int(read("/proc/loadavg").split()[-1])
 
 
+def exists(pid: int) -> bool:
+    """Whether this is a process. /proc would also answer for a thread."""
+    try:
+        os.close(os.pidfd_open(pid))
+    except OSError:
+        return False
+    return True
+
+
+def short_name(pid: int) -> bytes:
+    return read(f"/proc/{pid}/comm").removesuffix(b"\n")
+
+
+def arguments(pid: int, limit: int) -> list[bytes]:
+    return read(f"/proc/{pid}/cmdline", limit).removesuffix(b"\0").split(b"\0")
+
+
+def environment(pid: int) -> list[bytes]:
+    return read(f"/proc/{pid}/environ", 2**20).split(b"\0")
+
+
 def cgroups(pid: int) -> bytes:
     return read(f"/proc/{pid}/cgroup")
 

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable
 
 from governor.kernel import proc
+from governor.shim import files
 
 TYPING_S = 16.0  # the kernel updates a terminal's access time only once in 8 seconds
+READING = (b"n_tty_read", b"wait_woken")  # where the kernel keeps a process that waits for a line
 LOCAL_MODES = 3  # in the list that tcgetattr returns
 
 
@@ -21,10 +23,18 @@ def is_typed_at(process: proc.Process) -> bool:
 def is_interactive(process: proc.Process) -> bool:
     """Whether it is also waiting for single keys, as an editor or a shell's prompt does."""
 
-    def is_raw(terminal: int) -> bool:
-        return not termios.tcgetattr(terminal)[LOCAL_MODES] & termios.ICANON
+    return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, _is_raw))
 
-    return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, is_raw))
+
+def is_attended(process: proc.Process) -> bool:
+    """Whether a process takes its input from a person, as an agent, an editor or a REPL does."""
+
+    def reads(path: str) -> bool:
+        is_reading = files.read(f"/proc/{process.pid}/wchan") in READING
+        has_read = os.stat(path).st_atime > proc.epoch_of(process.start) + 1
+        return is_reading or has_read or _open(path, _is_raw)
+
+    return _ask_terminal(process, reads)
 
 
 def has_input_waiting(process: proc.Process) -> bool:
@@ -34,6 +44,10 @@ def has_input_waiting(process: proc.Process) -> bool:
         return any(fcntl.ioctl(terminal, termios.FIONREAD, bytes(4)))
 
     return process.pid == process.group and _ask_terminal(process, lambda p: _open(p, has_input))
+
+
+def _is_raw(terminal: int) -> bool:
+    return not termios.tcgetattr(terminal)[LOCAL_MODES] & termios.ICANON
 
 
 def _was_read(process: proc.Process, path: str) -> bool:

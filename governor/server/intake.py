@@ -5,6 +5,7 @@ All that we know of it comes from the kernel, except a shim's arguments.
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from governor.shim import cgroup, protocol
 
 MAX_JOBS_PER_USER = 10_000
 ANCESTORS_KEPT_S = 1.0
+LATE_CPU_S = 0.25  # a program that is caught after this much work has started, and does not wait
 MAX_PROGRAM = 300  # characters, from the end of its path
 MAX_ARGUMENTS = 1000
 OOMD_NOTE = "systemd-oomd runs, and needs scopes with no child, so jobs are governed by signals"
@@ -126,11 +128,28 @@ class Intake:
     def is_taken(self, pid: int) -> bool:
         return pid in self._registry.jobs or pid in self.moving
 
-    def is_inside_a_job(self, process: proc.Process) -> bool:
-        ancestors = self.ancestors(process)
-        if self._outer(ancestors) or any(ancestor.pid in self.moving for ancestor in ancestors):
-            return True
-        return cgroup.prefix(self._tag) in proc.cgroups(process.pid)
+    def move_around(self, process: proc.Process) -> "asyncio.Task[None] | None":
+        """Return the move of an ancestor that is becoming a job, if one is under way."""
+        moves = (self.moving.get(ancestor.pid) for ancestor in self.ancestors(process))
+        return next(filter(None, moves), None)
+
+    def may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
+        """Whether a process that has not asked may be made a job."""
+        is_ours = os.getpid() in (process.pid, process.parent)  # the daemon, or its guardian
+        if process.is_kernel or process.pid == 1 or is_ours:
+            return False
+        if os.geteuid() not in (0, who.effective) or self.is_over_quota(who.effective):
+            return False
+        # On a Slurm node it has had its wait, on the machine that it overflowed from.
+        in_slurm = any(ancestor.name == "slurmstepd" for ancestor in self.ancestors(process))
+        return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
+
+    def job_around(self, process: proc.Process) -> Job | None:
+        """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
+        if outer := self._outer(self.ancestors(process)):
+            return outer
+        found = re.search(cgroup.prefix(self._tag) + rb"(\d{1,9})-", proc.cgroups(process.pid))
+        return self._registry.jobs.get(int(found[1])) if found else None
 
     def ancestors(self, process: proc.Process) -> list[proc.Process]:
         """Return them from a cache: a build's jobs share them, and reading them is slow."""
@@ -153,6 +172,7 @@ class Intake:
         who: proc.Credentials,
         request: protocol.Request,
         is_shim: bool,
+        heavy: bool = False,
     ) -> Job:
         ancestors = self.ancestors(process)
         now, directory = time.monotonic(), proc.working_directory(process.pid)
@@ -176,10 +196,15 @@ class Intake:
             preemptible=self._registry.dry_run or job_control.may_stop(process, ancestors),
             shim_image=process.image if is_shim else None,
             first_image=process.image if is_shim else None,
+            heavy=heavy,
+            oom_score_before=job_memory.oom_score_adj(process.pid) if heavy else 0,
             has_timeout=request.has_timeout,
         )
         job.terms = self._settings.terms(job.program, job.uid, who.groups)
-        if (outer := self._outer(ancestors)) and outer.uid == job.uid:
+        outer = self._outer(ancestors)
+        if outer and outer.heavy and heavy:  # it has inherited that job's
+            job.oom_score_before = outer.oom_score_before
+        elif outer and outer.uid == job.uid:
             job.outer, job.build, job.seniority = outer.pid, outer.build, outer.seniority
             job.session = outer.session
         return job
@@ -200,17 +225,22 @@ class Intake:
             if own == current:
                 directory = os.fsdecode(own)
             elif job.launched or os.geteuid() == 0:  # else the shim has tried, with our rights
-                moving = self._move(job, os.fsdecode(own), is_wanted, then)
+                moving = self._move(job, os.fsdecode(current), os.fsdecode(own), is_wanted, then)
                 self.moving[job.pid] = asyncio.create_task(moving)
                 return
         self._register(job, directory)
         then(False)
 
     async def _move(
-        self, job: Job, directory: str, is_wanted: Callable[[], bool], then: Callable[[bool], None]
+        self,
+        job: Job,
+        origin: str,
+        directory: str,
+        is_wanted: Callable[[], bool],
+        then: Callable[[bool], None],
     ) -> None:
         try:
-            moved = await asyncio.to_thread(job_cgroups.move_in, job, directory)
+            moved = await asyncio.to_thread(job_cgroups.move_in, job, origin, directory)
             if is_wanted() and proc.find(job.pid, job.start):
                 self._register(job, directory if moved else None)
                 then(moved)
@@ -227,8 +257,6 @@ class Intake:
         elif self._settings.freezer == "cgroup" and not self._warned:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
-        if not registry.dry_run:
-            self._lower(job)
         if job.launched:
             self._line_up(job)
             if job.state is State.QUEUED:
@@ -240,25 +268,29 @@ class Intake:
             reason = self._scheduler.reasons([job]).get(job)
             log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
 
-    def _lower(self, job: Job) -> None:
+    def _line_up(self, job: Job) -> None:
+        registry = self._registry
+        registry.add(job)
+        processes = registry.processes_of(job) if job.launched else []
+        if not registry.dry_run:
+            self._lower(job, [process.pid for process in processes] or [job.pid])
+        is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
+        outer = registry.jobs.get(job.outer or 0)
+        if outer and outer.removed:
+            registry.remove(job)
+        elif outer and outer.state is State.HELD:
+            registry.hold(job)
+        elif job.heavy or (is_late and self._settings.limit != 0):
+            registry.admit(job, "it was found while it ran")
+        self._scheduler.decide(job)
+
+    def _lower(self, job: Job, pids: list[int]) -> None:
         """Put the job first for the OOM killer. Renice a caught one; a shim renices itself."""
-        pids = [job.pid]
-        if job.launched:
-            pids = [process.pid for process in self._registry.processes_of(job)]
         for pid in pids:
             if pid == job.pid or proc.may_signal(job.uid, pid):  # a child may have run `sudo`
                 job_memory.offer_to_oom_killer(pid)
-                if job.launched:
+                if job.launched and not job.heavy:  # a heavy job is given back as it was
                     proc.renice(pid, job.terms.nice)
-
-    def _line_up(self, job: Job) -> None:
-        self._registry.add(job)
-        outer = self._registry.jobs.get(job.outer or 0)
-        if outer and outer.removed:
-            self._registry.remove(job)
-        elif outer and outer.state is State.HELD:
-            self._registry.hold(job)
-        self._scheduler.decide(job)
 
     def take_back(self, job: Job) -> None:
         """Queue a job that Slurm did not start, and whose shim is asking again."""

@@ -48,6 +48,9 @@ class Reports:
         local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
         return waiting[job] + local
 
+    def reason(self, job: Job) -> str:
+        return self._reason(job, self.scheduler.reasons([job]))
+
     def queue(self, viewer: int | None) -> list[View]:
         now = time.monotonic()
         views = []

@@ -1,73 +1,131 @@
-"""The open `governor shell`s, and the counts that each prints when it ends."""
+"""The open `governor shell`s: which processes are in each, and what it is told of its jobs."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from governor.core.compilers import COMPILER
+from governor.core import programs, text
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
+from governor.kernel import proc
+from governor.shim import protocol
+
+LONG_WAIT_S = 4.0
+TELL_EVERY_S = 30.0  # a big build always has a job that has waited for long
 
 
-@dataclass
+@dataclass(eq=False)
 class Shell:
-    pid: int
+    id: str  # its pid, or `LOGIN`
     uid: int
-    names: frozenset[str]  # the programs that it governs; none: the compilers
+    names: tuple[str, ...] = ()  # patterns for the programs that it governs besides compilers
+    tell: Callable[[str], None] | None = None
+    told_at: float = -TELL_EVERY_S
     present: set[Job] = field(default_factory=set)
     running: set[Job] = field(default_factory=set)
+    waiting: dict[Job, None] = field(default_factory=dict)  # the longest first
     jobs: int = 0
     most_at_once: int = 0
     waited: float = 0.0
-
-    def governs(self, program: str) -> bool:
-        return program in self.names if self.names else bool(COMPILER.fullmatch(program))
 
     def counts(self) -> dict[str, float]:
         return {"jobs": self.jobs, "most_at_once": self.most_at_once, "waited": self.waited}
 
 
 class Shells:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, logins: bool) -> None:
+        self.registry = registry
+        self.logins = logins  # whether `governor install` has made every login a governed shell
         self.open: dict[str, Shell] = {}
-        self.names: frozenset[str] = frozenset()  # of all of them
-        self.any_for_compilers = False
+        self.names: tuple[str, ...] = ()  # of all of them
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
+    def __bool__(self) -> bool:
+        return self.logins or bool(self.open)
+
     def add(self, shell: Shell) -> None:
-        self.open[str(shell.pid)] = shell
-        self._sum_up()
+        self.open[shell.id] = shell
+        self._gather_names()
 
     def remove(self, shell: Shell) -> None:
-        self.open.pop(str(shell.pid), None)
-        self._sum_up()
+        self.open.pop(shell.id, None)
+        self._gather_names()
+        # When the shell exits, the kernel would hang up on a process group with a stopped member.
+        for job in shell.waiting.keys() & self.registry.paused:
+            if not job.cgroup and job.state is not State.HELD:
+                self.registry.admit(job, "its shell has ended", pin=True)
 
-    def _sum_up(self) -> None:
-        self.names = frozenset().union(*(shell.names for shell in self.open.values()))
-        self.any_for_compilers = not all(shell.names for shell in self.open.values())
+    def _gather_names(self) -> None:
+        self.names = tuple({name: None for shell in self.open.values() for name in shell.names})
 
-    def govern(self, program: str) -> bool:
-        """Whether any shell governs this program. It is asked at every exec, so must be quick."""
-        return program in self.names or bool(self.any_for_compilers and COMPILER.fullmatch(program))
+    def around(self, pid: int, uid: int, ancestors: list[proc.Process]) -> Shell | None:
+        """Return the shell that a process counts for, unless it has `LOAD=off`.
+
+        One that has detached still has the shell's variable. One whose environment was cleared
+        still has the shell, or a detached server, among its ancestors.
+        """
+        variables = proc.environment(pid)
+        if b"LOAD=off" in variables:
+            return None
+        own = [shell for shell in self.open.values() if shell.uid == uid]
+        mark = _mark(variables)
+        candidates = [mark, *(str(ancestor.pid) for ancestor in ancestors)]
+        for shell in filter(None, map(self.open.get, candidates)):
+            if shell.uid == uid:
+                return shell
+        for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
+            mark = mark or _mark(proc.environment(ancestor.pid))
+        if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
+            return own[-1]
+        return Shell(protocol.LOGIN, uid) if mark and self.logins else None
+
+    def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
+        """Whether this is a shell's own command, an agent say, under its interpreter's name."""
+        return str(process.parent) in self.open and bool(programs.INTERPRETER.fullmatch(name))
+
+    def tell_of_waits(self, reason: Callable[[Job], str]) -> None:
+        now = time.monotonic()
+        for shell in self.open.values():
+            job = next((job for job in shell.waiting if not job.suspended), None)
+            is_due = job and now - job.since >= LONG_WAIT_S and now - shell.told_at >= TELL_EVERY_S
+            if job and is_due and shell.tell:
+                shell.told_at = now
+                waited = (
+                    f"{job.program} (job {job.pid}) has waited {text.duration(now - job.since)}"
+                )
+                more = len(shell.waiting) - 1
+                others = f"; {more} more waiting, see `governor queue`" if more else ""
+                shell.tell(f"{waited}: {reason(job)}{others}")
 
     def _shell_of(self, job: Job) -> Shell | None:
         shell = self.open.get(job.shell)
         return shell if shell and shell.uid == job.uid else None
 
     def _changed(self, job: Job) -> None:
-        if shell := self._shell_of(job):
-            if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
-                shell.running.discard(job)
-                return
-            shell.running.add(job)
-            shell.most_at_once = max(shell.most_at_once, len(shell.running))
-            if job not in shell.present:
-                shell.present.add(job)
-                shell.jobs += 1
-                shell.waited += job.time_in(State.QUEUED, time.monotonic())
+        if not (shell := self._shell_of(job)):
+            return
+        if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
+            shell.running.discard(job)
+            shell.waiting.setdefault(job)
+            return
+        shell.waiting.pop(job, None)
+        shell.running.add(job)
+        shell.most_at_once = max(shell.most_at_once, len(shell.running))
+        if job not in shell.present:
+            shell.present.add(job)
+            shell.jobs += 1
+            shell.waited += job.time_in(State.QUEUED, time.monotonic())
 
     def _ended(self, job: Job) -> None:
         if shell := self._shell_of(job):
             shell.running.discard(job)
             shell.present.discard(job)
+            shell.waiting.pop(job, None)
             shell.waited += job.time_in(State.FROZEN, time.monotonic())
+
+
+def _mark(variables: list[bytes]) -> str:
+    prefix = protocol.SHELL_MARK + b"="
+    found = next((each for each in variables if each.startswith(prefix)), prefix)
+    return found[len(prefix) :][:32].decode(errors="replace")

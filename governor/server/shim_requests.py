@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from contextlib import suppress
 
+from governor.core import programs
 from governor.core.job import Job, State
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
@@ -15,6 +16,7 @@ from governor.server import intake
 from governor.server.intake import Intake
 from governor.server.listener import Listener, Peer
 from governor.server.overflow import Overflow
+from governor.server.shells import Shells
 from governor.shim import protocol
 
 NOTICE_EVERY_S = 60.0
@@ -23,12 +25,13 @@ SWEEP_AFTER_S = 1.0
 
 class ShimRequests:
     def __init__(
-        self, spool: Spool, registry: Registry, intake: Intake, overflow: Overflow
+        self, spool: Spool, registry: Registry, intake: Intake, overflow: Overflow, shells: Shells
     ) -> None:
         self.spool = spool
         self.registry = registry
         self.intake = intake
         self.overflow = overflow
+        self.shells = shells
         self.recovering = True
         self.always_notify = False  # as in 1984
         self.answered: dict[Peer, Job | None] = {}
@@ -61,7 +64,9 @@ class ShimRequests:
             self._reply(peer, job, request)
         elif peer.pid in self.intake.moving:  # it has hung up, and asks again
             self._answer(peer, protocol.POLL)
-        elif request.report.startswith(protocol.STARTED):  # a guardian has let it go since
+        elif request.report.startswith(protocol.STARTED) or self.shells.runs_as_interpreter(
+            process, programs.name_of(request.argv)
+        ):  # a guardian has let it go since
             self._answer(peer, protocol.RUN, b"0")
         elif self.intake.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"

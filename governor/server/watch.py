@@ -1,59 +1,62 @@
-"""Making jobs of programs that bypass the shims: those in `watch`, and a shell's compilers."""
+"""Catching programs as they start: those in `watch`, and compilers and named programs in shells."""
 
 import asyncio
 import os
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from collections.abc import Callable, Iterable
 
 import psutil
 
-from governor.core.compilers import COMPILER
+from governor.core import programs
 from governor.core.job import Job
 from governor.core.settings import Settings
 from governor.jobs.spool import log
 from governor.kernel import exec_events, proc
 from governor.server.intake import Intake
 from governor.server.shells import Shells
-from governor.shim import files, program, protocol
+from governor.shim import program, protocol
 
 NAME_LENGTH = 15  # the kernel cuts a process's name here
 SERVICE_CGROUPS = (b":/system.slice/", b":/init.scope")
 
 
-def _argv(pid: int) -> list[bytes]:
-    return files.read(f"/proc/{pid}/cmdline", protocol.MAX_MESSAGE).removesuffix(b"\0").split(b"\0")
+def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
+    """Return the ways to read a process's arguments, each beginning with a name that it goes by.
 
-
-def _own_argv(pid: int, name: str) -> list[bytes]:
-    """Return a program's arguments, without a script's interpreter and with its real name."""
-    argv = _argv(pid)
+    A script is known by its own name first, and then by its interpreter's.
+    """
+    argv = proc.arguments(pid, protocol.MAX_MESSAGE)
     if argv[1:2] == [program.INTERPRETER_FLAGS.encode()]:
         return []  # a shim, which will ask by itself
+    own = [short_name, *argv[1:]]  # a program may call itself anything
     for start, word in enumerate(argv[:3]):
-        if word.rpartition(b"/")[2][:NAME_LENGTH] == os.fsencode(name):
-            return argv[start:]
-    return [os.fsencode(name), *argv[1:]]
+        if word.rpartition(b"/")[2][:NAME_LENGTH] == short_name:
+            own = argv[start:]
+            break
+    script = programs.script_argv(own)
+    return [script, own] if script else [own]
 
 
-def _has_variable(pid: int, setting: bytes) -> bool:
-    return setting in files.read(f"/proc/{pid}/environ", 2**20).split(b"\0")
-
-
-@lru_cache(maxsize=4096)
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _is_own_job(name: str, outer: Job, named: tuple[str, ...]) -> bool:
+    """Whether a program inside a job is a job too. A compiler's own steps are part of it."""
+    if name == outer.program:
+        return False
+    is_new_step = programs.is_build_step(name) and not programs.is_build_step(outer.program)
+    return is_new_step or programs.matches(name, named)
 
 
 class Watcher:
-    def __init__(self, intake: Intake, shells: Shells, for_shells: bool) -> None:
+    def __init__(
+        self, intake: Intake, shells: Shells, stir: Callable[[], None], for_shells: bool
+    ) -> None:
         self.intake = intake
         self.shells = shells
+        self.stir = stir  # called when any program has started
         self.for_shells = for_shells
+        self.patterns: tuple[str, ...] = ()
         self.settings = Settings()
         self.source: exec_events.Connector | exec_events.Poller | None = None
         self.connecting: asyncio.Task[None] | None = None
-        self.scanned_for: tuple[str, ...] = ()
+        self.scanned_for: object = None
         self.active = False
 
     @property
@@ -77,8 +80,10 @@ class Watcher:
     def adjust(self) -> None:
         """Listen for as long as there is something to listen for."""
         watch = self.settings.watch
-        if not (self.active and (watch or self.shells.open)):
-            self.scanned_for = ()
+        in_shells = (*self.shells.names, *self.settings.named_programs) if self.shells else ()
+        self.patterns = (*watch, *in_shells)
+        if not (self.active and (watch or self.shells)):
+            self.scanned_for = None
             self._use(None)
             return
         if self.source is None:
@@ -87,8 +92,8 @@ class Watcher:
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:
             self.connecting = asyncio.create_task(self._connect())
-        if watch != self.scanned_for:
-            self.scanned_for = watch
+        if (watch, bool(self.shells)) != self.scanned_for:
+            self.scanned_for = watch, bool(self.shells)
             self._heard(psutil.pids())
 
     def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
@@ -102,7 +107,7 @@ class Watcher:
         events = await asyncio.to_thread(exec_events.subscribe)
         if events is None:
             if self.settings.watch:
-                log.warning("the kernel's process connector is not available here; polling instead")
+                log.warning("the process connector is not available here; using %s", self.method)
         elif self.source is None:
             events.close()
             self.connecting = None
@@ -115,67 +120,66 @@ class Watcher:
         self.adjust()
 
     def _heard(self, pids: Iterable[int]) -> bool:
+        self.stir()
         found = False
         for pid in pids:
-            if self.intake.is_taken(pid):
+            if self.intake.is_taken(pid) or not self._may_match(name := proc.short_name(pid)):
                 continue
-            name = os.fsdecode(files.read(f"/proc/{pid}/comm").removesuffix(b"\n"))
-            may_match = len(name) == NAME_LENGTH or (name and self._is_wanted(name))
-            if may_match and (job := self._job_for(pid, name)):
-                found = True
-                self._take(job)
+            for argv in _readings(pid, name):
+                if self._is_wanted(programs.name_of(argv)) and (job := self._job_for(pid, argv)):
+                    self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+                    found = True
+                    break
         return found
 
-    def _take(self, job: Job) -> None:
-        self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+    def _may_match(self, short_name: bytes) -> bool:
+        """A first test, which is made at every exec on the machine."""
+        name = short_name.decode(errors="backslashreplace")
+        may_be_script = self.patterns and programs.INTERPRETER.fullmatch(name)
+        return bool(
+            name and (len(short_name) == NAME_LENGTH or may_be_script or self._is_wanted(name))
+        )
 
     def _is_wanted(self, name: str) -> bool:
-        return _matches(name, self.settings.watch) or self.shells.govern(name)
+        is_compiler = bool(self.shells) and programs.is_build_step(name)
+        return is_compiler or programs.matches(name, self.patterns)
 
-    def _job_for(self, pid: int, short_name: str) -> Job | None:
-        argv = _own_argv(pid, short_name)
-        name = os.fsdecode(argv[0].rpartition(b"/")[2]) if argv else ""
-        if not name or not self._is_wanted(name):
-            return None
+    def _job_for(self, pid: int, argv: list[bytes]) -> Job | None:
+        name = programs.name_of(argv)
         process, who = proc.find(pid), proc.credentials(pid)
-        if not process or not who or not self._may_take(process, who):
+        if not process or not who or not self.intake.may_take(process, who):
             return None
-        if program.is_only_asked(argv[1:], bool(COMPILER.fullmatch(name))):
+        if move := self.intake.move_around(process):
+            move.add_done_callback(lambda _: self._heard([pid]))
+            return None
+        if program.is_only_asked(argv[1:], programs.is_build_step(name)):
+            return None
+        outer = self.intake.job_around(process)
+        shell_names = (*self.shells.names, *self.settings.named_programs)
+        if outer and not outer.heavy and not _is_own_job(name, outer, shell_names):
             return None
 
-        shell = self._shell_of(process, who, name)
-        request = protocol.Request(argv, shell, has_timeout=False, on_terminal=False)
+        shell = self.shells.around(pid, who.effective, self.intake.ancestors(process))
+        names = (*shell.names, *self.settings.named_programs) if shell else ()
+        is_governed = programs.is_build_step(name) or programs.matches(name, names)
+        if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
+            mark = shell.id.encode()
+        elif (not outer or outer.heavy) and self._is_watched(name, pid, who):
+            mark = b""
+        else:
+            return None
+        request = protocol.Request(argv, mark, has_timeout=False, on_terminal=False)
         job = self.intake.describe(process, who, request, is_shim=False)
-        is_governed = shell or self._is_watched(job, who, name)
-        return job if is_governed and not job.terms.exempt else None
+        return None if job.terms.exempt else job
 
-    def _may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
-        is_ours = os.getpid() in (process.pid, process.parent)  # the daemon, or its guardian
-        if process.is_kernel or process.pid == 1 or is_ours:
-            return False
-        if os.geteuid() not in (0, who.effective) or self.intake.is_over_quota(who.effective):
-            return False
-        in_slurm = any(a.name == "slurmstepd" for a in self.intake.ancestors(process))
-        if in_slurm and _has_variable(process.pid, protocol.REMOTE_MARK + b"=1"):
-            return False  # it has had its wait, on the machine that it overflowed from
-        return not self.intake.is_inside_a_job(process)
-
-    def _shell_of(self, process: proc.Process, who: proc.Credentials, name: str) -> bytes:
-        """Return the id of the governed shell that this program counts for, if any."""
-        for ancestor in self.intake.ancestors(process):
-            shell = self.shells.open.get(str(ancestor.pid))
-            if shell and shell.uid == who.effective and shell.governs(name):
-                return b"" if _has_variable(process.pid, b"LOAD=off") else b"%d" % shell.pid
-        return b""
-
-    def _is_watched(self, job: Job, who: proc.Credentials, name: str) -> bool:
+    def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
         """A system service counts only if a rule names it."""
-        if not _matches(name, self.settings.watch):
+        if not programs.matches(name, self.settings.watch):
             return False
-        if not any(path in proc.cgroups(job.pid) for path in SERVICE_CGROUPS):
+        if not any(path in proc.cgroups(pid) for path in SERVICE_CGROUPS):
             return True
         return any(
             (rule.program or rule.user or rule.group)
-            and rule.matches(job.program, job.uid, who.groups)
+            and rule.matches(name, who.effective, who.groups)
             for rule in self.settings.rules
         )

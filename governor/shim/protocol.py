@@ -20,6 +20,9 @@ FAILED = b"failed"  # Slurm did not start it
 UNFIT = b"unfit"  # it could not work on another machine
 REMOTE_MARK = b"GOVERNOR_REMOTE"  # in a job's environment on the node
 
+SHELL_MARK = b"GOVERNOR_SHELL"  # in a governed shell's environment: its pid, or LOGIN
+LOGIN = "login"
+
 NOTICE = b"notice"
 
 # A waiting shim holds no socket; it sleeps until WAKE arrives.

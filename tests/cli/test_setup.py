@@ -1,5 +1,6 @@
 """Always under --root: the real thing is tried in the VM."""
 
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from governor.cli.setup.manual import commented_config
 from governor.config import loading, schema
 from governor.core.settings import Settings
 from tests.conftest import need_programs
+from tests.machine import until
 
 
 @pytest.fixture
@@ -36,10 +38,13 @@ def test_install_sets_up_a_machine_and_uninstall_leaves_no_trace(plain, root, us
     assert plain.run("systemd-analyze", "verify", unit).stderr == ""
     assert (root / "etc/systemd/system/multi-user.target.wants/governor.service").is_symlink()
     login = plain.run(
-        "sh", "-c", '. "$0"; . "$0"; echo $PATH', root / "etc/profile.d/zz-governor.sh"
+        "sh",
+        "-c",
+        '. "$0"; . "$0"; echo $GOVERNOR_SHELL $PATH',
+        root / "etc/profile.d/zz-governor.sh",
     )
-    assert login.stdout == f"/usr/local/lib/governor/shims:{plain.env['PATH']}\n"
-    assert str(root) not in (root / "usr/local/lib/governor/shims/cc").read_text()
+    assert login.stdout == f"login /usr/local/lib/governor/bin:{plain.env['PATH']}\n"
+    assert sorted(os.listdir(root / "usr/local/lib/governor/bin")) == ["governor", "governor-run"]
     for page, phrase in (
         ("man1/governor.1", "governor ctl thaw"),
         ("man5/governor.toml.5", "at_once"),
@@ -56,6 +61,38 @@ def test_install_sets_up_a_machine_and_uninstall_leaves_no_trace(plain, root, us
     plain.governor("uninstall", "--root", root)
     assert contents(root) == before
     assert "nothing is installed" in plain.refusal("uninstall", "--root", root)
+
+
+def test_an_upgrade_keeps_the_compilers_shims_but_takes_them_off_path(plain, root, users):
+    need_programs("cc")
+    shims, on_path = root / "usr/local/lib/governor/shims", root / "usr/local/lib/governor/bin"
+    plain.governor("wrap", "cc", "gzip", "--dir", shims)
+    plain.governor("install", "--root", root)
+    assert (on_path / "gzip").samefile(shims / "gzip") and not (on_path / "cc").exists()
+    assert str(root) not in (shims / "cc").read_text()
+    plain.governor("uninstall", "--root", root)
+    assert not on_path.exists() and not (shims / "cc").exists()
+
+
+def test_a_users_logins_are_governed_and_see_what_they_wrap(plain):
+    need_programs("cc")
+    profile = plain.script("home/.profile", "PATH=/old:$PATH # added by `governor install`")
+    plain.script("home/.local/share/governor/installed.json", "").write_text(
+        json.dumps({"profile": str(profile)})
+    )
+    plain.env |= {"GOVERNOR_SPOOL": None, "XDG_RUNTIME_DIR": str(plain.directory)}
+    plain.spool = plain.directory / "governor"
+    plain.governor("install", "--user")
+    assert "/old" not in profile.read_text()
+    plain.governor("wrap", "gzip")
+    found = plain.run("sh", "-c", '. "$0"; command -v gzip; command -v cc', profile).stdout.split()
+    assert found == [f"{plain.env['HOME']}/.local/share/governor/bin/gzip", "/usr/bin/cc"]
+
+    plain.start_daemon("--spool", plain.spool, limit=0)
+    compiler = shutil.copy("/bin/sh", plain.directory / "test-gcc")
+    outside = plain.start(compiler, "-c", "sleep 999; :")
+    login = plain.start("sh", "-c", '. "$0"; exec "$1" -c "sleep 999; :"', profile, compiler)
+    assert until(lambda: plain.state(login)) == "queued" and not plain.state(outside)
 
 
 @pytest.mark.parametrize("purge", [False, True])

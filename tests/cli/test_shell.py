@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -38,10 +39,10 @@ def test_a_cmake_build_gives_the_same_objects_and_outlives_the_shell(plain):
         f"{plain.prefix}/bin/governor", "shell", "-L", str(ROOMY), "--", "sh", "-c", command
     )
     terminal.expect(r"governor: (\d+) jobs run, at most \d at once, .* waited", timeout=None)
-    assert int(terminal.match[1]) >= 6
+    assert int(terminal.match[1]) >= 5
     assert len(objects(plain.work / "bare")) == 6
     assert objects(plain.work / "governed") == objects(plain.work / "bare")
-    assert plain.env["HOME"] in (plain.work / "governed/CMakeCache.txt").read_text()
+    assert plain.env["HOME"] not in (plain.work / "governed/CMakeCache.txt").read_text()
 
     shutil.rmtree(plain.spool)  # as a reboot would
     (source / "f0.cc").touch()
@@ -55,7 +56,7 @@ def test_a_plain_user_needs_no_set_up(plain, users):
     os.chown(home, users[0], users[0])
     (home / "a.c").write_text("int a;")
     env = {"HOME": str(home), "GOVERNOR_SPOOL": None, "XDG_RUNTIME_DIR": str(home)}
-    script = "cc -c a.c && governor history --json"
+    script = "cc -O2 -x c++ -include map -c a.c && governor history --json"
     result = plain.governor(
         "shell", "-L", ROOMY, "--", "sh", "-c", script, uid=users[0], env=env, cwd=home
     )
@@ -152,14 +153,14 @@ def test_a_shell_says_when_nothing_was_governed(plain):
 
 def test_a_missing_program_is_named(plain):
     assert "'nonesuch'" in plain.refusal("shell", "--", "nonesuch", status=127)
-    assert "'nonesuch'" in plain.refusal("shell", "--wrap", "nonesuch", "--", "true", status=127)
+    assert "the name alone" in plain.refusal("shell", "--wrap", "/bin/true", "true", status=2)
 
 
 def test_a_recorded_shim_keeps_its_compiler_when_path_changes(plain):
     old, new = plain.script("old/cc", "echo old"), plain.script("new/cc", "echo new")
     env = {"PATH": f"{old.parent}:{plain.prefix}/bin"}
     recorded = plain.governor(
-        "shell", "--", "/bin/sh", "-c", "command -v cc", env=env
+        "shell", "--wrap", "cc", "/bin/sh", "-c", "command -v cc", env=env
     ).stdout.strip()
     assert plain.run(recorded, env={"PATH": f"{new.parent}:{plain.env['PATH']}"}).stdout == "old\n"
 
@@ -171,4 +172,80 @@ def test_a_compiler_wrapper_that_searches_path_is_not_handed_its_own_shim(plain)
     )
     wrapper, real = plain.script("wrapper/cc", skip_self), plain.script("real/cc", 'echo "$@"')
     env = {"PATH": f"{wrapper.parent}:{real.parent}:{plain.prefix}/bin"}
-    assert plain.governor("shell", "-L", ROOMY, "cc", "a.c", env=env).stdout == "-g a.c\n"
+    assert (
+        plain.governor("shell", "-L", ROOMY, "--wrap", "cc", "cc", "a.c", env=env).stdout
+        == "-g a.c\n"
+    )
+
+
+def test_a_shell_changes_nothing_in_the_environment_but_its_own_two_variables(plain):
+    inside, outside = plain.governor("shell", "env").stdout, plain.run("env").stdout
+    added = set(inside.splitlines()) ^ set(outside.splitlines())
+    assert [line.partition("=")[0] for line in added] == ["GOVERNOR_SHELL"]
+
+
+def test_cmake_keeps_a_cache_that_was_made_outside(plain):
+    write_project(plain.work / "source")
+    configure = ("cmake", "-S", "source", "-B", "b", "-DCMAKE_CXX_COMPILER=g++")
+    plain.run(*configure, "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXPORT_COMPILE_COMMANDS=1")
+    files = [plain.work / "b/CMakeCache.txt", plain.work / "b/compile_commands.json"]
+    plain.run(*configure)
+    before = [file.read_text() for file in files]
+    plain.governor("shell", *configure)
+    assert [file.read_text() for file in files] == before
+
+
+def test_ccache_shares_its_hits_with_ungoverned_builds(plain):
+    need_programs("ccache", "gcc")
+    (plain.work / "a.c").write_text("int a;")
+    plain.run("ccache", "gcc", "-c", "a.c")
+    plain.governor("shell", "ccache", "gcc", "-c", "a.c")
+    assert "cache_miss\t1" in plain.run("ccache", "--print-stats").stdout
+
+
+NO_SOCKETS = """
+import errno, socket
+class Refused(socket.socket):
+    def __init__(self, *_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+socket.socket = Refused
+from governor.__main__ import main
+main()
+"""
+
+
+@pytest.mark.parametrize("trouble", ["no sockets", "no data directory", "bad config", "bad spool"])
+def test_a_shell_that_cannot_govern_says_why_in_one_line_and_runs_the_command(plain, trouble):
+    command, env = ["governor"], {}
+    if trouble == "no sockets":
+        command = ["python", "-c", NO_SOCKETS]
+    elif trouble == "bad config":
+        plain.script("home/.config/governor/config.toml", "limt = 1")
+    else:
+        env = {"GOVERNOR_SPOOL" if trouble == "bad spool" else "XDG_DATA_HOME": "/proc/nonesuch"}
+    arguments = ("shell", "--wrap", "id", "sh", "-c", "id -u; exit 7")
+    result = plain.run(*command, *arguments, env=env, status=7)
+    [line] = result.stderr.splitlines()
+    assert line.startswith("governor: ") and result.stdout == f"{os.geteuid()}\n"
+
+
+@pytest.mark.parametrize(("load", "says"), [("", True), ("quiet", False)])
+def test_an_interactive_shell_says_that_it_is_governed(plain, load, says):
+    plain.env |= {"SHELL": "/bin/sh", "LOAD": load}
+    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell")
+    terminal.sendline("exit")
+    assert ("this shell is governed" in terminal.read()) == says
+
+
+def test_a_long_wait_is_reported_by_the_shell_and_not_in_the_jobs_output(plain):
+    plain.start_daemon(limit=0)
+    command = ("governor", "shell", "sh", "-c", "governor run echo ran >> log 2>&1")
+    quiet = plain.start(*command, env={"LOAD": "quiet"}, stderr=subprocess.PIPE, text=True)
+    until(plain.jobs)
+    shell = plain.start(*command, stderr=subprocess.PIPE, text=True)
+    assert re.fullmatch(
+        r"governor: echo \(job \d+\) has waited .*: the limit is 0\n", shell.stderr.readline()
+    )
+    plain.ask("set", limit=ROOMY)
+    assert (quiet.communicate()[1], shell.communicate()[1]) == ("", "")
+    assert lines(plain.log) == ["ran", "ran"]

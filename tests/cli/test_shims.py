@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from governor.core.compilers import COMPILER
+from governor.core.programs import COMPILER
 from tests.conftest import need_programs
 from tests.machine import lines, until
 
@@ -143,7 +143,9 @@ def test_after_a_compiler_upgrade_ccache_misses(plain, way):
 
 def test_ccache_misses_by_a_shells_recorded_path_with_no_shell_or_daemon(plain):
     tools = Toolchain(plain)
-    recorded = plain.governor("shell", "/bin/sh", "-c", "command -v gcc").stdout.strip()
+    recorded = plain.governor(
+        "shell", "--wrap", "gcc", "/bin/sh", "-c", "command -v gcc"
+    ).stdout.strip()
     assert recorded != str(tools.real / "gcc")
     # ccache distrusts an include file that has only just been written, and would not go by it.
     plain.env["CCACHE_SLOPPINESS"] = "include_file_ctime,include_file_mtime"

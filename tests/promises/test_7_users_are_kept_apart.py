@@ -138,7 +138,7 @@ def test_a_spool_that_others_control_is_refused_by_daemon_and_shim(plain, users,
     else:
         plain.spool.chmod(0o777)
     assert cause in plain.refusal("daemon")
-    assert cause in plain.refusal("shell", "--", "true", status=125)
+    assert cause in plain.refusal("shell", "--", "true", status=0)
     result = plain.governor("run", "echo", "ran", env={"LOAD": "verbose"})
     assert result.stdout == "ran\n"
     assert cause in result.stderr

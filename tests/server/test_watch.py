@@ -42,14 +42,14 @@ def test_a_program_called_by_its_path_is_queued_and_then_runs(machine, program):
     until(machine.is_clean)
 
 
-def test_root_hears_the_kernel_and_a_user_polls_for_their_own(plain, tool, users):
+def test_root_hears_the_kernel_and_a_user_hears_inotify_for_their_own(plain, tool, users):
     watch(plain, tool, limit=0)
     assert plain.ask("status")["watch"] == "connector"
     plain.ask("stop")
     plain.env["GOVERNOR_SPOOL"] = str(spool := plain.work / "spool")
     plain.spool = spool
     watch(plain, tool, limit=0, uid=users[0])
-    assert plain.ask("status")["watch"] == "polling"
+    assert plain.ask("status")["watch"] == "inotify"
     others = plain.start(tool, "-c", BURN, uid=users[1])
     own = plain.start(tool, "-c", BURN, uid=users[0])
     until(lambda: plain.state(own) and is_frozen(own.pid))
@@ -164,7 +164,7 @@ def test_a_shell_governs_a_compiler_that_a_build_calls_by_its_path(machine):
     assert "Stopped" not in terminal.before
 
 
-def test_a_plain_users_shell_finds_its_compilers_by_polling(plain, users):
+def test_a_plain_users_shell_finds_its_compilers_without_root(plain, users):
     compiler = shutil.copy("/bin/sh", plain.directory / "test-gcc")
     plain.spool = plain.work / "spool"
     env = {"HOME": str(plain.work / "home"), "GOVERNOR_SPOOL": str(plain.spool)}

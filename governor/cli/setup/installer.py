@@ -16,6 +16,7 @@ from governor.cli.setup import manual, trust, units
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
+from governor.core.programs import COMPILER
 from governor.jobs import api, recovery
 from governor.jobs.spool import replace
 from governor.shim import locate
@@ -37,6 +38,10 @@ class Manifest(msgspec.Struct):
     profile: str | None = None  # a user's own file, with a line of ours in it
 
 
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
 class Installer:
     """Installs and removes files. Paths are the installed system's; `at` adds the root."""
 
@@ -53,7 +58,8 @@ class Installer:
             paths.config_home() / "systemd/user" if for_user else Path("/etc/systemd/system")
         )
         self.share = paths.data_home() if for_user else Path("/usr/local/share")
-        self.manifest_path = self.shims.parent / "installed.json"
+        self.manifest_path = paths.manifest(self.shims)
+        self.bin = paths.login_directory(self.shims)
         self.manifest = Manifest()
         with suppress(FileNotFoundError):
             self.manifest = msgspec.json.decode(
@@ -104,27 +110,28 @@ class Installer:
         else:
             replace(self.at(path), os.fsencode(content), 0o644)
 
-    def _wrap(self) -> None:
-        """Make shims for the compilers, and renew the other shims."""
-        found = (
-            real
-            for directory in reversed(shims.path_directories())
-            for real in shims.compilers_in(directory)
-        )
-        programs = {real.name: real for real in found}
+    def _renew_shims(self) -> None:
+        """Give the shims that there are this release's code.
+
+        The first release made shims for all compilers. CMake caches point at those, so they stay,
+        but they get no link and so leave PATH.
+        """
+        programs = []
         for shim in shims.in_directory(self.at(self.shims)):
-            with suppress(Problem):
-                programs.setdefault(shim.name, shims.find(shim.name))
+            with suppress(Problem):  # its program has gone
+                programs.append(shims.find(shim.name))
         if not self.for_user:  # such as a rustc in root's home, which other users do not have
-            programs = {name: real for name, real in programs.items() if trust.is_public(real)}
-        if self._will(
-            "wrap", f"{' '.join(sorted(programs)) or 'no compiler'} in {self.at(self.shims)}"
-        ):
+            programs = [real for real in programs if trust.is_public(real)]
+        if not self.dry_run:
             self._make_directory(self.shims)
-            shims.wrap(programs.values(), self.at(self.shims), pinned=False, seen_as=self.shims)
+            self._make_directory(self.bin)
+        names = [real.name for real in programs]
+        if names and self._will("renew the shims for", " ".join(names)):
+            shims.wrap(programs, self.at(self.shims), pinned=False, seen_as=self.shims)
+            shims.link((name for name in names if not COMPILER.fullmatch(name)), self.at(self.bin))
 
     def _put_on_path(self) -> None:
-        line = units.profile_line(self.shims)
+        line = units.profile_line(self.bin)
         if not self.for_user:
             # Late in the alphabet, so as to end up ahead of what other files put on PATH.
             self._put(Path("/etc/profile.d/zz-governor.sh"), line)
@@ -133,7 +140,11 @@ class Installer:
         names = (".bash_profile", ".bash_login", ".profile")
         profiles = [Path.home() / name for name in names]
         profile = next((path for path in profiles if self.at(path).exists()), profiles[-1])
-        old = self.at(profile).read_bytes() if self.at(profile).exists() else b""
+        if self.manifest.profile and os.fsencode(line) not in _content(
+            self.at(self.manifest.profile)
+        ):
+            self._take_off_path(self.at(self.manifest.profile))  # an earlier release's line
+        old = _content(self.at(profile))
         if os.fsencode(line) not in old and self._will("add a line to", self.at(profile)):
             self.manifest.profile = str(profile)
             self._make_directory(profile.parent)
@@ -149,13 +160,13 @@ class Installer:
         os.umask(0o022)
         if not self.dry_run:
             self._make_directory(self.manifest_path.parent)
-        self._wrap()
+        self._renew_shims()
         self._put_on_path()
         if not self.at(self.config).exists() or self._config_is_untouched():
             self.manifest.config = manual.commented_config()
             self._put(self.config, self.manifest.config)
-        for name in ("governor", "governor-run"):  # pipx may have put them on root's PATH alone
-            self._put(self.shims / name, Path(sysconfig.get_path("scripts"), name))
+        for name in shims.OWN:  # pipx may have put them on root's PATH alone
+            self._put(self.bin / name, Path(sysconfig.get_path("scripts"), name))
         self._put(self.share / "man/man1/governor.1", commands_page)
         self._put(self.share / "man/man5/governor.toml.5", manual.config_page())
         for shell, path in COMPLETIONS.items():
@@ -235,6 +246,7 @@ class Installer:
         if purge:
             self._remove(self.config.with_suffix(".d"))
         for shim in shims.in_directory(self.at(self.shims)):
+            self._remove(self.bin / shim.name)
             self._remove(self.shims / shim.name)
         self._remove(self.shims / shims.SUPPORT)
         self._remove(self.manifest_path)

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from governor.core.errors import Problem
+from governor.shim import protocol
 
 UNIT = """\
 # Written by `governor install`. Change it with `systemctl edit governor`.
@@ -70,6 +71,10 @@ def unit(python: str, for_user: bool) -> str:
     )
 
 
-def profile_line(shims: Path) -> str:
-    first = shlex.quote(str(shims))
-    return f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac {PROFILE_MARK}\n'
+def profile_line(directory: Path) -> str:
+    """Return the line that marks a login as governed, and puts wrapped programs on its PATH."""
+    first, mark = shlex.quote(str(directory)), protocol.SHELL_MARK.decode()
+    return (
+        f'export {mark}="${{{mark}:-{protocol.LOGIN}}}"; '
+        f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac {PROFILE_MARK}\n'
+    )

@@ -37,6 +37,7 @@ class Adaptive(Policy):
         self.sample = Sample(now=-math.inf)
         self.running: dict[Job, Demand] = {}
         self.by_pool: dict[CpuPool | None, float] = {}  # their demand
+        self.heavy = 0.0  # the demand of heavy jobs, which counts as other work
         self.awake: set[Job] = set()  # running, and wanting a CPU or a disk
         self.active: set[Job] = set()  # running, and seen to make progress lately
         self.extras: dict[Job, None] = {}  # running above the limit, oldest first
@@ -61,7 +62,8 @@ class Adaptive(Policy):
         if job.state is not State.RUNNING:
             self._stop(job, now)
         elif job not in self.running:
-            if not (self.limits.strict or job.pinned or self.cpus().has_room(job.cpu_pool)):
+            may_be_extra = not (self.limits.strict or job.pinned or job.heavy)
+            if may_be_extra and not self.cpus().has_room(job.cpu_pool):
                 self.extras[job] = None
             self.running[job], self.started_at = Demand.of(job, now), now
             self._count(job, 0.0, now)
@@ -84,7 +86,7 @@ class Adaptive(Policy):
 
     def _count(self, job: Job, seconds: float, now: float) -> None:
         demand = self.running[job]
-        self.cpus().add(demand.usage.cpu_pool, self.demand(job))
+        self._add_load(job, self.demand(job))
         self.shares.charge(job, min(self.demand(job), max(self.limits.load, 1)), seconds, now)
         if demand.busy or demand.usage.in_io:
             self.awake.add(job)
@@ -92,8 +94,14 @@ class Adaptive(Policy):
             self.active.add(job)
 
     def _uncount(self, job: Job) -> None:
-        self.cpus().add(self.running[job].usage.cpu_pool, -self.demand(job))
+        self._add_load(job, -self.demand(job))
         self.awake.discard(job)
+
+    def _add_load(self, job: Job, cpus: float) -> None:
+        if job.heavy:
+            self.heavy = max(round(self.heavy + cpus, 6), 0.0)
+        else:
+            self.cpus().add(self.running[job].usage.cpu_pool, cpus)
 
     def _review_extras(self) -> None:
         """An extra job stops being one when it sleeps or ends, or the load has room for it."""
@@ -140,11 +148,13 @@ class Adaptive(Policy):
     def cpus(self, copy: bool = False) -> Load:
         """Unless the limit is strict, other work counts for at most half of it."""
         limit = self.limits.load
-        other = self.others.cpus if self.limits.strict else min(self.others.cpus, limit / 2)
+        other = self.others.cpus + self.heavy
+        if not self.limits.strict:
+            other = min(other, limit / 2)
         return Load(limit, other, dict(self.by_pool) if copy else self.by_pool)
 
     def load(self) -> float:
-        return self.cpus().governed + self.others.cpus
+        return self.cpus().governed + self.heavy + self.others.cpus
 
     def demand(self, job: Job) -> float:
         demand = self.running.get(job)
@@ -164,8 +174,8 @@ class Adaptive(Policy):
         elif self.memory.claiming or len(self.awake) > 1 or (self.ready and self.limits.load):
             period = BUSY_SAMPLE_S
         period = max(min(period, self.limits.interval), self.sample.cost / SAMPLING_SHARE)
-        if len(self.running) > 1 and self.sample.free:
-            unknown = sum(self.memory.known_peak(job) is None for job in self.awake)
+        unknown = sum(self.memory.known_peak(job) is None for job in self.awake)
+        if self.sample.free and (unknown or len(self.running) > 1):
             full_in = min(self.sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))
             soonest = max(
                 self.sample.cost / (5 * SAMPLING_SHARE), SOONEST_S if unknown else 2 * NEW_SAMPLE_S

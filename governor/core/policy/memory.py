@@ -72,7 +72,8 @@ class Memory:
         footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
         for pool in pools_of(job):
             self.held[pool] += size - footprint.size
-        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
+        had_size = footprint.size or not job.heavy  # a heavy job grew before it was found
+        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001) if had_size else 0
         footprint.size, footprint.read_at = size, ran
         footprint.rate = max(rate, footprint.rate / 2)
         patience = min(footprint.grew_at, SETTLED_IDLE_S) if is_idle else SETTLED_BUSY_S

@@ -73,7 +73,11 @@ class Decision:
         frozen = (
             job
             for job in state.frozen
-            if self.load.limit > 0 and job.time_in(State.RUNNING, self.now) < job.terms.freeze_after
+            if job.heavy
+            or (
+                self.load.limit > 0
+                and job.time_in(State.RUNNING, self.now) < job.terms.freeze_after
+            )
         )
         for job in sorted([*self.growing, *frozen], key=lambda job: (-memory.size(job), job.rank)):
             if job not in self.growing:
@@ -153,7 +157,7 @@ class Decision:
             for job in state.awake
             if now - job.since >= job.terms.freeze_after
             and state.running[job].busy
-            and not (job in self.actions or state.running[job].usage.listens)
+            and not (job.heavy or job in self.actions or state.running[job].usage.listens)
             and self._may_freeze(job)
         ]
         waiting = next(chain(state.moved, state.shares.in_order()), None) if long else None
@@ -220,14 +224,16 @@ class Decision:
 
     def _start(self, job: Job, reason: str, pin: bool = False) -> None:
         self.actions[job] = Action(job, Event.ADMIT, reason, pin=pin)
-        self.load.add(job.cpu_pool, job.stated_cpus or 1.0)
+        if not job.heavy:
+            self.load.add(job.cpu_pool, job.stated_cpus or 1.0)
         self.added.update(self.state.shares.of(job))
         self.working.append(job)
         self._claim(job)
 
     def _freeze(self, job: Job, reason: str, page_out: bool = False) -> None:
         self.actions[job] = Action(job, Event.PREEMPT, reason, page_out=page_out)
-        self.load.add(self.state.running[job].usage.cpu_pool, -self.state.demand(job))
+        if not job.heavy:
+            self.load.add(self.state.running[job].usage.cpu_pool, -self.state.demand(job))
         self.added.subtract(self.state.shares.of(job))
         for room in self._rooms(job):
             room.has_frozen |= page_out

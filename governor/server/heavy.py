@@ -1,0 +1,196 @@
+"""Making a job of whatever uses much CPU or memory in a governed shell.
+
+A process that someone talks to, through a terminal or a socket, is left alone. It still counts, as
+other work.
+"""
+
+import asyncio
+import os
+import time
+from dataclasses import dataclass
+
+from governor.core import programs
+from governor.core.job import Job, State
+from governor.jobs.registry import Registry
+from governor.kernel import cpu_alarms, job_memory, proc, sockets, terminal
+from governor.kernel.new_pids import PidPoller
+from governor.server.intake import Intake
+from governor.server.shells import Shells
+from governor.shim import protocol
+
+HEAVY_CPU_S = 0.1  # in one stretch of work
+HEAVY_MEMORY = 200 * 2**20  # bytes
+WORKING_ABOVE = 0.5  # CPUs, for a process whose first thread sleeps
+SOONEST_S = 0.04  # between two looks at a process; it grows with the process's age
+LATEST_S = 0.5
+YOUNG_S = 1.0
+CALM_S = 2.0  # a heavy job that idles for this long, and is small, is a job no longer
+SWEEP_S = 10.0  # between two searches for missed and ended processes, while anything happens
+
+
+@dataclass
+class Member:
+    """A process in a governed shell."""
+
+    process: proc.Process
+    shell: str
+    read_at: float
+    cpu_before_work: float = 0.0  # its CPU time when its present stretch of work began
+    has_alarm: bool = False
+
+
+class HeavyFinder:
+    def __init__(self, intake: Intake, shells: Shells, registry: Registry) -> None:
+        self.intake = intake
+        self.shells = shells
+        self.registry = registry
+        self.loop = asyncio.get_running_loop()
+        self.timer: asyncio.TimerHandle | None = None
+        self.active = False
+        self.poller = PidPoller()
+        self.alarms = cpu_alarms.CpuAlarms()
+        self.new: list[int] = []  # most end before the next look, and so cost nothing
+        self.members: dict[int, Member] = {}
+        self.jobs: dict[Job, tuple[float, float]] = {}  # when each last worked, and its CPU time
+        self.swept_at = self.reviewed_at = 0.0
+        self.loop.add_signal_handler(cpu_alarms.SIGNAL, self._wake_members)
+        registry.on_change.append(self._changed)
+        registry.on_end.append(self._ended)
+
+    def stir(self) -> None:
+        """Look again soon, since a program has started."""
+        soon = self.loop.time() + SOONEST_S
+        if self.active and self.shells and (self.timer is None or self.timer.when() > soon):
+            if self.timer:
+                self.timer.cancel()
+            self.timer = self.loop.call_at(soon, self._look)
+
+    def _changed(self, job: Job) -> None:
+        if job.heavy:
+            self.jobs[job] = time.monotonic(), job.cpu
+
+    def _ended(self, job: Job) -> None:
+        self.jobs.pop(job, None)
+
+    def _wake_members(self) -> None:
+        self.alarms.clear()
+        for member in self.members.values():
+            member.has_alarm = False
+        self.stir()
+
+    def _look(self) -> None:
+        self.timer, now = None, time.monotonic()
+        if not (self.active and self.shells):
+            return
+        for pid in self.new:
+            self._meet(pid, now)
+        self.new = self.poller.probe(now)
+        if now - self.swept_at > SWEEP_S:
+            self.swept_at = now
+            self.new += self.poller.scan(now)[0]
+            self._wake_members()
+        pauses = [self._visit(m, now) for m in list(self.members.values()) if not m.has_alarm]
+        if now - self.reviewed_at >= LATEST_S:
+            self.reviewed_at = now
+            self._review_jobs(now)
+        if self.new:
+            pauses.append(SOONEST_S)
+        if self.jobs:
+            pauses.append(LATEST_S)
+        if self.timer is None and (pause := min(filter(None, pauses), default=None)):
+            self.timer = self.loop.call_later(pause, self._look)
+
+    def _meet(self, pid: int, now: float) -> None:
+        if self.intake.is_taken(pid) or not (process := proc.find(pid)):
+            return
+        outer = self.intake.job_around(process)
+        if (outer and not outer.heavy) or str(pid) in self.shells.open:
+            return
+        who = proc.credentials(pid)
+        if who and self.intake.may_take(process, who):
+            ancestors = self.intake.ancestors(process)
+            if shell := self.shells.around(pid, who.effective, ancestors):
+                at_birth = process._replace(own_cpu=0.0, state="R")
+                self.members[pid] = Member(at_birth, shell.id, now - proc.age(process.start))
+
+    def _visit(self, member: Member, now: float) -> float | None:
+        """Look at a process if that is due. Returns the pause until the next look, if any."""
+        before = member.process
+        age = proc.age(before.start)
+        pause = min(max(age / 8, SOONEST_S), LATEST_S)
+        if now - member.read_at < pause * 0.9:
+            return pause
+        process = proc.find(before.pid, before.start)
+        job = self.registry.jobs.get(before.pid)
+        if process is None or (job and not job.heavy) or terminal.is_attended(process):
+            if process and job and job.heavy:
+                self._release(job)
+            del self.members[before.pid]
+            return None
+        used, elapsed = process.own_cpu - before.own_cpu, now - member.read_at
+        member.process, member.read_at = process, now
+        wants_cpu = before.state == process.state == "R" and elapsed < 2 * LATEST_S
+        if not (wants_cpu or used >= WORKING_ABOVE * elapsed):
+            member.cpu_before_work = process.own_cpu
+        is_busy = process.own_cpu - member.cpu_before_work >= HEAVY_CPU_S - 1e-6
+        if not job and (is_busy or (used and job_memory.resident(process.pid) >= HEAVY_MEMORY)):
+            self._take(member)
+        if not used and process.state != "R" and age > YOUNG_S:
+            member.has_alarm = self.alarms.set(process.pid)
+        return None if member.has_alarm else pause
+
+    def _take(self, member: Member) -> None:
+        process, who = member.process, proc.credentials(member.process.pid)
+        if not who or self.intake.is_taken(process.pid) or not self.intake.may_take(process, who):
+            return
+        argv, outer = self._named_argv(process), self.intake.job_around(process)
+        if outer and (not outer.heavy or outer.program == programs.name_of(argv)):
+            return  # it is part of that job
+        if self.intake.move_around(process):
+            return
+        if sockets.Listeners().include(process.pid):
+            del self.members[process.pid]
+            return
+        request = protocol.Request(argv, member.shell.encode(), False, False)
+        job = self.intake.describe(process, who, request, is_shim=False, heavy=True)
+        if job.terms.exempt:
+            del self.members[process.pid]
+        else:
+            self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+
+    def _named_argv(self, process: proc.Process) -> list[bytes]:
+        """Return a process's arguments, beginning with the most useful name for it."""
+        argv = proc.arguments(process.pid, protocol.MAX_MESSAGE)
+        if not any(argv[1:]) and not argv[0].startswith(
+            b"/"
+        ):  # npm writes a title over its arguments
+            argv = argv[0].split()
+        if not any(argv[:1]):
+            return [os.fsencode(process.name)]
+        if script := programs.script_argv(argv):
+            return script
+        # A worker, such as `python -c ...`, is named after the script that started it.
+        parent = proc.arguments(process.parent, protocol.MAX_MESSAGE)
+        if programs.is_same_interpreter(argv, parent) and (script := programs.script_argv(parent)):
+            return [script[0], *argv[1:]]
+        return argv
+
+    def _review_jobs(self, now: float) -> None:
+        listeners = sockets.Listeners()
+        for job, (worked_at, cpu) in list(self.jobs.items()):
+            if job.state is State.HELD or job.removed:
+                continue
+            processes = self.registry.processes_of(job)
+            is_at_work = job.cpu - cpu >= HEAVY_CPU_S * 2 or any(p.state in "RD" for p in processes)
+            if is_at_work or job.state is not State.RUNNING or job.peak_memory >= HEAVY_MEMORY:
+                self.jobs[job] = (worked_at := now), job.cpu
+            is_server = any(listeners.include(process.pid) for process in processes)
+            if is_server or now - worked_at >= CALM_S:
+                self._release(job)
+            if is_server:
+                self.members.pop(job.pid, None)
+
+    def _release(self, job: Job) -> None:
+        for process in self.registry.processes_of(job):
+            job_memory.withdraw_from_oom_killer(process.pid, job.oom_score_before)
+        self.registry.release(job)

@@ -1,0 +1,131 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.machine import BURN, is_alive, lines, makes_progress, until
+
+SPIN = "while True: pass"
+WORK = "import time\nend = time.process_time() + 0.5\nwhile time.process_time() < end: pass\n"
+MARK = "import os; open('log', 'a').write(f'{os.getpid()} ')\n"
+
+
+def python_script(machine, name, body):
+    machine.script(f"work/{name}", "").write_text(f"#!/usr/bin/env python\n{body}")
+
+
+def shell(machine, script, **options):
+    return machine.start("governor", "shell", "sh", "-c", f"{script}; sleep 999", **options)
+
+
+def running(machine):
+    return sorted(job["program"] for job in machine.jobs().values() if job["state"] == "running")
+
+
+def oom_score(pid):
+    return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+
+
+@pytest.mark.parametrize("command", ["./suite", "python -m suite", "python -u ./suite"])
+def test_a_busy_process_is_a_job_under_its_scripts_name_and_is_never_frozen(machine, command):
+    machine.start_daemon(limit=0, config="freeze_after = 0")
+    for name in ("suite", "suite.py"):
+        python_script(machine, name, SPIN)
+    shell(machine, command)
+    [job] = until(machine.jobs).values()
+    assert (job["program"], job["heavy"], job["state"]) == ("suite", True, "running")
+    until(lambda: machine.jobs()[job["pid"]]["ran"] > 0.5 and machine.ask("status")["load"] > 0.9)
+    assert machine.jobs()[job["pid"]]["frozen"] == 0 and oom_score(job["pid"]) == 1000
+    assert machine.json("rm", "--all") == {"jobs": 0}
+    assert makes_progress(job["pid"])
+    machine.ask("rm", job["pid"])
+    assert [entry["program"] for entry in machine.ask("history")] == ["suite"]
+
+
+def test_workers_are_named_after_the_script_that_started_them(plain):
+    plain.start_daemon()
+    python_script(plain, "suite", f"import subprocess; subprocess.run(['python', '-c', {SPIN!r}])")
+    shell(plain, "./suite")
+    assert until(lambda: running(plain)) == ["suite"]
+
+
+def test_a_process_that_holds_much_memory_is_a_job(plain):
+    plain.start_daemon()
+    grow = "held = []\nfor _ in range(30): held.append(b'x' * 2**23); time.sleep(0.03)"
+    python_script(plain, "big", f"import time\n{grow}\ntime.sleep(999)")
+    shell(plain, "./big")
+    assert until(lambda: running(plain)) == ["big"]
+
+
+def test_a_process_that_slept_for_long_is_found_when_it_wakes(plain):
+    plain.start_daemon()
+    python_script(plain, "late", f"import time; time.sleep(3.5)\n{SPIN}")
+    shell(plain, "./late")
+    assert until(lambda: running(plain)) == ["late"]
+
+
+def test_a_compiler_and_another_heavy_program_inside_a_heavy_job_are_jobs_too(machine):
+    machine.start_daemon()
+    compiler = shutil.copy("/bin/sh", machine.directory / "cc")
+    python_script(machine, "suite", SPIN)
+    children = f"import os; os.system('./suite & {compiler} -c \"{BURN}\" &')\n"
+    python_script(machine, "driver", f"{WORK}{children}{SPIN}")
+    shell(machine, "./driver")
+    until(lambda: running(machine) == ["cc", "driver", "suite"])
+    assert [job["program"] for job in machine.jobs().values() if not job["heavy"]] == ["cc"]
+
+
+@pytest.mark.parametrize(
+    "then",
+    ["import socket; s = socket.create_server(('127.0.0.1', 0))\n" + SPIN, "time.sleep(999)"],
+    ids=["listens", "calms down"],
+)
+def test_a_process_that_was_busy_at_its_start_is_given_back_as_it_was(machine, then):
+    machine.start_daemon()
+    python_script(machine, "server", f"{MARK}{WORK}{then}")
+    shell(machine, "./server")
+    [entry] = until(lambda: machine.ask("history"))
+    assert (entry["program"], entry["outcome"]) == ("server", "left alone")
+    until(machine.is_clean)
+    assert is_alive(entry["pid"]) and oom_score(entry["pid"]) == oom_score(os.getpid())
+    assert os.getpriority(os.PRIO_PROCESS, entry["pid"]) == os.nice(0)
+
+
+@pytest.mark.parametrize("reading", ["input()", "import tty; tty.setcbreak(0); os.read(0, 1)"])
+def test_an_agent_that_reads_the_terminal_is_only_counted_but_its_tools_are_jobs(plain, reading):
+    plain.start_daemon()
+    python_script(plain, "suite", SPIN)
+    python_script(
+        plain, "agent", f"{MARK}{reading}\n{WORK}os.system('./suite < /dev/null &')\n{SPIN}"
+    )
+    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell", "./agent")
+    agent = int(until(lambda: lines(plain.log))[0])
+    until(lambda: plain.governor("ctl", "status") and len(lines(plain.log)) == 1)
+    terminal.sendline("go")
+    assert until(lambda: running(plain)) == ["suite"]
+    until(lambda: plain.ask("status")["load"] > 1.9)
+    assert oom_score(agent) == oom_score(os.getpid()) and plain.ask("history") == []
+
+
+@pytest.mark.parametrize("how", ["LOAD=off", "outside"])
+def test_what_is_not_in_a_governed_shell_is_left_alone(plain, how):
+    plain.start_daemon()
+    for name in ("first", "second"):
+        python_script(plain, name, MARK + SPIN)
+    if how == "outside":
+        plain.start("./first")
+    shell(plain, "./second" if how == "outside" else "LOAD=off ./first & ./second")
+    until(lambda: any(job["ran"] > 0.5 for job in plain.jobs().values()))
+    assert running(plain) == ["second"]
+
+
+def test_heavy_jobs_are_kept_within_memory(machine, confined):
+    size = str(900 * 2**20)
+    cap = confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
+    machine.start_daemon()
+    grow = "held = []\nfor _ in range(50): held.append(b'x' * 10 * 2**20); sum(range(10**6))"
+    python_script(machine, "big", f"{grow}\n{MARK}")
+    shell(machine, "./big & ./big & ./big & wait; echo end >> log", cgroups=[cap])
+    until(lambda: "end" in lines(machine.log))
+    assert len(lines(machine.log)) == 4
