@@ -16,12 +16,11 @@ from pathlib import Path
 
 from governor import wrapper
 from governor.core.errors import Problem
-from governor.core.programs import COMPILER, matches
+from governor.core.programs import COMPILER, OWN, matches
 from governor.jobs.spool import replace
 from governor.shim import program, protocol
 
 SUPPORT = ".governor"
-OWN = ("governor", "governor-run")
 NO_DOCSTRINGS = 2  # the optimisation level of the bytecode; it loads sooner
 SHIM = """\
 #!{interpreter} {flags}{mark}\

@@ -15,6 +15,8 @@ INTERPRETER = re.compile(
     r"(python|pypy|node|nodejs|deno|bun|perl|ruby|php|java|sh|bash|dash)[\d.]*t?"
 )
 
+OWN = ("governor", "governor-run")
+
 CODE_OPTIONS = (b"-c", b"-e", b"-p", b"--eval", b"--print", b"-")  # there is no script then
 SCRIPT_OPTIONS = (b"-m", b"-jar")
 OPTIONS_WITH_VALUE = (b"-W", b"-X", b"-r", b"--require", b"--import", b"-o", b"-cp", b"-classpath")

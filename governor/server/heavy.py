@@ -16,7 +16,7 @@ from governor.kernel import cpu_alarms, job_memory, proc, sockets, terminal
 from governor.kernel.new_pids import PidPoller
 from governor.server.intake import Intake
 from governor.server.shells import Shells
-from governor.shim import protocol
+from governor.shim import program, protocol
 
 HEAVY_CPU_S = 0.1  # in one stretch of work
 HEAVY_MEMORY = 200 * 2**20  # bytes
@@ -144,6 +144,8 @@ class HeavyFinder:
         if not who or self.intake.is_taken(process.pid) or not self.intake.may_take(process, who):
             return
         argv, outer = self._named_argv(process), self.intake.job_around(process)
+        if programs.name_of(argv) in programs.OWN or program.is_shim(process.pid):
+            return  # on a slow machine these are heavy too, and a shim has yet to ask
         if outer and (not outer.heavy or outer.program == programs.name_of(argv)):
             return  # it is part of that job
         if self.intake.move_around(process):

@@ -24,15 +24,17 @@ def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
 
     A script is known by its own name first, and then by its interpreter's.
     """
+    if program.is_shim(pid):
+        return []  # it will ask by itself
     argv = proc.arguments(pid, protocol.MAX_MESSAGE)
-    if argv[1:2] == [program.INTERPRETER_FLAGS.encode()]:
-        return []  # a shim, which will ask by itself
     own = [short_name, *argv[1:]]  # a program may call itself anything
     for start, word in enumerate(argv[:3]):
         if word.rpartition(b"/")[2][:NAME_LENGTH] == short_name:
             own = argv[start:]
             break
     script = programs.script_argv(own)
+    if script and programs.name_of(script) in programs.OWN:
+        return []
     return [script, own] if script else [own]
 
 

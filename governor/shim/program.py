@@ -49,6 +49,11 @@ def kind_of(path: bytes) -> int:
     return LAUNCHER if target.rpartition(b"/")[2] in LAUNCHERS else BINARY
 
 
+def is_shim(pid: int) -> bool:
+    """Whether a process is a shim that has not yet become its program."""
+    return read(b"/proc/%d/cmdline" % pid, 300).split(b"\0")[1:2] == [INTERPRETER_FLAGS.encode()]
+
+
 def on_path(name: bytes) -> list[bytes]:
     directories = posix.environ.get(b"PATH", b"/bin:/usr/bin").split(b":")
     return [(directory or b".").rstrip(b"/") + b"/" + name for directory in directories]

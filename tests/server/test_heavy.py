@@ -129,3 +129,13 @@ def test_heavy_jobs_are_kept_within_memory(machine, confined):
     shell(machine, "./big & ./big & ./big & wait; echo end >> log", cgroups=[cap])
     until(lambda: "end" in lines(machine.log))
     assert len(lines(machine.log)) == 4
+
+
+def test_a_shim_that_is_slow_to_start_still_waits_its_turn(plain):
+    plain.start_daemon(limit=0)
+    plain.wrap("uname")
+    shim = plain.shims / "uname"
+    shim.write_text(shim.read_text().replace("import sys\n", f"import sys\n{WORK}"))
+    shell(plain, "uname")
+    [job] = until(plain.jobs).values()
+    assert (job["state"], job["heavy"]) == ("queued", False)

@@ -50,9 +50,14 @@ def test_the_queue_survives_an_upgrade(guest, backlog, newer_wheel):
 
 def test_removing_the_package_does_not_break_the_compilers(guest, package_restored):
     login = guest.log_in()
-    assert login.run("command -v c++") != "/usr/bin/c++"
+    assert login.run("command -v c++") == "/usr/bin/c++"
+    guest.run("governor wrap c++")
+    assert login.run("hash -r; command -v c++") != "/usr/bin/c++"
     guest.run(f"{PIP} uninstall --yes governor")
-    login.run(COMPILE)
+    try:
+        login.run(COMPILE)
+    finally:
+        guest.run("rm /usr/local/lib/governor/{bin,shims}/c++")
 
 
 def test_uninstall_leaves_no_file_unit_or_cgroup(guest, backlog):
@@ -78,10 +83,12 @@ def test_a_user_installs_a_service_of_their_own_without_root(guest):
     guest.log_in().run("governor install --user")
 
     login = guest.log_in()
-    assert login.run("command -v c++").startswith(f"{login.home}/")
+    assert login.run("command -v c++") == "/usr/bin/c++"
     assert login.governor("ctl status")["uid"] == login.uid
     login.run("governor ctl set -L 0")
-    make = login.start(COMPILE)
+    make = login.start(
+        f"{COMPILE} CXX='governor-run c++'"
+    )  # signals cannot stop one in the background
     until(lambda: login.governor("queue"), "the compile to be queued")
 
     login.run("governor uninstall --user")

@@ -17,7 +17,7 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest, round_nu
     login = guest.log_in()
     kills = guest.count("/proc/vmstat", "oom_kill")
 
-    status, output = login.attempt(BUILD, 3 * WAIT_S)
+    status, output = login.attempt(f"LOAD=off {BUILD}", 3 * WAIT_S)
     assert status != 0
     assert "Killed" in output
     assert guest.count("/proc/vmstat", "oom_kill") > kills

@@ -16,7 +16,7 @@ def test_one_users_memory_stalls_do_not_hold_back_another(guest):
     guest.configure(limit=8)
     confined, other = map(guest.log_in, USERS)
     confined.confine("MemoryHigh=100M")
-    confined.start(OVER_ITS_LIMIT)
+    confined.start(f"LOAD=off {OVER_ITS_LIMIT}")
     confined.start(f"governor-run {OVER_ITS_LIMIT}")
     until(lambda: guest.status()["memory_pressure"] > 0.3, "memory pressure")
 

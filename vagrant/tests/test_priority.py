@@ -28,7 +28,7 @@ def fill_the_cpus(login) -> list[int]:
 
 
 def share(foreground, jobs: list[int]) -> float:
-    output = foreground.run(f"python3 {PROGRAMS}/burst.py {' '.join(map(str, jobs))}")
+    output = foreground.run(f"LOAD=off python3 {PROGRAMS}/burst.py {' '.join(map(str, jobs))}")
     return float(re.search(r"share=(\S+)", output)[1])
 
 

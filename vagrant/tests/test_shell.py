@@ -6,27 +6,30 @@ from guest import COMPILE, PROGRAMS, until
 pytestmark = pytest.mark.usefixtures("no_root_daemon")
 
 
-def queue_a_compile(login) -> dict:
-    login.start(COMPILE)
-    (job,) = until(lambda: login.governor("queue"), "the compile to be queued")
+def queue_a_compile(login, observer) -> dict:
+    """In the foreground, since that is where signals can stop a compiler safely."""
+    login.type(COMPILE)
+    (job,) = until(lambda: observer.governor("queue"), "the compile to be queued")
     assert job["state"] == "queued"
     return job
 
 
-def assert_compiles_once_there_is_room(login) -> None:
-    assert login.attempt("test -e 1.o")[0] == 1
-    login.run("governor ctl set -L 1; wait; test -e 1.o")
+def assert_compiles_once_there_is_room(login, observer) -> None:
+    assert observer.attempt("test -e 1.o")[0] == 1
+    observer.run("governor ctl set -L 1")
+    login.run("test -e 1.o")
 
 
 def test_in_a_desktop_terminal_jobs_get_cgroups_inside_its_scope(guest):
     login = guest.log_in()
     login.enter_app_scope("terminal")
     login.enter_governed_shell(limit=0)
-    job = queue_a_compile(login)
+    observer = guest.log_in()
+    job = queue_a_compile(login, observer)
 
     assert job["cgroup"].startswith(f"{login.scope}/governor-")
     until(lambda: guest.is_frozen(job["pid"]), "the compile to be frozen")
-    assert_compiles_once_there_is_room(login)
+    assert_compiles_once_there_is_room(login, observer)
     assert login.governor("ctl status")["freezer"] == "cgroup"
 
 
@@ -37,12 +40,13 @@ def test_in_an_ssh_login_jobs_stay_in_its_scope_and_get_signals(guest, has_manag
     login = guest.log_in("user1")
     assert guest.succeeds(f"systemctl is-active user@{login.uid}.service") == has_manager
     login.enter_governed_shell(limit=0)
-    job = queue_a_compile(login)
+    observer = guest.log_in()
+    job = queue_a_compile(login, observer)
 
     assert job["cgroup"] is None
     assert guest.cgroup(job["pid"]) == login.scope
-    assert login.governor("ctl status")["freezer"] == "signal"
-    assert_compiles_once_there_is_room(login)
+    assert observer.governor("ctl status")["freezer"] == "signal"
+    assert_compiles_once_there_is_room(login, observer)
 
 
 def test_nohup_outlives_the_logout_and_the_users_manager(guest):

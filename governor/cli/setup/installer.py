@@ -16,7 +16,7 @@ from governor.cli.setup import manual, trust, units
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
-from governor.core.programs import COMPILER
+from governor.core.programs import COMPILER, OWN
 from governor.jobs import api, recovery
 from governor.jobs.spool import replace
 from governor.shim import locate
@@ -165,7 +165,7 @@ class Installer:
         if not self.at(self.config).exists() or self._config_is_untouched():
             self.manifest.config = manual.commented_config()
             self._put(self.config, self.manifest.config)
-        for name in shims.OWN:  # pipx may have put them on root's PATH alone
+        for name in OWN:  # pipx may have put them on root's PATH alone
             self._put(self.bin / name, Path(sysconfig.get_path("scripts"), name))
         self._put(self.share / "man/man1/governor.1", commands_page)
         self._put(self.share / "man/man5/governor.toml.5", manual.config_page())
