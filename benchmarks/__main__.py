@@ -6,6 +6,7 @@ Options go to `benchmarks.storms`, and `--freezer` to `harm` and `memory` as wel
 from functools import partial
 
 from benchmarks import (
+    agents,
     demo,
     harm,
     memory,
@@ -15,12 +16,26 @@ from benchmarks import (
     report,
     running,
     scale,
+    shell,
     storms,
     watch,
 )
 
 # The storms come before those that leave a load average which `classic` would feel.
-BENCHMARKS = (demo, overhead, overflow, watch, storms, harm, memory, running, scale, refusal)
+BENCHMARKS = (
+    demo,
+    overhead,
+    overflow,
+    watch,
+    shell,
+    storms,
+    agents,
+    harm,
+    memory,
+    running,
+    scale,
+    refusal,
+)
 
 
 def main(argv: list[str]) -> None:

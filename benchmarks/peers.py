@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.autogroup import need_autogroups
 from benchmarks.product import Governor, need_root
 from benchmarks.report import Failed, Unavailable
-from benchmarks.sandbox import Sandbox
+from benchmarks.sandbox import Command, Sandbox
 from benchmarks.workload import need
 
 MAKE_VARIABLE = "BENCHMARK_MAKE"
@@ -24,6 +24,7 @@ class Launch:
     job: str  # stands for the work program in a job's command line
     build: tuple[str, ...] = ("make", "-j8")  # run in a directory with `Makefile` and `jobs.sh`
     lowered: bool = False  # whether the terminal's autogroup is at nice 19
+    shell: tuple[Command, ...] = ()  # what each terminal's shell runs inside
 
 
 Peer = Callable[[Sandbox, Path], AbstractContextManager[Launch]]
@@ -92,6 +93,18 @@ def watch(box: Sandbox, work: Path) -> Iterator[Launch]:
         yield Launch(str(work))
 
 
+@contextmanager
+def shell(box: Sandbox, work: Path) -> Iterator[Launch]:
+    product = Governor(box)
+    with product.daemon():
+        yield Launch(str(as_compiler(work)), shell=(product.command, "shell", "--"))
+
+
+def as_compiler(work: Path) -> Path:
+    """Copies the work program to a name that a governed shell takes for a compiler's."""
+    return shutil.copy(work, work.with_name("work-gcc"))
+
+
 def _recent_make(box: Sandbox) -> str:
     """GNU make 4.4 or later, whose -l counts what is runnable now rather than the average."""
     for name in filter(None, (os.environ.get(MAKE_VARIABLE), "make", "gmake")):
@@ -104,7 +117,7 @@ def _recent_make(box: Sandbox) -> str:
     micromamba = shutil.which("micromamba")
     if micromamba is None:
         raise Unavailable(f"{remedy}, or install micromamba, which can fetch it")
-    prefix = Path(_shelf().name, "make")
+    prefix = Path(shelf().name, "make")
     create = [micromamba, "create", "--yes", "--root-prefix", box.path / "mamba"]
     try:
         if not (prefix / "bin/make").exists():
@@ -115,7 +128,7 @@ def _recent_make(box: Sandbox) -> str:
 
 
 @cache
-def _shelf() -> TemporaryDirectory[str]:
+def shelf() -> TemporaryDirectory[str]:
     """Keeps a download from one sandbox to the next, and is removed when this program ends."""
     return TemporaryDirectory(prefix="benchmark-")
 
@@ -129,6 +142,7 @@ PEERS: dict[str, Peer] = {
     "parallel": parallel,
     "classic": classic,
     "governor": governor,
+    "shell": shell,
     "watch": watch,
 }
-DEFAULT_PEERS = [name for name in PEERS if name not in ("nice", "parallel", "classic")]
+DEFAULT_PEERS = [name for name in PEERS if name not in ("nice", "parallel", "classic", "watch")]

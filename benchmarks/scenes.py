@@ -84,6 +84,6 @@ SCENES = {
     ),
 }
 
-WATCH_TARGETS = {name: dict(scene.targets) for name, scene in SCENES.items()}
-WATCH_TARGETS["short"]["time"] = 1.04  # there is no shim to pay for
-del WATCH_TARGETS["burst"]["started"]  # a job begins before it can be frozen
+CAUGHT_TARGETS = {name: dict(scene.targets) for name, scene in SCENES.items()}
+CAUGHT_TARGETS["short"]["time"] = 1.08  # there is no shim to pay for
+del CAUGHT_TARGETS["burst"]["started"]  # a job begins before it can be frozen

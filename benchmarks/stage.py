@@ -87,8 +87,9 @@ def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> W
     workload.write_makefile(directory, commands)
     (directory / "jobs.sh").write_text("\n".join(commands) + "\n")
     command = ("sh", "-e", "jobs.sh") if terminal.foreground else launch.build
-    lowered = launch.lowered and terminal.kind is not Kind.UNGOVERNED
-    return Window(terminal, open_terminal(box, directory, command, lowered))
+    if terminal.kind is Kind.UNGOVERNED:
+        return Window(terminal, open_terminal(box, directory, command))
+    return Window(terminal, open_terminal(box, directory, command, launch.lowered, launch.shell))
 
 
 def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tuple[float, int]]:

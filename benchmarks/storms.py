@@ -11,14 +11,14 @@ advanced by a set amount, so the work is the same under every peer.
            terminal. There is no editor in scenes that have foreground work.
   key95    The 95th percentile of the same.
   fg       The time that the foreground work took, over its CPU time.
-  started  The most jobs begun and not yet ended. In watch mode a job begins before it is frozen.
+  started  The most jobs begun and not yet ended. With no shim, a job begins before it is frozen.
   idle     The share of the cores' time that went unused.
 
 Peers: idle-group is `echo 19 > /proc/self/autogroup`, before the clock starts, in every terminal
 whose work the governor would govern. make-l is GNU make 4.4 with -l, and parallel is GNU parallel
 with --load in place of make; these and task-spooler are given the number of cores. Classic,
-governor and watch (no shims) have default settings. Classic reads the 1-minute load average, so it
-feels the runs before it.
+governor (shims), shell (a governed shell in each terminal) and watch have default settings. Classic
+reads the 1-minute load average, so it feels the runs before it.
 
 Run this as an ordinary user to measure that user's own daemon. Watch mode needs root.
 
@@ -33,7 +33,7 @@ from benchmarks import report
 from benchmarks.meter import warn_if_disturbed
 from benchmarks.peers import DEFAULT_PEERS, PEERS
 from benchmarks.product import add_freezer_option
-from benchmarks.scenes import SCENES, WATCH_TARGETS
+from benchmarks.scenes import CAUGHT_TARGETS, SCENES
 from benchmarks.stage import Run, play
 
 COLUMNS = {  # digits and unit
@@ -75,7 +75,7 @@ def compare(scene: str, peers: list[str], repeats: int, freezer: str) -> dict[st
 
 
 def cell(scene: str, peer: str, column: str, runs: list[Run]) -> str:
-    targets = {"governor": SCENES[scene].targets, "watch": WATCH_TARGETS.get(scene, {})}
+    targets = {"governor": SCENES[scene].targets, "shell": CAUGHT_TARGETS[scene]}
     value = statistics.median(run.figures[column] for run in runs)
     cut_off = column == "time" and any(run.timed_out for run in runs)
     target = targets.get(peer, {}).get(column)

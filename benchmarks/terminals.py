@@ -16,12 +16,16 @@ Process = subprocess.Popen[bytes]
 
 
 def open_terminal(
-    box: Sandbox, directory: Path, command: Sequence[Command], lowered: bool = False
+    box: Sandbox,
+    directory: Path,
+    command: Sequence[Command],
+    lowered: bool = False,
+    inside: Sequence[Command] = (),
 ) -> Process:
     """Starts a shell that becomes `command` after `press_enter`."""
     shell = ("sh", "-c", 'echo; read _ && exec "$@" </dev/null >&2', "sh")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    terminal = box.spawn(*shell, *command, cwd=directory, **pipes)
+    terminal = box.spawn(*inside, *shell, *command, cwd=directory, **pipes)
     with terminal.stdout as prompt:
         prompt.readline()
     if lowered:

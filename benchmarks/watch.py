@@ -43,9 +43,9 @@ def is_frozen(pid: int) -> bool:
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-def delay_ms(box: Sandbox, work: Path) -> float:
+def delay_ms(box: Sandbox, work: Path, **variables: str) -> float:
     began = time.monotonic()
-    match = box.spawn(work, os.devnull, "job", "0", "100", "1")
+    match = box.spawn(work, os.devnull, "job", "0", "100", "1", env=box.env | variables)
     box.wait_until(lambda: is_frozen(match.pid), "a match to be frozen", every_s=0.001)
     took = time.monotonic() - began
     match.kill()
