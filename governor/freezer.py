@@ -28,6 +28,18 @@ def _is_halted(process: proc.Process) -> bool:
     return bool(states & {"T", "t"} or about_to)
 
 
+def _needs_stop(pid: int, start: int) -> bool:
+    """A second SIGSTOP could arrive just after the first took effect, and pass for the user's.
+
+    A process that gets little CPU leaves the first one pending for long. So this looks for that
+    first, and at its state only afterwards.
+    """
+    if proc.pending_signals(pid) & proc.bit(signal.SIGSTOP):
+        return False
+    process = proc.find(pid, start)
+    return process is not None and not _is_halted(process)
+
+
 class SignalFreezer:
     """SIGSTOP and SIGCONT. It continues only what it stopped, and the user has not stopped too."""
 
@@ -35,7 +47,6 @@ class SignalFreezer:
         self.processes = processes
 
     def _unstopped(self, job: Job) -> list[proc.Process]:
-        # A second SIGSTOP to a stopping process would stay pending, and pass for the user's.
         return [
             process
             for process in self.processes.of(job)
@@ -48,7 +59,7 @@ class SignalFreezer:
         sent: set[tuple[int, int]] = set()
         for _ in range(job_cgroups.MAX_PASSES):
             found = ((process.pid, process.start) for process in self._unstopped(job))
-            fresh = [process for process in found if process not in sent]
+            fresh = [each for each in found if each not in sent and _needs_stop(*each)]
             if not fresh:
                 return
             job.stopped_by_us = list(dict.fromkeys(job.stopped_by_us + fresh))

@@ -74,7 +74,8 @@ class Registry:
         return sorted(set(found), key=lambda job: job.rank)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
-        return self._processes.of(job)
+        with self._processes.one_look():
+            return self._processes.of(job)
 
     def is_frozen(self, job: Job) -> bool:
         """Ask the kernel whether a freeze has taken effect."""

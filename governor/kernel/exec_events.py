@@ -152,8 +152,9 @@ class Poller:
     Without inotify it never stops looking.
     """
 
-    def __init__(self, heard: Heard) -> None:
+    def __init__(self, heard: Heard, is_job: Callable[[int], bool]) -> None:
         self.heard = heard
+        self.is_job = is_job
         self.loop = asyncio.get_running_loop()
         self.events = LoaderEvents()
         self.method = "inotify" if self.events.watch() else "polling"
@@ -203,7 +204,7 @@ class Poller:
             self.names.pop(pid, None)
         changed = []
         for pid in [*self.young, *older]:
-            name = proc.short_name(pid)
+            name = b"" if self.is_job(pid) else proc.short_name(pid)
             if not name or now - self.young.get(pid, now) > YOUNG_S:
                 self.young.pop(pid, None)
             if name and self.names.get(pid) != name:

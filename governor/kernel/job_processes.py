@@ -10,6 +10,7 @@ from governor.kernel import job_cgroups, proc
 from governor.kernel.new_pids import PidPoller
 
 FULL_LOOK_S = 1.0
+PRUNE_EVERY = 100  # children of one parent
 TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reuse one
 
 
@@ -19,6 +20,7 @@ class JobProcesses:
     def __init__(self) -> None:
         self.members: dict[int, dict[int, int]] = {}  # by job: each pid and its start
         self.owners: dict[int, int] = {}  # each pid's job
+        self.outsiders: dict[int, list[int]] = {}  # by parent: its children that are in no job
         self.poller = PidPoller()
         self.refreshed_at = 0.0
         self.in_round = self.is_fresh = False
@@ -29,9 +31,12 @@ class JobProcesses:
         self.members[job.pid] = {}
         for pid, start in [(job.pid, job.start), *job.stopped_by_us]:
             self._claim(pid, start, job.pid)
-        if job.launched and not job.cgroup:  # it may have children that we have passed over
-            young = proc.age(job.start) < job_cgroups.YOUNG_S and job.pid <= proc.newest_pid()
-            self.poller.known = {pid for pid in self.poller.known if young and pid <= job.pid}
+        parents = [job.pid] if job.launched and not job.cgroup else []
+        for parent in parents:  # it may have children that were seen before it was a job
+            for child in filter(None, map(proc.find, self.outsiders.pop(parent, []))):
+                if child.parent == parent and child.pid not in self.members:
+                    self._claim(child.pid, child.start, job.pid)
+                    parents.append(child.pid)
 
     def forget(self, job: Job) -> None:
         for pid in self.members.pop(job.pid, {}):
@@ -75,14 +80,21 @@ class JobProcesses:
             new = set(self.poller.probe(now))
         else:
             if now - self.refreshed_at > TRUST_PIDS_S:
-                self.poller = PidPoller()
+                self.poller, self.outsiders = PidPoller(), {}
             self.refreshed_at = now
             new, gone = self.poller.scan(now)
             for pid in gone:
                 self._release(pid)
+                self.outsiders.pop(pid, None)
         new.discard(os.getpid())  # a daemon that a job has started must not stop itself with it
         found = (proc.find(pid) for pid in new if pid not in self.members)
         for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
             owner = self.owners.get(process.parent)
             if owner and proc.find(process.parent, self.members[owner][process.parent]):
                 self._claim(process.pid, process.start, owner)
+            else:
+                siblings = self.outsiders.get(process.parent, [])
+                if len(siblings) % PRUNE_EVERY == 0:
+                    siblings = [pid for pid in siblings if pid in self.poller.known]
+                siblings.append(process.pid)
+                self.outsiders[process.parent] = siblings

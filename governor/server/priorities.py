@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from governor.core.job import Job
 from governor.core.policy.adaptive import Adaptive
@@ -23,6 +24,7 @@ IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or 
 SURVEY_S = 0.5
 SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
 PULSE_S = 0.5
+MAX_AHEAD = 128  # waiting jobs whose groups are looked at
 
 
 class Priorities:
@@ -77,6 +79,7 @@ class Priorities:
         self.policy, self.enabled = None, False
         if self.timer:
             self.timer.cancel()
+            self.timer = None
         return list(self.lowered)
 
     def _review(self) -> None:
@@ -91,7 +94,7 @@ class Priorities:
             for group in sorted(self.lowered - wanted, key=lambda group: group not in at_work):
                 cpu_groups.restore(group)
                 self._record(self.lowered - {group})
-            for group in wanted - self.lowered:
+            for group in sorted(wanted - self.lowered, key=lambda group: group not in at_work):
                 self._lower(group)
         except BlockingIOError:  # too soon after the last change; the next review goes on
             pass
@@ -114,14 +117,16 @@ class Priorities:
                 self.busy_at[group] = now
             if group in self.lowered:
                 starved_since = min(starved_since, demand.fed[0])
+        if (
+            policy.awake
+        ):  # a build that waits is lowered ahead of its turn, since changes are rationed
+            for job in islice(policy.waiting, MAX_AHEAD):
+                if (group := self.group_of[job]) and len(self.members[group]) > 1:
+                    self.busy_at[group] = now
         self.busy_at = {
             group: at
             for group, at in self.busy_at.items()
-            if group in self.members
-            and (
-                now - at < IDLE_S
-                or (policy.awake and not policy.ready.isdisjoint(self.members[group]))
-            )
+            if group in self.members and now - at < IDLE_S
         }
         other_work = policy.others.cpus + survey.background + normal_jobs
         self.yielding.observe(other_work, starved_since, now)
@@ -176,3 +181,6 @@ class Priorities:
         self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
         for observer in self.on_survey:
             observer(self.survey)
+        if self.timer:
+            self.timer.cancel()
+            self._review()

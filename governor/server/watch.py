@@ -89,7 +89,7 @@ class Watcher:
             self._use(None)
             return
         if self.source is None:
-            self._use(exec_events.Poller(self._heard))
+            self._use(exec_events.Poller(self._heard, self.intake.is_taken))
         # One shell is not worth the time that pyroute2 takes to import.
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:

@@ -83,3 +83,13 @@ async def test_inner_jobs_are_found_at_any_depth(bench):
     middle = bench.start(outer=outer.pid, seniority=outer.seniority)
     inner = bench.start(outer=middle.pid, seniority=outer.seniority)
     assert bench.registry.with_inner([outer]) == [outer, middle, inner]
+
+
+async def test_a_stop_that_is_slow_to_take_effect_is_not_sent_twice(bench, monkeypatch):
+    """The second could stay pending, pass for the user's, and leave the job stopped for good."""
+    job, sent = bench.start(), []
+    monkeypatch.setattr(proc, "send", lambda pid, start, *numbers: sent.extend(numbers))
+    monkeypatch.setattr(proc, "pending_signals", lambda pid: sum(map(proc.bit, set(sent))))
+    bench.registry.preempt(job, "for the test")
+    bench.registry.freeze(job)
+    assert sent == [signal.SIGSTOP]
