@@ -1,5 +1,6 @@
 """The `governor` command. `run` goes to the wrapper before anything slow is imported."""
 
+import io
 import sys
 
 
@@ -9,9 +10,19 @@ def main() -> None:
 
         run(skip=2)
 
+    from governor.cli import launcher
     from governor.cli.app import main as command_line
 
-    command_line()
+    launcher.harden()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        command_line()
+    finally:
+        if sys.argv[1:2] != ["daemon"]:  # which leaves its jobs to the next one
+            from governor.jobs import api
+
+            api.free_abandoned_jobs()
 
 
 if __name__ == "__main__":

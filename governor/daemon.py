@@ -18,7 +18,7 @@ from governor.core.estimates import Estimates
 from governor.core.job import Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.settings import Settings
-from governor.jobs import recovery
+from governor.jobs import guardian_link, recovery
 from governor.jobs.api import Reply, Request
 from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.guardian_link import GuardianLink
@@ -72,7 +72,7 @@ class Daemon:
         self.processes = JobProcesses()
         placements = Placements()
         self.sensors = Sensors(self.processes, placements)
-        self.guardian = GuardianLink(spool, settings.grace)
+        self.guardian = GuardianLink(spool, settings.grace, for_shells)
         self.history = History(spool.path)
         self.estimates = Estimates()
         self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
@@ -118,6 +118,7 @@ class Daemon:
 
     def _open(self) -> None:
         self.spool.sign_lock()
+        self.spool.save_rescue_command(guardian_link.COMMAND)
         self.intake.tell_shims()
         for_shims, for_control = self.spool.listen()
         self.shims.listen(for_shims)

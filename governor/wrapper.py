@@ -54,20 +54,24 @@ def connect(timeout: float) -> _socket.socket | None:
     for spool in locate.spools():
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
-            locate.check_spool(spool)
+            owner = locate.check_spool(spool)
             # Python's own timeout would make connect fail at once while the backlog is full.
             timeval = memoryview(bytearray(16)).cast("l")
             timeval[0], timeval[1] = divmod(int(timeout * 1e6), 10**6)
             connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeval)
             connection.connect(spool + b"/" + locate.MESSAGE_SOCKET)
             peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-            if memoryview(peer).cast("I")[1] in (0, posix.geteuid()):
+            if memoryview(peer).cast("I")[1] in (0, posix.geteuid(), owner):
                 connection.settimeout(timeout)
                 return connection
         except locate.UnusableSpool as problem:
             if on_terminal() or posix.environ.get(b"LOAD") == b"verbose":
                 say(f"governor: running ungoverned, as {problem}")
-        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError, PermissionError):
+        except ConnectionRefusedError:  # a daemon that ends properly removes its socket
+            from governor.shim import rescue
+
+            rescue.free_abandoned_jobs(spool)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             pass
         connection.close()
     return None
@@ -128,8 +132,12 @@ class Turn:
                     connection.close()  # after `queued`, this tells the daemon to freeze us
                 if verdict != protocol.POLL:
                     return verdict, detail
-            except (TimeoutError, BlockingIOError, ConnectionError, ValueError):
-                pass  # unanswered, or cut off
+            except (TimeoutError, BlockingIOError):
+                from governor.shim import rescue
+
+                any(map(rescue.call_guardian, locate.spools()))
+            except (ConnectionError, ValueError):
+                pass  # cut off
             self.sleep(POLL_PAUSE_S)
         else:
             self.check_deadline()
@@ -238,8 +246,13 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     elsewhere = program.on_path(name)
     path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], is_compiler)
     only_asked = program.is_only_asked(arguments, is_compiler)
-    if header:
-        arguments += program.ccache_probe(path, arguments, header)
+    if header and (probe := program.ccache_probe(path, arguments, header)):
+        if any(argument.startswith((b"-MF", b"-Wp,-M")) for argument in arguments):
+            from governor.shim import ccache
+
+            if dependencies := ccache.dependency_file(arguments):
+                ccache.remove_afterwards(header, dependencies)
+        arguments += probe
     start([path, *arguments], governed=not only_asked, options={})
 
 

@@ -7,6 +7,7 @@ import socket
 import sys
 
 from governor.__main__ import main
+from governor.kernel import pidfd
 
 last = int(sys.argv.pop(1))
 steps = itertools.count(1)
@@ -37,6 +38,6 @@ def stepping(function, applies=lambda *_: True):
 
 
 sys.addaudithook(audit)
-signal.pidfd_send_signal = stepping(signal.pidfd_send_signal)
+pidfd.send_signal = stepping(pidfd.send_signal)
 socket.socket.send = stepping(socket.socket.send, lambda s, *_: s.type == socket.SOCK_SEQPACKET)
 main()

@@ -68,6 +68,14 @@ def makes_progress(pid):
     return until(lambda: sum(psutil.Process(pid).cpu_times()[:2]) > before + 0.02, "progress")
 
 
+def kill_together(processes):
+    """Kill them so that none can react to another's death."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            process.send_signal(number)
+    until(lambda: not any(is_alive(process.pid) for process in processes))
+
+
 def lines(path):
     return path.read_text().split() if path.exists() else []
 
@@ -203,6 +211,13 @@ class Machine:
     def kill_daemon(self, number=signal.SIGKILL):
         self.daemon.send_signal(number)
         self.daemon.wait(PATIENCE_S)
+
+    def daemon_and_helpers(self):
+        """The daemon, its guardian and the guardian's understudy, once all three run."""
+        status = self.ask("status")
+        daemon, guardian = psutil.Process(status["pid"]), psutil.Process(status["guardian"])
+        understudy = until(lambda: [each for each in guardian.children() if each.name() == "sh"])
+        return [daemon, guardian, *understudy]
 
     def ask(self, operation, *jobs, **fields):
         client = api.Client([self.spool])

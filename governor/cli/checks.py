@@ -126,6 +126,22 @@ def path_order() -> Iterator[Finding]:
         yield Finding("ok", "PATH", "it has no shims, and needs none for compilers")
 
 
+def shim_interpreters() -> Iterator[Finding]:
+    """Find the shims whose Python has gone, and fix them."""
+    known = [paths.SYSTEM_SHIMS, paths.user_shims(), *paths.shell_shims().glob("*")]
+    found = {
+        shim.resolve() for each in known + shims.path_directories() for shim in _shims_in(each)
+    }
+    for shim in filter(shims.has_lost_its_python, sorted(found)):
+        try:
+            shims.renew(shim)
+        except Problem:
+            remedy = "run `governor doctor` as its owner, or `governor unwrap` it"
+            yield Finding("FAIL", "shims", f"the Python of {shim} has gone", remedy)
+        else:
+            yield Finding("ok", "shims", f"the Python of {shim} had gone; it now uses ours")
+
+
 def _shims_in(directory: Path) -> list[Path]:
     """Return a directory's shims, without reading every program on PATH."""
     has_shims = os.path.isdir(directory / shims.SUPPORT) or os.path.exists(
@@ -155,7 +171,7 @@ def _run_trial_job() -> str:
         environment["XDG_STATE_HOME"] = str(spool)  # it must not replace the real estimates
 
         def start(*arguments: str) -> "subprocess.Popen[bytes]":
-            command = [sys.executable, "-P", "-m", "governor", *arguments]
+            command = [sys.executable, "-EP", "-m", "governor", *arguments]
             process = stack.enter_context(
                 subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
             )
@@ -308,6 +324,7 @@ def run() -> Iterator[Finding]:
         spool,
         settings,
         path_order,
+        shim_interpreters,
         trial_job,
         priority,
         measurements,

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import api, recovery
 from governor.jobs.api import Client, Request
 from governor.jobs.spool import Spool
 from governor.shim import locate
 
 START_S = 60.0
 POLL_S = 0.01
+LONGEST_PAUSE_S = 5.0  # between two attempts to replace the daemon
 NOT_PASSED_ON = ("NOTIFY_SOCKET", "GOVERNOR_SHELL")  # to a daemon that we start
 COUNTS_S = 5.0
 
@@ -29,6 +30,7 @@ class DaemonLink:
     ) -> None:
         """`tell` is called, from a thread, with a line about each long wait."""
         self.tell = tell
+        self.warn: Callable[[str], None] | None = None  # called when the daemon cannot be replaced
         self.limit = limit
         self.request = Request("shell", names=wrapped, tell_waits=tell is not None)
         self.spools = api.spools()
@@ -53,6 +55,8 @@ class DaemonLink:
                 if not reply.problems:  # else it is just ending
                     if starting and starting.stderr:
                         starting.stderr.close()
+                        if starting.pid != reply.result["pid"]:  # another shell's won the race
+                            starting.terminate()
                     return client, reply.result
             if starting is None:
                 starting = self.started = self._start(self.spools[-1])
@@ -73,7 +77,7 @@ class DaemonLink:
         limit = [] if self.limit is None else ["-L", f"{self.limit:f}"]
         arguments = ["daemon", "--for-shells", "--spool", str(spool.path), *limit]
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "governor", *arguments],
+            [sys.executable, "-EP", "-m", "governor", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -97,10 +101,25 @@ class DaemonLink:
                 return
             try:
                 self.client, self.status = (
-                    self._obtain() if self.status["for_shells"] else self._rejoin()
+                    self._replace() if self.status["for_shells"] else self._rejoin()
                 )
             except Problem:
-                return  # with no daemon, jobs run
+                return  # the shell has ended
+
+    def _replace(self) -> tuple[Client, dict[str, Any]]:
+        """Keep trying to start a daemon. Until one works, the jobs run ungoverned."""
+        told, pause = None, POLL_S
+        while not self.leaving:
+            try:
+                return self._obtain()
+            except (Problem, OSError) as problem:
+                if str(problem) != told and self.warn:
+                    self.warn(f"jobs run ungoverned until a daemon starts again: {problem}")
+                told = str(problem)
+            with suppress(Problem, OSError):
+                recovery.thaw_without_daemon(self.spools[0], patience=0)
+            time.sleep(pause := min(10 * pause, LONGEST_PAUSE_S))
+        raise Problem("the shell has ended")
 
     def _rejoin(self) -> tuple[Client, dict[str, Any]]:
         """Wait for a daemon that somebody else started, and so has to restart."""

@@ -121,6 +121,7 @@ def govern(limit: float | None, names: list[str]) -> DaemonLink | None:
     """Join a daemon, and mark the environment. What fails is reported, and is done without."""
     try:
         link = DaemonLink(limit, names, None if os.environ.get("LOAD") == "quiet" else say)
+        link.warn = say
         apply_limit(link, limit)
     except (Problem, OSError) as problem:
         cause = (

@@ -4,6 +4,7 @@ A shim directory has its own copy of the shim's modules and names the base inter
 upgrade or removal of the package, with its virtual environment, cannot break `cc`.
 """
 
+import ast
 import hashlib
 import os
 import py_compile
@@ -11,7 +12,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from governor import wrapper
@@ -27,6 +28,12 @@ SHIM = """\
 # for a program of {size} bytes from {time}
 import sys
 sys.path.insert(0, {runtime!a})
+if sys.implementation.cache_tag != {tag!a}:  # Python was upgraded, so cache new bytecode
+    import posix
+    sys.dont_write_bytecode = posix.getuid() != posix.geteuid()
+    if not sys.dont_write_bytecode and not posix.access(sys.path[0], posix.W_OK):
+        home = posix.environ.get(b"HOME", b"/nonexistent").decode(errors="surrogateescape")
+        sys.pycache_prefix = home + "/.cache/governor"
 from governor.wrapper import shim
 shim({real!a}, {pinned}, {header!a})
 """
@@ -77,13 +84,31 @@ def find(name: str) -> Path:
     raise Problem(f"{name!r} is not on PATH; install it first", status=protocol.EXIT_NOT_FOUND)
 
 
+def _names_of_interpreter() -> Iterator[Path]:
+    """Yield paths that may lead to our base interpreter: links on the way to it, and on PATH."""
+    for path in map(Path, (sys.executable, getattr(sys, "_base_executable", sys.executable))):
+        yield from (path, path.with_name("python3"))
+        while path.is_symlink():
+            path = Path(os.path.normpath(path.parent / path.readlink()))
+            yield from (path, path.with_name("python3"))
+    yield from (directory / "python3" for directory in path_directories())
+
+
 def interpreter() -> Path:
-    base = Path(getattr(sys, "_base_executable", sys.executable))
-    # `python3` outlives the distribution's move to the next `python3.N`.
-    for candidate in (base.resolve().with_name("python3"), base.resolve()):
-        if candidate.exists() and candidate.samefile(base):
-            base = candidate
-            break
+    """Return the path of our base interpreter that is likeliest to survive an upgrade."""
+    real = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    lasting = [
+        path
+        for path in (*_names_of_interpreter(), real)
+        if os.path.exists(path)
+        and path.samefile(real)
+        and not (path.parent.parent / "pyvenv.cfg").exists()
+    ]
+    # Homebrew and uv keep each patch release in its own directory, behind a link that stays.
+    base = min(
+        lasting or [real],
+        key=lambda p: (bool(re.search(r"\d\.\d+\.\d", str(p))), p.name != "python3"),
+    )
     if re.search(r"\s", str(base)) or len(bytes(base)) > 240:
         raise Problem(
             f"{base} cannot go in a `#!` line; use a Python whose path is short and has no space"
@@ -153,6 +178,7 @@ def wrap(
                 size=status.st_size,
                 time=status.st_mtime_ns,
                 runtime=str(runtime),
+                tag=sys.implementation.cache_tag,
                 real=bytes(real),
                 pinned=pinned,
                 header=header,
@@ -188,3 +214,14 @@ def link(names: Iterable[str], directory: Path) -> None:
     for name in names:
         (directory / name).unlink(missing_ok=True)
         (directory / name).symlink_to(f"../shims/{name}")
+
+
+def has_lost_its_python(shim: Path) -> bool:
+    return not os.access(shim.read_bytes().split(None, 1)[0].removeprefix(b"#!"), os.X_OK)
+
+
+def renew(shim: Path) -> None:
+    """Write a shim again, for the same program, with our interpreter."""
+    call = shim.read_text(errors="replace").splitlines()[-1].removeprefix("shim")
+    real, pinned, _ = ast.literal_eval(call)
+    wrap([Path(os.fsdecode(real))], shim.parent, pinned)

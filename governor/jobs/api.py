@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from governor.core.errors import Problem
-from governor.shim import locate
+from governor.shim import locate, rescue
 
 TIMEOUT_S = 20.0
 MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
@@ -53,6 +53,18 @@ def spools() -> list[Path]:
     return [Path(os.fsdecode(spool)) for spool in locate.spools()]
 
 
+def free_abandoned_jobs() -> None:
+    """Let jobs go whose daemon and guardian have both been killed."""
+    for spool in spools():
+        try:
+            locate.check_spool(bytes(spool))
+            Client([spool]).close()
+        except NoDaemon:
+            rescue.free_abandoned_jobs(bytes(spool))
+        except (OSError, locate.UnusableSpool):
+            continue
+
+
 class Client:
     def __init__(self, among: list[Path] | None = None) -> None:
         """Connect to the first live daemon."""
@@ -81,9 +93,10 @@ class Client:
         try:
             return msgspec.json.decode(self.lines.readline(), type=Reply)
         except TimeoutError:
+            rescue.call_guardian(bytes(self.spool))
             raise DaemonHangs(
                 f"the daemon at {self.spool} has not answered in {TIMEOUT_S:g} s; "
-                "unless the machine is swamped, kill the pid in its `lock`"
+                "its guardian replaces it if it hangs, so try again"
             ) from None
         except (OSError, msgspec.DecodeError):
             raise NoDaemon(f"the daemon at {self.spool} hung up; try again") from None

@@ -1,6 +1,7 @@
 """The process that thaws everything when the daemon is gone.
 
-It reads a pipe from the daemon: the end of file is its death and, while jobs wait, silence a hang.
+It reads a pipe from the daemon. The end of file is the daemon's death. Silence is a hang, while
+jobs wait or once a caller has complained.
 Everything is imported at the start, since the package may be removed before it is needed.
 """
 
@@ -8,8 +9,10 @@ import math
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,15 +24,21 @@ from governor.jobs.spool import Spool, log
 from governor.kernel import proc
 from governor.kernel.cpu_groups import Group
 
+MODULE = "governor.jobs.guardian"
 POLL_S = 0.1
 SILENCE_SLICE_S = 1.0
 STARVING_S = 2.0  # of silence: the daemon is no longer there to see that lowered jobs starve
+UNANSWERED_S = 8.0  # of silence, after a caller has waited as long and complained
+PING = signal.SIGUSR1  # the daemon answers it with a pulse
+# This outlives `pkill -9 -f governor`, since its command line does not have that word.
+UNDERSTUDY = 'read line; exec "$RESCUE_PYTHON" -EP -m "$RESCUE_MODULE" $RESCUE_ARGUMENTS'
 MIN_HANG_S = 3.0  # however short the grace, a busy machine must not get its daemon killed
 
 
 class Pulse(msgspec.Struct, tag=True):
     grace: float
     armed: bool  # jobs wait, so more pulses are owed
+    restart: list[str] = []  # its directory and command, if nothing else would replace it
     lowered: list[Group] = []  # while there are any, pulses are owed too
 
 
@@ -47,31 +56,66 @@ class Guardian:
         self.pulse = Pulse(0.0, armed=False)
         self.noted: dict[int, Job] = {}
         self.terminated_at = -math.inf
+        self.has_hung = False
+        self.inputs = [0]
+        self.understudy: subprocess.Popen[bytes] | None = None
+
+    def take_calls(self) -> None:
+        with suppress(OSError):
+            self.inputs.append(self.spool.open_guardian_fifo())
+
+    def _brief_understudy(self) -> None:
+        """Keep a small process ready that becomes a guardian, in case we die with the daemon."""
+        self.dismiss_understudy()
+        arguments = f"{self.daemon[0]} {self.daemon[1]} {self.pulse.grace}"
+        given = {"PYTHON": sys.executable, "MODULE": MODULE, "ARGUMENTS": arguments}
+        environment = os.environ | {f"RESCUE_{name}": value for name, value in given.items()}
+        with suppress(OSError):
+            command = ["/bin/sh", "-c", UNDERSTUDY]
+            self.understudy = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+
+    def dismiss_understudy(self) -> None:
+        if self.understudy:
+            with self.understudy:
+                self.understudy.kill()
 
     def outlive_daemon(self) -> float:
         """Return, with the grace that is left, when the daemon is gone."""
         decoder = msgspec.json.Decoder(Pulse | Note)
         unread = b""
         silence = 0.0  # counted in slices, so that time for which we too were paused is left out
+        is_pinged = False
         while True:
-            is_owed = self.pulse.armed or self.pulse.lowered
-            if not select.select([0], [], [], SILENCE_SLICE_S if is_owed else None)[0]:
+            is_owed = self.pulse.armed or self.pulse.lowered or is_pinged
+            inputs = [0] if is_pinged else self.inputs
+            ready = select.select(inputs, [], [], SILENCE_SLICE_S if is_owed else None)[0]
+            if not ready:
                 silence += SILENCE_SLICE_S
                 if silence == STARVING_S:
                     recovery.restore_priorities(self.pulse.lowered)
-                if silence >= max(self.pulse.grace, MIN_HANG_S):
+                if silence >= (UNANSWERED_S if is_pinged else max(self.pulse.grace, MIN_HANG_S)):
                     log.error("the daemon (pid %d) hangs, and is killed", self.daemon[0])
                     proc.send(*self.daemon, signal.SIGKILL)
-                    return 0.0
+                    self.has_hung = True
+                    return self.pulse.grace if is_pinged and not self.pulse.restart else 0.0
+                continue
+            if 0 not in ready:
+                with suppress(BlockingIOError):
+                    os.read(ready[0], 2**16)
+                time.sleep(POLL_S)  # anyone may call, so this bounds what calls can cost
+                proc.send(*self.daemon, PING)
+                is_pinged = True
                 continue
             received = os.read(0, 2**20)
             if not received:
                 return self.pulse.grace
-            silence = 0.0
+            silence, is_pinged = 0.0, False
             *lines, unread = (unread + received).split(b"\n")
             for message in map(decoder.decode, lines):
                 if isinstance(message, Pulse):
-                    self.pulse = message
+                    before, self.pulse = self.pulse, message
+                    if self.understudy is None or before.grace != message.grace:
+                        self._brief_understudy()
                 elif message.job is None:
                     self.noted.pop(message.pid, None)
                 else:
@@ -112,13 +156,36 @@ class Guardian:
             if not (replaced and (self.spool.jobs / f"{job.pid}-{job.start}").exists()):
                 recovery.release(job)
 
+    def restart_daemon(self) -> None:
+        directory, *command = self.pulse.restart
+        self.spool.unlock()
+        quiet = subprocess.DEVNULL
+        subprocess.Popen(command, cwd=directory, stdin=quiet, start_new_session=True)
+
 
 def main() -> None:
-    pid, start = sys.argv[1:]
-    proc.shield_from_oom_killer()
+    """Takes the daemon's pid and start, and from an understudy the grace. A rescue takes none."""
     spool = Spool(Path(os.environ["GOVERNOR_SPOOL"]))
+    if not sys.argv[1:]:
+        with suppress(Problem):  # a daemon has come back
+            recovery.thaw_without_daemon(spool.path, patience=0)
+        return
+    pid, start, *grace = sys.argv[1:]
+    proc.shield_from_oom_killer()
     spool.start_log()
-    Guardian(spool, (int(pid), int(start))).stand_by()
+    guardian = Guardian(spool, (int(pid), int(start)))
+    if not grace:
+        guardian.take_calls()
+    elif proc.find(*guardian.daemon):
+        return  # it starts a new guardian itself
+    else:
+        guardian.pulse = Pulse(float(grace[0]), armed=False, lowered=spool.lowered())
+    try:
+        guardian.stand_by()
+    finally:
+        guardian.dismiss_understudy()
+    if guardian.has_hung and guardian.pulse.restart:
+        guardian.restart_daemon()
 
 
 if __name__ == "__main__":

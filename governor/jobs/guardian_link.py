@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,20 +12,25 @@ from contextlib import suppress
 import msgspec
 
 from governor.core.job import Job
-from governor.jobs.guardian import MIN_HANG_S, Note, Pulse
+from governor.jobs.guardian import MIN_HANG_S, MODULE, PING, Note, Pulse
 from governor.jobs.spool import Spool, log
-from governor.kernel import proc, systemd
+from governor.kernel import pidfd, proc, systemd
 from governor.kernel.cpu_groups import Group
 
+COMMAND = [sys.executable, "-EP", "-m", MODULE]
 GUARDIAN_UNIT = "governor-guardian-"
 RESPAWN_PAUSE_S = 0.5
 MAX_UNSENT = 2**24  # bytes; a guardian this far behind is not reading
 
 
 class GuardianLink:
-    def __init__(self, spool: Spool, grace: float) -> None:
+    def __init__(self, spool: Spool, grace: float, for_shells: bool) -> None:
         self.spool = spool
         self.pulse = Pulse(grace, armed=False)
+        if not for_shells and "NOTIFY_SOCKET" not in os.environ:  # those two restart it themselves
+            with suppress(FileNotFoundError):
+                self.pulse.restart = [os.getcwd(), sys.executable, *sys.orig_argv[1:]]
+        asyncio.get_running_loop().add_signal_handler(PING, lambda: self._send(self.pulse))
         self.noted: set[Job] = set()
         self.unsent = bytearray()
         self.dismissed = False
@@ -54,7 +60,7 @@ class GuardianLink:
             return
         me = proc.find(os.getpid())
         assert me
-        command = [sys.executable, "-P", "-m", "governor.jobs.guardian", str(me.pid), str(me.start)]
+        command = [*COMMAND, str(me.pid), str(me.start)]
         if self.own_unit:
             manager = "--system" if os.geteuid() == 0 else "--user"
             scope = [
@@ -91,7 +97,7 @@ class GuardianLink:
             return
         finally:
             os.close(reader)
-        handle = os.pidfd_open(self.process.pid)
+        handle = pidfd.open_process(self.process.pid)
         asyncio.get_running_loop().add_reader(handle, self._died, handle, time.monotonic())
         for job in list(self.noted):
             self.note(job)
@@ -146,5 +152,7 @@ class GuardianLink:
     def dismiss(self) -> None:
         """End the guardian, when there is nothing left to guard."""
         self.dismissed = True
-        self.process.kill()
+        with suppress(ProcessLookupError):
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)  # with its understudy
         self.process.wait()

@@ -135,7 +135,7 @@ def forget_priorities(spool: Spool, groups: Iterable[Group]) -> None:
         (spool.path / "lowered").unlink()
 
 
-def thaw_without_daemon(path: Path) -> int:
+def thaw_without_daemon(path: Path, patience: float = LOCK_PATIENCE_S) -> int:
     """Let go of every job of a spool, even a deleted one. Returns how many there were."""
     spool = Spool(path)
     if not spool.path.exists():
@@ -144,9 +144,12 @@ def thaw_without_daemon(path: Path) -> int:
         return 0
     spool.check()
     with suppress(OSError):  # read-only: then no daemon can start there either
-        if not spool.lock(LOCK_PATIENCE_S):
+        if not spool.lock(patience):
             raise Problem(f"a daemon holds {spool.path}/lock but does not answer; kill it first")
-    jobs = recover(spool)
-    release_all(spool, jobs)
-    forget_priorities(spool, spool.lowered())
+    try:
+        jobs = recover(spool)
+        release_all(spool, jobs)
+        forget_priorities(spool, spool.lowered())
+    finally:
+        spool.unlock()
     return len(jobs)

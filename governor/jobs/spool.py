@@ -212,6 +212,16 @@ class Spool:
             listeners.append(listener)
         return listeners[0], listeners[1]
 
+    def open_guardian_fifo(self) -> int:
+        path = self.path / locate.GUARDIAN_FIFO.decode()
+        with suppress(FileExistsError):
+            os.mkfifo(path)
+        path.chmod(0o622 if os.geteuid() == 0 else 0o600)
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, it never sees an end
+
+    def save_rescue_command(self, command: list[str]) -> None:
+        replace(self.path / locate.RESCUE_COMMAND.decode(), os.fsencode("\0".join(command)))
+
     def remove_sockets(self) -> None:
         for path in self._sockets():
             with suppress(OSError):

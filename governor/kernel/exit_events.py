@@ -3,12 +3,11 @@
 import asyncio
 import os
 import resource
-import signal
 from collections.abc import Callable
 from contextlib import suppress
 
 from governor.core.job import Job, State
-from governor.kernel import proc
+from governor.kernel import pidfd, proc
 
 SPARE_DESCRIPTORS = 400  # for connections, and for jobs that start to run
 
@@ -40,7 +39,7 @@ class ExitEvents:
             proc.send(job.pid, job.start, number)
             return
         with suppress(ProcessLookupError, PermissionError):
-            signal.pidfd_send_signal(self.handles[job], number)
+            pidfd.send_signal(self.handles[job], number)
 
     def forget(self, job: Job) -> None:
         if (handle := self.handles.pop(job, None)) is not None:

@@ -1,16 +1,36 @@
 """Who holds a file lock that somebody is waiting for."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
 
 from governor.kernel import proc
 from governor.shim import files
 
-FILE = rb" ([0-9a-f]+:[0-9a-f]+:\d+) "  # major:minor:inode
+# The inode alone: on btrfs and overlayfs the device differs from the one that stat gives.
+FILE = rb" [0-9a-f]+:[0-9a-f]+:(\d+) "
+FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
+WAITING = re.compile(rb"lock_inode_wait|lock_file_wait|fcntl_setlk")
 
 
 def contended() -> set[bytes]:
     """Return the files whose lock something waits for. This can take tens of milliseconds."""
-    return set(re.findall(rb"-> .*?" + FILE, files.read(b"/proc/locks")))
+    found = set(re.findall(rb"-> .*?" + FILE, files.read(b"/proc/locks")))
+    if os.readlink("/proc/self/ns/pid") != FIRST_PID_NAMESPACE:
+        # There /proc/locks hides a lock, with its waiters, once the process that took it has gone.
+        for pid in psutil.pids():
+            if WAITING.search(files.read(f"/proc/{pid}/wchan")):
+                found.update(_open_files(pid))
+    return found
+
+
+def _open_files(pid: int) -> Iterator[bytes]:
+    for name in proc.entries(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            yield b"%d" % os.stat(f"/proc/{pid}/fd/{name}").st_ino
 
 
 def held(pid: int, among: set[bytes]) -> set[bytes]:

@@ -4,12 +4,12 @@ psutil would do, at several times the cost; these reads run for every job many t
 """
 
 import os
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from governor.kernel import pidfd
 from governor.shim.files import read
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -131,7 +131,7 @@ def working_directory(pid: int) -> str:
 def open_handle(pid: int, start: int) -> int | None:
     """A pidfd for exactly this process."""
     try:
-        handle = os.pidfd_open(pid)
+        handle = pidfd.open_process(pid)
     except (ProcessLookupError, FileNotFoundError):
         return None
     if find(pid, start):
@@ -152,7 +152,7 @@ def send(pid: int, start: int, *numbers: int) -> None:
     if handle is not None:
         with suppress(ProcessLookupError, PermissionError):
             for number in numbers:
-                signal.pidfd_send_signal(handle, number)
+                pidfd.send_signal(handle, number)
         os.close(handle)
 
 
@@ -179,7 +179,7 @@ def newest_pid() -> int:
 def exists(pid: int) -> bool:
     """Whether this is a process. /proc would also answer for a thread."""
     try:
-        os.close(os.pidfd_open(pid))
+        os.close(pidfd.open_process(pid))
     except OSError:
         return False
     return True

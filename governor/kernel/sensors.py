@@ -63,7 +63,10 @@ class Cpus:
     """The CPUs that we may use, and how much of the machine's other work is on those."""
 
     def __init__(self, affinity: set[int], quota: CpuPool | None) -> None:
-        self.on_host = os.cpu_count() or 1
+        # LXC shows a container only its own CPUs as online, but the host's as present.
+        ranges = re.findall(rb"(\d+)-?(\d*)", files.read("/sys/devices/system/cpu/present"))
+        present = sum(int(last or first) - int(first) + 1 for first, last in ranges)
+        self.on_host = max(os.cpu_count() or 1, present)
         self.affinity = affinity
         self.quota = quota[1] if quota else math.inf
         self.quota_directory = Path(quota[0]) if quota else None
@@ -78,7 +81,9 @@ class Cpus:
 
         if len(self.affinity) < self.on_host:
             if self.on_our_cpus.is_due(now):
-                times = (t for n, t in enumerate(psutil.cpu_times(True)) if n in self.affinity)
+                times = psutil.cpu_times(percpu=True)
+                if len(times) > len(self.affinity):  # else these are ours, perhaps renumbered
+                    times = [each for cpu, each in enumerate(times) if cpu in self.affinity]
                 busy = sum(t.user + t.nice + t.system for t in times)
                 self.on_our_cpus.update(busy - jobs_cpu, now)
             runnable = min(runnable, threads(self.on_our_cpus))

@@ -5,6 +5,8 @@ import posix
 SYSTEM_SPOOL = b"/run/governor"
 MESSAGE_SOCKET = b"msgsock"
 CONTROL_SOCKET = b"cntrlsock"
+GUARDIAN_FIFO = b"guardian"  # a byte written to it has the guardian check on the daemon
+RESCUE_COMMAND = b"rescue"  # the command that lets jobs go, its words separated by NULs
 NO_CGROUPS = b"nocgroups"  # present while the daemon wants signals only
 MAX_SPOOL_PATH = 107 - len(b"/" + CONTROL_SOCKET)  # sun_path holds 108 bytes with its NUL
 
@@ -32,8 +34,16 @@ def spools() -> list[bytes]:
     return [chosen] if chosen else [SYSTEM_SPOOL, user_spool()]
 
 
-def check_spool(spool: bytes) -> None:
-    """Refuse a spool that others can write to: they could pose as the daemon, or plant records."""
+def _may_be_roots(spool: bytes, owner: int) -> bool:
+    """In a user namespace root shows as uid 65534, as the owner of /proc does.
+
+    So does every other stranger, who could have made the default spool in /dev/shm or /tmp.
+    """
+    return owner == posix.stat(b"/proc").st_uid and spool != user_spool()
+
+
+def check_spool(spool: bytes) -> int:
+    """Return a spool's owner, or refuse it. Others could pose as the daemon, or plant records."""
     name = repr(spool.decode(errors="replace"))
     if len(spool) > MAX_SPOOL_PATH:
         raise UnusableSpool(
@@ -41,13 +51,14 @@ def check_spool(spool: bytes) -> None:
             f"set GOVERNOR_SPOOL to one of at most {MAX_SPOOL_PATH} bytes"
         )
     status = posix.stat(spool)
-    if status.st_uid not in (0, posix.geteuid()):
+    if status.st_uid not in (0, posix.geteuid()) and not _may_be_roots(spool, status.st_uid):
         raise UnusableSpool(
             f"the spool {name} belongs to another user (uid {status.st_uid}); "
             "set GOVERNOR_SPOOL to a directory of your own"
         )
     if status.st_mode & 0o022:
         raise UnusableSpool(f"other users can write to the spool {name}; run `chmod go-w` on it")
+    return status.st_uid
 
 
 def digest(data: bytes) -> bytes:

@@ -4,13 +4,15 @@ import re
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from governor.core.errors import Problem
 from tests.conftest import need_programs
-from tests.machine import ROOMY, is_alive, lines, until
+from tests.machine import ROOMY, is_alive, kill_together, lines, until
 
 
 def write_project(directory):
@@ -111,6 +113,70 @@ def test_a_shell_replaces_its_daemon_unless_it_was_stopped(plain):
     plain.ask("stop")
     shell.communicate()
     assert "no daemon" in plain.refusal("queue")
+
+
+def test_a_shell_that_cannot_replace_its_daemon_says_why_thaws_and_keeps_trying(plain):
+    config = plain.directory / "home/.config/governor/config.toml"
+    config.parent.mkdir(parents=True)
+    with (plain.work / "said").open("w") as said:
+        shell = plain.start(
+            "governor", "shell", "-L", 0, "sh", "-c", "echo up >> log; cat",
+            stdin=subprocess.PIPE, stderr=said,
+        )  # fmt: skip
+    until(lambda: lines(plain.log))
+    job = plain.marker("ran")
+    config.write_text("limt = 3")
+    kill_together(plain.daemon_and_helpers())
+    assert plain.finish(job) == [0]
+    assert "limt" in (plain.work / "said").read_text()
+    config.unlink()
+    until(lambda: plain.governor("ctl", "status", status=None).returncode == 0)
+    assert plain.state(plain.marker("later")) == "queued"
+    shell.communicate()
+
+
+def test_a_shell_tries_again_when_its_new_daemon_is_killed_while_it_starts(plain):
+    shell = open_shell(plain, "-L", 0)
+    job = plain.marker("ran")
+    first = plain.daemon_and_helpers()
+    kill_together(first)
+
+    def new_daemons():
+        with suppress(psutil.Error):
+            children = psutil.Process(shell.pid).children()
+            return [each for each in children if "--for-shells" in each.cmdline()]
+
+    until(new_daemons)[0].kill()
+    until(lambda: plain.governor("ctl", "status", status=None).returncode == 0)
+    plain.ask("set", limit=ROOMY)
+    assert plain.finish(job) == [0]
+    shell.communicate()
+
+
+def test_shells_that_start_together_leave_no_spare_daemon(plain):
+    command = ["governor", "shell", "sh", "-c", "echo up >> log; cat"]
+    shells = [plain.start(*command, stdin=subprocess.PIPE) for _ in range(4)]
+    until(lambda: len(lines(plain.log)) == 4)
+    first = plain.ask("status")["pid"]
+    children = [child for shell in shells for child in psutil.Process(shell.pid).children()]
+    spares = [each for each in children if each.pid != first and each.name() != "sh"]
+    # A spare daemon would wait for the lock, and take over now.
+    plain.ask("stop")
+    until(lambda: not any(is_alive(spare.pid) for spare in spares))
+    assert "no daemon" in plain.refusal("queue")
+    for shell in shells:
+        shell.communicate()
+
+
+@pytest.mark.parametrize("command", ["governor run", "governor-run", "governor shell"])
+def test_python_variables_are_for_the_job(plain, command):
+    for module in ("typer", "msgspec", "governor", "select", "_socket"):
+        plain.script(f"elsewhere/{module}.py", "raise SystemExit(77)")
+    plain.governor("--version")
+    given = dict.fromkeys(("PYTHONHOME", "PYTHONPATH"), str(plain.directory / "elsewhere"))
+    result = plain.run(*command.split(), "printenv", *given, env=given)
+    assert result.stdout.split() == list(given.values())
+    assert "ungoverned" not in result.stderr
 
 
 def test_a_shell_joins_a_live_daemon_and_leaves_its_limit_alone(plain):

@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +60,48 @@ def test_a_shim_works_without_the_package(plain):
     shutil.rmtree(copy)
     assert str(plain.prefix) not in (plain.shims / "echo").read_text()
     assert plain.run(plain.shims / "echo", "fine").stdout == "fine\n"
+
+
+def brewed(machine, version):
+    """Install a Python as Homebrew does, and return its stable path."""
+    cellar = machine.directory / "Cellar"
+    shutil.rmtree(cellar, ignore_errors=True)
+    (cellar / version / "bin").mkdir(parents=True)
+    shutil.copy(os.path.realpath(sys.executable), cellar / version / "bin/python3")
+    (cellar / version / "lib").symlink_to(Path(sys.base_prefix, "lib"))
+    (machine.directory / "opt").unlink(missing_ok=True)
+    (machine.directory / "opt").symlink_to(cellar / version)
+    return machine.directory / "opt/bin/python3"
+
+
+def wrap_with(machine, python, name):
+    packages = {"PYTHONPATH": str(next(machine.prefix.glob("lib/*/site-packages")))}
+    machine.run(python, "-m", "governor", "wrap", name, "--dir", machine.shims, env=packages)
+
+
+def test_a_shim_survives_a_patch_upgrade_of_its_python(plain):
+    wrap_with(plain, brewed(plain, "3.99.1"), "echo")
+    brewed(plain, "3.99.2")
+    assert plain.run(plain.shims / "echo", "hello").stdout == "hello\n"
+
+
+def test_doctor_fixes_a_shim_whose_python_has_gone(plain):
+    wrap_with(plain, brewed(plain, "3.99.1"), "echo")
+    shutil.rmtree(plain.directory / "Cellar")
+    plain.env["PATH"] = f"{plain.shims}:{plain.env['PATH']}"
+    assert "had gone" in plain.governor("doctor").stdout
+    assert plain.run(plain.shims / "echo", "hello").stdout == "hello\n"
+
+
+@pytest.mark.parametrize("owner", [True, False])
+def test_after_a_minor_upgrade_a_shim_caches_its_bytecode_again(plain, users, owner):
+    plain.wrap("echo")
+    shim = plain.shims / "echo"
+    shim.write_text(shim.read_text().replace(sys.implementation.cache_tag, "cpython-39"))
+    for cached in plain.shims.rglob("*.pyc"):
+        cached.unlink()
+    plain.run(shim, uid=None if owner else users[0], env={"HOME": str(plain.work)})
+    assert list((plain.shims if owner else plain.work).rglob("wrapper.*.pyc"))
 
 
 def test_a_shim_never_finds_a_shim(plain):
@@ -161,6 +205,17 @@ def test_ccache_tells_apart_two_compilers_behind_one_shim(plain):
     other = tools.install("other", 2).parent
     plain.env["PATH"] = f"{plain.shims}:{other}:{plain.env['PATH']}"
     assert tools.compiled_by("ccache", "gcc") == 2
+
+
+@pytest.mark.parametrize("options", ["-MD", "-MD -MP -MF a.d", "-Wp,-MD,a.d"])
+def test_the_dependency_file_is_as_without_a_shim(plain, options):
+    Toolchain(plain)
+    command = ["ccache", "gcc", *options.split(), "-c", "a.c", "-o", "a.o"]
+    plain.run(*command, env={"CCACHE_NOCPP2": "1"})
+    expected = (plain.work / "a.d").read_text().replace("\\\n", "").split()
+    plain.wrap("gcc")
+    plain.run(*command, env={"CCACHE_NOCPP2": "1", "CCACHE_RECACHE": "1"})
+    assert (plain.work / "a.d").read_text().replace("\\\n", "").split() == expected
 
 
 def test_governor_run_works_as_ccaches_prefix(plain):

@@ -9,7 +9,7 @@ from governor.kernel import cgroup_limits
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
-from tests.conftest import need
+from tests.conftest import need, need_root
 from tests.machine import BURN, until
 
 
@@ -105,3 +105,21 @@ def test_pinned_jobs_wait_for_their_own_cpus_and_leave_the_others_to_the_rest(pl
     second = plain.burner(**pin)
     assert plain.jobs()[second.pid]["reason"] == "the CPUs that it may use are busy"
     assert plain.finish(plain.marker("free")) == [0]
+
+
+def test_the_hosts_load_is_not_a_containers(plain):
+    """As under LXC: the CPU list is the container's own, and /proc/loadavg the host's."""
+    need_root()
+    need(len(os.sched_getaffinity(0)) > 1, "needs two CPUs")
+    ours = min(os.sched_getaffinity(0))
+    (plain.work / "online").write_text(f"{ours}\n")
+    (plain.work / "loadavg").write_text("60.00 60.00 60.00 61/900 999\n")
+    mounts = "mount -B online /sys/devices/system/cpu/online && mount -B loadavg /proc/loadavg"
+    plain.start_daemon(
+        limit=None,
+        command=("unshare", "-m", "sh", "-c", f'{mounts} && exec governor "$@"', "sh"),
+        before=lambda: os.sched_setaffinity(0, [ours]),
+    )
+    plain.ask("thaw", plain.burner(before=lambda: os.sched_setaffinity(0, [ours])))
+    until(lambda: next(iter(plain.jobs().values()))["ran"] > 0.5)
+    assert plain.ask("status")["load"] < 4

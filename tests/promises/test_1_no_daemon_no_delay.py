@@ -1,10 +1,11 @@
 import signal
 import socket
 
+import psutil
 import pytest
 
-from governor.shim import protocol
-from tests.machine import PATIENCE_S, lines
+from governor.shim import protocol, rescue
+from tests.machine import PATIENCE_S, lines, until
 
 
 def test_with_no_daemon_the_program_runs(plain):
@@ -20,12 +21,23 @@ def test_a_dead_daemons_socket_is_no_daemon(machine):
     assert machine.governor("run", "echo", "hello").stdout == "hello\n"
 
 
-def test_with_a_hung_daemon_the_program_runs_and_the_daemon_recovers(plain):
-    plain.start_daemon(limit=0).send_signal(signal.SIGSTOP)
+def test_with_a_hung_daemon_the_program_runs_and_the_daemon_is_replaced(plain):
+    plain.start_daemon("--policy", "classic", limit=77).send_signal(signal.SIGSTOP)
     assert plain.governor("run", "echo", "hello", patience=2).stdout == "hello\n"
-    plain.daemon.send_signal(signal.SIGCONT)
-    assert plain.jobs() == {}
-    assert plain.is_clean()
+    assert plain.finish(plain.daemon) == [-signal.SIGKILL]
+    until(lambda: plain.governor("ctl", "status", status=None).returncode == 0)
+    assert plain.ask("status").items() >= {"policy": "classic", "limit": 77}.items()
+    assert until(plain.is_clean)
+
+
+def test_a_daemon_that_answers_its_guardian_is_left_alone(plain):
+    plain.start_daemon()
+    guardian = psutil.Process(plain.ask("status")["guardian"])
+    until(guardian.children)
+    read_before = guardian.io_counters().read_count
+    assert rescue.call_guardian(bytes(plain.spool))
+    until(lambda: guardian.io_counters().read_count >= read_before + 2)  # the call and the answer
+    assert plain.ask("status")["pid"] == plain.daemon.pid
 
 
 @pytest.fixture

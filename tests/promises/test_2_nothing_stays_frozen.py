@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.conftest import need_cgroups, need_programs, need_root
-from tests.machine import BURN, is_alive, is_frozen, lines, makes_progress, until
+from tests.machine import BURN, is_alive, is_frozen, kill_together, lines, makes_progress, until
 
 
 @pytest.fixture
@@ -70,13 +70,33 @@ def test_the_guardian_needs_no_spool(machine, stranded):
     assert all_run()
 
 
-def test_thaw_all_works_with_neither_daemon_nor_guardian(machine, stranded):
-    all_run = stranded(grace="1h")
-    pid = guardian(machine)
-    machine.kill_daemon()
-    os.kill(pid, signal.SIGKILL)
-    assert machine.json("ctl", "thaw", "--all") == {"jobs": 3}
+def test_jobs_are_thawed_after_all_that_is_called_governor_is_killed(machine, stranded):
+    all_run = stranded(grace=0.2)
+    helpers = machine.daemon_and_helpers()
+    named = [each for each in helpers if "governor" in " ".join(each.cmdline())]
+    assert len(named) == 2
+    kill_together(named)
     assert all_run()
+    until(lambda: not any(is_alive(each.pid) for each in helpers))
+
+
+@pytest.mark.parametrize("command", ["ctl thaw --all", "run true", "queue", "--version"])
+def test_with_every_helper_killed_any_command_frees_the_jobs(machine, stranded, command):
+    all_run = stranded(grace="1h")
+    kill_together(machine.daemon_and_helpers())
+    machine.governor(*command.split(), status=None)
+    assert all_run()
+
+
+def test_within_the_grace_a_command_leaves_the_queue_to_the_next_daemon(machine):
+    machine.start_daemon("--grace", "1h", limit=0)
+    job = machine.marker("ran")
+    machine.daemon_and_helpers()
+    machine.kill_daemon()
+    machine.governor("run", "true")
+    machine.refusal("queue")
+    machine.start_daemon(limit=0)
+    assert machine.state(job) == "queued"
 
 
 def test_stop_thaws_everything_and_leaves_no_process(machine, stranded):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.conftest import need_programs
+from tests.conftest import need_programs, need_root
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
 
@@ -114,3 +114,24 @@ def test_a_lock_that_a_whole_build_has_inherited_thaws_its_jobs_one_at_a_time(ma
     assert len(machine.in_state("frozen")) == 2
     (machine.work / "end").touch()
     assert machine.finish(build, waiter) == [0, 0]
+
+
+def test_in_a_pid_namespace_a_scripts_lock_is_seen(plain):
+    need_root()
+    need_programs("flock", "unshare")
+    plain.config.write_text("freeze_after = 0")
+    holder = "exec 9> lock; flock 9; : > locked; until [ -e end ]; do :; done"
+    script = f"""
+        governor daemon -L 1000 --freezer signal --config {plain.config} &
+        until governor ctl status; do sleep 0.1; done
+        governor run sh -c '{BURN}' & pinned=$!
+        until governor ctl thaw $pinned; do sleep 0.1; done
+        governor run sh -c '{holder}' &
+        until [ -e locked ]; do sleep 0.1; done
+        governor ctl set -L 0
+        until governor queue | grep frozen; do sleep 0.1; done
+        : > end
+        flock lock echo obtained
+    """
+    result = plain.run("unshare", "-pf", "--mount-proc", "--kill-child", "sh", "-c", script)
+    assert result.stdout.endswith("obtained\n")

@@ -1,6 +1,7 @@
 import grp
 import os
 import random
+import shutil
 import socket
 import subprocess
 from contextlib import closing
@@ -219,3 +220,36 @@ def test_a_client_cannot_make_the_daemon_keep_much(plain):
     assert len(job["program"]) == 300 and len(job["argv"]) == 1001
     with closing(api.Client([plain.spool])) as client:
         assert client.ask(api.Request("shell", names=["x"] * 1000)).problems
+
+
+@pytest.mark.parametrize("command", ["run true", "shell --wrap true true"])
+def test_in_a_user_namespace_roots_daemon_governs(plain, users, command):
+    plain.start_daemon(limit=0)
+    home = {"HOME": str(plain.work)}
+    job = plain.start("unshare", "-Ur", "governor", *command.split(), uid=users[0], env=home)
+    [listed] = until(plain.jobs).values()
+    assert listed["uid"] == users[0]
+    plain.ask("thaw", listed["id"])
+    assert plain.finish(job) == [0]
+
+
+def test_a_caught_jobs_process_that_is_roots_keeps_its_priority(plain, users):
+    as_root = plain.directory / "as-root"
+    subprocess.run(["install", "-m", "4755", "/usr/bin/setpriv", as_root], check=True)
+    tool = shutil.copy("/bin/sh", plain.directory / f"tool{os.getpid()}")
+    script = f"{as_root} --reuid 0 sh -c 'echo $$ > log; sleep 999' & wait"
+    job = plain.start(tool, "-c", script, uid=users[0])
+    privileged = int(until(lambda: lines(plain.log))[0])
+    before = os.getpriority(os.PRIO_PROCESS, privileged)
+    name = os.path.basename(tool)
+    plain.start_daemon(config=f'watch = "{name}"\n[[rule]]\nprogram = "{name}"\nnice = 19')
+    until(lambda: os.getpriority(os.PRIO_PROCESS, job.pid) == 19 and plain.state(job))
+    assert os.getpriority(os.PRIO_PROCESS, privileged) == before
+
+
+def test_a_name_that_the_locale_lacks_is_escaped(plain):
+    plain.start_daemon(limit=0)
+    plain.submit("true", "na\u00efve \u4e16")
+    ascii_only = {"LANG": "C", "LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONIOENCODING": "ascii"}
+    result = plain.run("python", "-m", "governor", "queue", env=ascii_only)
+    assert "na\\xefve \\u4e16" in result.stdout

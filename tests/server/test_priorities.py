@@ -8,7 +8,7 @@ import pytest
 
 from governor.kernel.placement import Placements
 from tests.conftest import need
-from tests.machine import BURN, until
+from tests.machine import BURN, kill_together, until
 
 CPUS = len(os.sched_getaffinity(0))
 LISTEN = "import socket, time; s = socket.create_server(('127.0.0.1', 0)); time.sleep(999)"
@@ -71,10 +71,7 @@ def test_the_priority_is_restored_however_governing_ends(plain, ending):
         plain.ask("reload")
         assert plain.ask("status")["priority"] == "off"
     elif ending == "kill both":
-        guardian = plain.ask("status")["guardian"]
-        plain.daemon.send_signal(signal.SIGSTOP)
-        os.kill(guardian, signal.SIGKILL)
-        plain.kill_daemon()
+        kill_together(plain.daemon_and_helpers())
         plain.governor("ctl", "thaw", "--all")
     else:
         plain.daemon.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGSTOP)
