@@ -1,4 +1,4 @@
-"""Runs the demo and every benchmark, one after another.
+"""Runs every benchmark, one after another.
 
 Options go to `benchmarks.storms`, and `--freezer` to `harm` and `memory` as well.
 """
@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks import (
     agents,
-    demo,
+    comparison,
     harm,
     memory,
     overflow,
@@ -23,7 +23,7 @@ from benchmarks import (
 
 # The storms come before those that leave a load average which `classic` would feel.
 BENCHMARKS = (
-    demo,
+    comparison,
     overhead,
     overflow,
     watch,

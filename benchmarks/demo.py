@@ -1,24 +1,25 @@
 """A burst of real compiles on two cores, without the governor and with it.
 
 Four terminals each run `make -j8` on generated C++, while someone types in a fifth. Memory is the
-private memory of everything started, so the governor's shims and daemon count against it.
+private memory of everything started, so the governor's shells and daemon count against it.
 """
 
 import hashlib
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-from benchmarks import report, workload
+from benchmarks import peers, report, workload
 from benchmarks.meter import Meter, warn_if_disturbed
-from benchmarks.product import Governor
 from benchmarks.sandbox import Sandbox, sandbox
+from benchmarks.terminals import open_terminal, press_enter
 
 TERMINALS = 4
 SOURCES = 8  # for each terminal
-SAMPLE_S = 0.25  # a compile lasts several of these
+SAMPLE_S = 0.2  # a compile lasts several of these
 TIMEOUT_S = 300
 
 
@@ -46,20 +47,22 @@ def sample(box: Sandbox) -> tuple[int, int]:
     return compilers, memory
 
 
-def build(governed: bool) -> Outcome:
-    with sandbox() as box:
+def build(peer: peers.Peer) -> Outcome:
+    with sandbox() as box, peer(box, Path("c++")) as launch:
         workload.build_work(box)
-        directorys = [box.path / f"project{n}" for n in range(TERMINALS)]
-        for directory in directorys:
+        makes = []
+        for number in range(TERMINALS):
+            directory = box.path / f"project{number}"
             directory.mkdir()
-            commands = [workload.write_source(directory, n) for n in range(SOURCES)]
+            commands = [workload.write_source(directory, n, launch.job) for n in range(SOURCES)]
             workload.write_makefile(directory, commands)
-        shell = [Governor(box).command, "shell", "--"] if governed else []
+            makes.append(open_terminal(box, directory, launch.build, launch.lowered))
 
         keys = workload.start_editor(box)
         meter = Meter(box)
         began = time.monotonic()
-        makes = [box.spawn(*shell, "make", "-j8", cwd=directory) for directory in directorys]
+        for make in makes:
+            press_enter(make)
         samples = []
         while any(make.poll() is None for make in makes):
             if time.monotonic() - began > TIMEOUT_S:
@@ -86,17 +89,17 @@ def main(argv: list[str]) -> None:
     workload.need("c++", "g++")
     workload.need("make", "make")
     report.note(f"Compiling {TERMINALS * SOURCES} C++ files with `make -j8` ...")
-    plain = build(governed=False)
+    plain = build(peers.nothing)
     report.note("And again with `governor shell -- make -j8` ...\n")
-    governed = build(governed=True)
+    governed = build(peers.make_in_shell)
 
     both = plain, governed
     same = plain.objects == governed.objects
     rows = [
-        ["time", *(f"{o.seconds:.1f} s" for o in both)],
-        ["most compilers at work at once", *(str(o.compilers) for o in both)],
-        ["peak memory", *(f"{o.memory / report.MB:,.0f} MB" for o in both)],
         ["editor slowdown", *(f"{o.editor:.1f}x" for o in both)],
+        ["peak memory", *(f"{o.memory / report.MB:,.0f} MB" for o in both)],
+        ["most compilers at work at once", *(str(o.compilers) for o in both)],
+        ["time", *(f"{o.seconds:.1f} s" for o in both)],
         ["objects", str(len(plain.objects)), "identical" if same else "DIFFERENT"],
     ]
     title = f"{TERMINALS} terminals compile at once, while someone types in another"

@@ -37,6 +37,8 @@ PEERS: dict[str, peers.Peer] = {
     "nothing": peers.nothing,
     "idle-group": peers.idle_group,
     "make-j": peers.make_j,
+    "make-l": peers.make_l,
+    "task-spooler": peers.task_spooler,
     "governor": peers.governor,
 }
 BUILDS = ("first", "second")

@@ -100,6 +100,12 @@ def shell(box: Sandbox, work: Path) -> Iterator[Launch]:
         yield Launch(str(as_compiler(work)), shell=(product.command, "shell", "--"))
 
 
+@contextmanager
+def make_in_shell(box: Sandbox, work: Path) -> Iterator[Launch]:
+    """`governor shell -- make -j8` with no daemon running yet. `work` must be a real compiler."""
+    yield Launch(str(work), (str(Governor(box).command), "shell", "--", "make", "-j8"))
+
+
 def as_compiler(work: Path) -> Path:
     """Copies the work program to a name that a governed shell takes for a compiler's."""
     return shutil.copy(work, work.with_name("work-gcc"))

@@ -5,7 +5,6 @@ import os
 import select
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.meter import Meter
@@ -14,7 +13,7 @@ from benchmarks.sandbox import Sandbox, sandbox
 from benchmarks.scenes import Kind, Scene, Terminal
 from benchmarks.terminals import Process, open_terminal, press_enter
 
-SAMPLE_S = 0.05  # often enough for a plot, and too seldom to be load itself
+CUE_S = 0.05  # how late a terminal may start
 OVERTIME_S = 12  # past the ideal; keeps a peer that stalls from holding up the table
 
 
@@ -22,7 +21,6 @@ OVERTIME_S = 12  # past the ideal; keeps a peer that stalls from holding up the 
 class Run:
     figures: dict[str, float]
     timed_out: bool
-    load: list[tuple[float, int]]  # seconds from the start, and tasks runnable then
 
 
 @dataclass
@@ -45,7 +43,7 @@ def play(scene: Scene, peer: Peer, freezer: str) -> Run:
 
         meter = Meter(box)
         began = time.monotonic()
-        load = _perform(box, windows, scene.idle_s + scene.cpu_s / cores + OVERTIME_S)
+        _perform(box, windows, scene.idle_s + scene.cpu_s / cores + OVERTIME_S)
         ended = time.monotonic()
         idle, others = meter.read()
 
@@ -69,7 +67,7 @@ def play(scene: Scene, peer: Peer, freezer: str) -> Run:
                 (min(w.ended, ended) - w.began) / (w.terminal.jobs * w.terminal.cpu_s)
                 for w in foreground
             )
-        return Run(figures, timed_out, load)
+        return Run(figures, timed_out)
 
 
 def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> Window:
@@ -92,11 +90,10 @@ def _prepare(box: Sandbox, launch: Launch, number: int, terminal: Terminal) -> W
     return Window(terminal, open_terminal(box, directory, command, launch.lowered, launch.shell))
 
 
-def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tuple[float, int]]:
-    """Starts each terminal on its cue, and samples the load until all end or time is up."""
+def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> None:
+    """Starts each terminal on its cue, and waits until all end or time is up."""
     due = sorted(windows, key=lambda window: window.terminal.after_s)
     running: dict[int, Window] = {}
-    load = []
     began = time.monotonic()
     while (due or running) and (elapsed := time.monotonic() - began) < timeout_s:
         while due and due[0].terminal.after_s <= elapsed:
@@ -104,17 +101,10 @@ def _perform(box: Sandbox, windows: list[Window], timeout_s: float) -> list[tupl
             window.began = time.monotonic()
             press_enter(window.process)
             running[os.pidfd_open(window.process.pid)] = window
-        load.append((time.monotonic() - began, _runnable()))
-        for pidfd in select.select(list(running), [], [], SAMPLE_S)[0]:
+        for pidfd in select.select(list(running), [], [], CUE_S)[0]:
             window = running.pop(pidfd)
             window.ended = time.monotonic()
             os.close(pidfd)
             box.check(window.process)
     for pidfd in running:
         os.close(pidfd)
-    return load
-
-
-def _runnable() -> int:
-    """Tasks that want a core now, less the one that asks."""
-    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1

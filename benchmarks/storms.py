@@ -27,7 +27,6 @@ A run is cut off 12 s after its ideal time, and shown as ">N". Repeats give the 
 
 import argparse
 import statistics
-from pathlib import Path
 
 from benchmarks import report
 from benchmarks.meter import warn_if_disturbed
@@ -53,11 +52,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--peer", choices=PEERS, help=f"default: {' '.join(DEFAULT_PEERS)}", **some)
     add_freezer_option(parser)
     parser.add_argument("--repeats", type=report.count, default=1, metavar="N")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the first scene's load")
-    args = parser.parse_args(argv)
-    if args.plot and not args.plot.parent.is_dir():
-        parser.error(f"there is no directory {args.plot.parent} for the plot")
-    return args
+    return parser.parse_args(argv)
 
 
 def compare(scene: str, peers: list[str], repeats: int, freezer: str) -> dict[str, list[Run]]:
@@ -94,10 +89,6 @@ def main(argv: list[str]) -> None:
         columns = [c for c in COLUMNS if all(c in run.figures for run in first.values())]
         rows = [[p, *(cell(scene, p, c, runs) for c in columns)] for p, runs in results.items()]
         report.show(title, ["peer", *columns], rows, args.markdown)
-        if args.plot and scene == scenes[0]:
-            from benchmarks.plot import draw  # matplotlib takes a second to load
-
-            draw(args.plot, title, first)
 
 
 if __name__ == "__main__":

@@ -87,10 +87,10 @@ def slowdown_p95(keys: Sequence[Piece]) -> float:
     return ranked[math.ceil(0.95 * len(ranked)) - 1]
 
 
-def write_source(directory: Path, n: int) -> str:
+def write_source(directory: Path, n: int, compiler: str = "c++") -> str:
     """Writes a C++ file, and returns the command that compiles it."""
     (directory / f"unit{n}.cpp").write_text(SOURCE.format(n=n))
-    return f"c++ -O2 -c unit{n}.cpp"
+    return f"{compiler} -O2 -c unit{n}.cpp"
 
 
 def write_build(directory: Path, work: str, jobs: int, cpu_s: float) -> Path:
