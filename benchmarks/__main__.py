@@ -6,6 +6,7 @@ Options go to `benchmarks.storms`, and `--freezer` to `harm` and `memory` as wel
 from functools import partial
 
 from benchmarks import (
+    batch,
     demo,
     harm,
     memory,
@@ -20,7 +21,7 @@ from benchmarks import (
 )
 
 # The storms come before those that leave a load average which `classic` would feel.
-BENCHMARKS = (demo, overhead, overflow, watch, storms, harm, memory, running, scale, refusal)
+BENCHMARKS = (demo, overhead, overflow, watch, storms, harm, memory, running, batch, scale, refusal)
 
 
 def main(argv: list[str]) -> None:

@@ -9,6 +9,12 @@ def main() -> None:
 
         run(skip=2)
 
+    if sys.argv[1:2] == ["runner"] and len(sys.argv) in (2, 4):  # not for users to type
+        from governor.cli.runner import main as run_batch_jobs
+
+        run_batch_jobs(*sys.argv[2:])
+        return
+
     from governor.cli.app import main as command_line
 
     command_line()

@@ -1,4 +1,4 @@
-"""`governor ctl`: the admin's commands."""
+"""`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
 from typing import Annotated
 
@@ -17,8 +17,8 @@ from governor.cli.common import (
     print_count,
     print_json,
     print_table,
-    selection,
 )
+from governor.cli.selection import carry_out, selection
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -62,7 +62,7 @@ def freeze(
     as_json: Json = False,
 ) -> None:
     """Hold jobs, with all their children, until they are thawed."""
-    print_count(api.ask(selection("freeze", ids, everything, user, builds)), "held", as_json)
+    print_count(carry_out(selection("freeze", ids, everything, user, builds)), "held", as_json)
 
 
 @app.command()
@@ -73,23 +73,23 @@ def thaw(
     builds: Builds = None,
     as_json: Json = False,
 ) -> None:
-    """Run jobs now, whatever the load. With --all it works with no daemon."""
-    try:
-        count = api.ask(selection("thaw", ids, everything, user, builds))
-    except api.NoDaemon:
-        if not everything:
-            raise
+    """End your holds. For an admin, run jobs now, whatever the load; --all needs no daemon."""
+    count = 0
+    if everything and not api.answers():
         from governor.jobs import recovery
 
         count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
+    try:
+        count += carry_out(selection("thaw", ids, everything, user, builds))
+    except api.NoDaemon:
+        if not everything:
+            raise
     print_count(count, "thawed", as_json)
 
 
 @app.command()
 def move(
-    id_: Annotated[
-        int, typer.Argument(metavar="ID", min=0, max=2**31, help="A job, or with --build a build.")
-    ],
+    id_: Annotated[str, typer.Argument(metavar="ID", help="A job, or with --build a build.")],
     position: Annotated[
         int, typer.Argument(min=1, max=2**31, help="Among the waiting jobs; 1 is next.")
     ],
@@ -98,11 +98,12 @@ def move(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Move a waiting job in the queue."""
-    request = Request(
-        "move", ids=[] if build else [id_], builds=[id_] if build else [], position=position
-    )
-    print_count(api.ask(request), "moved", as_json)
+    """Move a waiting job among your own or, for an admin, in the whole queue."""
+    chosen = selection("move", [id_])
+    chosen.request.position = position
+    if build:
+        chosen.request.builds, chosen.request.ids = chosen.request.ids, []
+    print_count(carry_out(chosen), "moved", as_json)
 
 
 @app.command("set")

@@ -3,13 +3,30 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
 
 from governor import ctl
-from governor.cli import daemon, doctor, history, install, queue, rm, shell, top, wrap
-from governor.core import text
+from governor.batch.directory import Directory
+from governor.cli import (
+    clean,
+    daemon,
+    doctor,
+    history,
+    install,
+    log,
+    queue,
+    retry,
+    rm,
+    shell,
+    submit,
+    top,
+    wait,
+    wrap,
+)
+from governor.cli.common import say
 from governor.core.errors import Problem
 
 app = typer.Typer(
@@ -21,6 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 OPTIONS_FIRST = {"allow_interspersed_args": False}
+NOT_RESUMING = (None, "daemon", "install", "uninstall", "submit")  # the last does so by itself
 
 
 def _show_version(wanted: bool) -> None:
@@ -41,6 +59,9 @@ def _top_level(
 ) -> None:
     if context.invoked_subcommand is None:
         print(context.get_help())
+    if context.invoked_subcommand not in NOT_RESUMING:
+        with suppress(OSError):
+            Directory().resume()  # as after a reboot
 
 
 def run(
@@ -62,7 +83,9 @@ def run(
 
 app.command(context_settings=OPTIONS_FIRST)(shell.shell)
 app.command(context_settings=OPTIONS_FIRST)(run)
+app.command(context_settings=OPTIONS_FIRST)(submit.submit)
 for function in (
+    *(log.log, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
     *(top.top, history.history, doctor.doctor, install.install, install.uninstall),
 ):
@@ -72,7 +95,7 @@ app.add_typer(ctl.app, name="ctl")
 
 def _fail(lines: list[str], status: int) -> NoReturn:
     for line in lines:
-        print(f"governor: {text.printable(line)}", file=sys.stderr)
+        say(line)
     sys.exit(status)
 
 

@@ -9,8 +9,6 @@ import typer
 
 from governor.core import text, values
 from governor.core.errors import Problem
-from governor.jobs.api import Operation, Request
-from governor.kernel import users
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
 PRIORITIES = {
@@ -45,8 +43,10 @@ Interval = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ids = Annotated[
-    list[int] | None,
-    typer.Argument(metavar="ID...", help="Jobs, as `governor queue` lists them.", min=0, max=2**31),
+    list[str] | None, typer.Argument(metavar="ID...", help="Jobs, as `governor queue` lists them.")
+]
+BatchIds = Annotated[
+    list[str] | None, typer.Argument(metavar="ID...", help="Batch jobs, such as b12.")
 ]
 Everything = Annotated[bool, typer.Option("--all", help="Every job.")]
 User = Annotated[str | None, typer.Option("--user", metavar="USER", help="Every job of this user.")]
@@ -56,18 +56,8 @@ Builds = Annotated[
 ]
 
 
-def selection(
-    operation: Operation,
-    ids: list[int] | None,
-    everything: bool,
-    user: str | None,
-    builds: list[int] | None,
-) -> Request:
-    if not (ids or everything or user or builds):
-        raise Problem("no job was named; give ids, --build, --user or --all", status=2)
-    return Request(
-        operation, ids or [], everything, users.uid_of(user) if user else None, builds or []
-    )
+def say(line: str) -> None:
+    print(f"governor: {text.printable(line)}", file=sys.stderr)
 
 
 def print_json(value: object) -> None:
@@ -100,7 +90,7 @@ def print_table(
     table = Table(box=None, pad_edge=False)
     room = max(console.width - sum(widths[:-1]) - 2 * len(widths), 16)
     for heading in headings[:-1]:
-        table.add_column(heading, no_wrap=heading not in ("REASON", "USER"))
+        table.add_column(heading, no_wrap=heading not in ("REASON", "OUTCOME", "USER"))
     table.add_column(headings[-1], no_wrap=cut, max_width=room)
     for row in cells:
         table.add_row(*map(Text, row))

@@ -1,28 +1,64 @@
-import os
 import time
 from collections import defaultdict
 from typing import Annotated, Any
 
 import typer
 
+from governor.batch.directory import Directory
 from governor.cli.common import Json, print_json, print_table
 from governor.core import text
 from governor.jobs import api
+from governor.kernel import users
 
 SUMMED = ("waited", "ran", "frozen", "cpu")
+ROWS = 20
+NOT_FAILURES = ("finished", "ended", "remote", "left alone", "removed", "skipped")
 
 
-def _entries() -> list[dict[str, Any]]:
+def _daemons_entries() -> list[dict[str, Any]]:
     try:
         return list(api.ask(api.Request("history")))
     except api.NoDaemon:
         # The daemon of a `governor shell` has ended just when its user wants to look back.
-        from governor.jobs.history import read
+        from governor.jobs.history import find, read
 
-        for spool in reversed(api.spools()):
-            if os.access(spool / "history", os.R_OK):
-                return read(spool)
-        raise
+        path = next(filter(None, map(find, reversed(api.spools()))), None)
+        return read(path) if path else []
+
+
+def _entries() -> list[dict[str, Any]]:
+    if not (directory := Directory()).exists():
+        return _daemons_entries()
+
+    from governor.batch import views
+
+    return views.history(directory, _daemons_entries())
+
+
+def _has_failed(job: dict[str, Any]) -> bool:
+    return job["outcome"] not in NOT_FAILURES or (
+        job["outcome"] == "remote" and bool(job.get("exit_status") or job.get("signal"))
+    )
+
+
+def _outcome(job: dict[str, Any]) -> str:
+    # The first release said `finished` of any job that had run, and stored no status.
+    is_unknown = job["outcome"] == "finished" and "exit_status" not in job
+    notes = [job.get("reason"), job["slurm_id"] and f"Slurm job {job['slurm_id']}"]
+    return ", ".join(filter(None, ["ended" if is_unknown else job["outcome"], *notes]))
+
+
+def _exit(job: dict[str, Any]) -> str:
+    if job.get("signal"):
+        return text.signal_name(job["signal"])
+    return "-" if job.get("exit_status") is None else str(job["exit_status"])
+
+
+def _when(epoch: float) -> str:
+    moment = time.localtime(epoch)
+    return time.strftime(
+        "%H:%M:%S" if moment[:3] == time.localtime()[:3] else "%b %d %H:%M", moment
+    )
 
 
 def _totals(jobs: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
@@ -48,30 +84,45 @@ def _figures(row: dict[str, Any]) -> list[str]:
 
 def history(
     as_json: Json = False,
+    failed: Annotated[bool, typer.Option("--failed", help="Only the jobs that failed.")] = False,
+    user: Annotated[
+        str | None, typer.Option("--user", metavar="USER", help="Only this user's jobs.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only the last N jobs, also in JSON.")
+    ] = None,
     last: Annotated[
-        int, typer.Option("-n", "--last", min=0, metavar="N", help="Jobs to list in the table.")
-    ] = 20,
+        int | None,
+        typer.Option("-n", "--last", min=0, metavar="N", help="Jobs to list in the table: 20."),
+    ] = None,
 ) -> None:
     """Show the jobs that have ended lately, with totals by user and by program."""
-    jobs = _entries()
+    uid = users.uid_of(user) if user else None
+    jobs = [job for job in _entries() if uid in (None, job["uid"])]
+    if failed:
+        jobs = list(filter(_has_failed, jobs))
+    if limit is not None:
+        jobs = jobs[max(0, len(jobs) - limit) :]
+    last = (limit or ROWS) if last is None else last
     totals = {key: _totals(jobs, key) for key in ("user", "program")}
     if as_json:
         print_json({"jobs": jobs, "users": totals["user"], "programs": totals["program"]})
         return
     if not jobs:
-        print("no job has ended yet")
+        print("no such job has ended" if failed or user else "no job has ended yet")
         return
     figures = ("WAITED", "RAN", "FROZEN", "CPU", "PEAK")
     print_table(
-        ("ENDED", "ID", "USER", "OUTCOME", *figures, "COMMAND"),
+        ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "COMMAND"),
         (
             (
-                time.strftime("%H:%M:%S", time.localtime(job["ended"])),
+                _when(job["ended"]),
                 job["id"],
                 job["user"],
-                job["outcome"] + (f", Slurm job {job['slurm_id']}" if job["slurm_id"] else ""),
+                _outcome(job),
+                _exit(job),
                 *_figures(job),
-                text.command([job["program"], *job["argv"][1:]]),
+                text.title(job),
             )
             for job in jobs[max(0, len(jobs) - last) :]
         ),

@@ -1,13 +1,42 @@
 import time
+from typing import Annotated, Any
 
+import typer
+
+from governor.batch.directory import Directory
 from governor.cli.common import Json, print_json, print_table
 from governor.core import text
 from governor.jobs import api
 
+BATCH_ROWS = 20  # of the batch jobs that the daemon has yet to be offered
 
-def queue(as_json: Json = False) -> None:
-    """List every job, in the order in which they will run, and why each waits."""
-    jobs = api.ask(api.Request("queue"))
+
+def _listed(limit: int) -> tuple[list[dict[str, Any]], str]:
+    """Return the jobs, and a line about the batch queue."""
+    if not (directory := Directory()).exists():
+        return api.ask(api.Request("queue")), ""
+
+    from governor.batch import views
+
+    try:
+        listed = api.ask(api.Request("queue"))
+    except api.NoDaemon:
+        listed = []
+    jobs, unlisted, progress = views.queue(directory, listed, limit)
+    if not (progress["running"] or progress["waiting"]):
+        return jobs, ""
+    more = f"; --all lists {unlisted} more" if unlisted else ""
+    return jobs, f"batch jobs: {views.summary(progress)}{more}"
+
+
+def queue(
+    as_json: Json = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every waiting batch job, as --json does.")
+    ] = False,
+) -> None:
+    """List the jobs, in the order in which they will run, and why each waits."""
+    jobs, footer = _listed(-1 if as_json or everything else BATCH_ROWS)
     if as_json:
         print_json(jobs)
     elif not jobs:
@@ -19,12 +48,14 @@ def queue(as_json: Json = False) -> None:
                 (
                     job["id"],
                     job["user"],
-                    job["build"],
+                    job["build"] or "-",
                     job["state"],
                     text.duration(max(0, time.time() - job["started"])),
                     "" if job["state"] == "running" else job["reason"],
-                    text.command([job["program"], *job["argv"][1:]]),
+                    text.title(job),
                 )
                 for job in jobs
             ),
         )
+        if footer:
+            print(footer)

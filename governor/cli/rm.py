@@ -1,5 +1,5 @@
-from governor.cli.common import Builds, Everything, Ids, Json, User, print_count, selection
-from governor.jobs import api
+from governor.cli.common import Builds, Everything, Ids, Json, User, print_count
+from governor.cli.selection import carry_out, selection
 
 
 def rm(
@@ -10,4 +10,4 @@ def rm(
     as_json: Json = False,
 ) -> None:
     """Remove jobs: your own, or any for an admin. A started job gets SIGTERM, and later SIGKILL."""
-    print_count(api.ask(selection("rm", ids, everything, user, builds)), "removed", as_json)
+    print_count(carry_out(selection("rm", ids, everything, user, builds)), "removed", as_json)

@@ -1,5 +1,6 @@
 import sys
 
+from governor.batch.directory import Directory
 from governor.core.errors import Problem
 from governor.jobs import api
 
@@ -8,7 +9,8 @@ def top() -> None:
     """Watch the load and the jobs, and act on them."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Problem("`top` needs a terminal; use `governor queue` in a script")
-    api.ask(api.Request("status"))
+    if not Directory().exists():  # batch jobs can be shown with no daemon
+        api.ask(api.Request("status"))
 
     from governor.cli.dashboard.app import Top
 

@@ -1,5 +1,6 @@
 """A job, its states, and the table of changes between them."""
 
+import re
 from enum import Enum, StrEnum, auto
 from typing import Annotated
 
@@ -11,13 +12,15 @@ Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
 
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
+BATCH_LABEL = re.compile(r"b[0-9]+\.[0-9a-f]+")  # a batch job's id, and which attempt this is
+BATCH_SESSION = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
 
 
 class State(StrEnum):
     QUEUED = "queued"  # not yet started
     RUNNING = "running"
     FROZEN = "frozen"  # started, paused by the policy
-    HELD = "held"  # paused by an admin, started or not
+    HELD = "held"  # paused by an admin or its owner, started or not
     REMOTE = "remote"  # handed to Slurm
 
 
@@ -25,6 +28,8 @@ class Event(Enum):
     ADMIT = auto()
     PREEMPT = auto()
     HOLD = auto()
+    REQUEUE = auto()  # its owner ends their hold, and it has yet to run
+    RELEASE = auto()  # the same, for one that has run
     OVERFLOW = auto()
     RETURN = auto()  # Slurm has not started it, and now never will
 
@@ -37,6 +42,8 @@ TRANSITIONS = {
     (State.QUEUED, Event.HOLD): State.HELD,
     (State.RUNNING, Event.HOLD): State.HELD,
     (State.FROZEN, Event.HOLD): State.HELD,
+    (State.HELD, Event.REQUEUE): State.QUEUED,
+    (State.HELD, Event.RELEASE): State.FROZEN,
     (State.QUEUED, Event.OVERFLOW): State.REMOTE,
     (State.REMOTE, Event.RETURN): State.QUEUED,
 }
@@ -54,6 +61,13 @@ class Terms(Struct, omit_defaults=True):
     at_once: Annotated[int | None, values.integer(1, 10**6)] = None
     at_once_rule: int = 0  # the jobs of one rule are counted together
     overflow_after: Annotated[float | None, values.time] = None
+
+
+class Slot(Struct, frozen=True):
+    """What decides a job's turn. An owner reorders their jobs by exchanging these."""
+
+    terminal: int
+    rank: tuple[int, ...]
 
 
 class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
@@ -77,7 +91,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     command: str = ""  # the key of its estimate
     session: int = 0  # the Unix session of the outermost job
     outer: int | None = None
-    shell: str = ""
+    shell: str = ""  # the governed shell that counts it, or a batch job's label
     heavy: bool = (
         False  # found while it ran, for its use of CPU or memory; it never waits for a CPU
     )
@@ -98,6 +112,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     stays_local: str = ""  # why it cannot overflow
 
     place: int | None = None  # set by `ctl move`, ahead of every job without one
+    slot: Slot | None = None  # if it has another job's, through its owner's `ctl move`
+    held_by_owner: bool = False  # stays set after the hold, until the job next runs
     pinned: bool = False  # runs whatever the load
     spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
@@ -107,6 +123,15 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     cpu: float = 0.0  # seconds
     peak_memory: int = 0  # bytes
     oom_killed: bool = False
+    exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
+
+    def __post_init__(self) -> None:
+        if self.batch:
+            self.session = BATCH_SESSION
+
+    @property
+    def batch(self) -> str | None:
+        return self.shell if BATCH_LABEL.fullmatch(self.shell) else None
 
     @property
     def program(self) -> str:
@@ -114,6 +139,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
 
     @property
     def terminal(self) -> int:
+        if self.slot:
+            return self.slot.terminal
         return self.session or self.build  # a record of the first release has no session
 
     @property
@@ -133,13 +160,13 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     @property
     def waiting_since(self) -> float:
         """When its wait began. A failed attempt in Slurm does not restart it."""
-        earlier = sum(self.spent.values()) if self.state is State.QUEUED else 0.0
-        return self.since - earlier
+        earlier = self.spent.get(State.QUEUED, 0.0) + self.spent.get(State.REMOTE, 0.0)
+        return self.since - (earlier if self.state is State.QUEUED else 0.0)
 
     @property
     def rank(self) -> tuple[int, ...]:
         """Its order of arrival. An inner job takes its outer job's."""
-        return (*self.seniority, self.start, self.pid)
+        return self.slot.rank if self.slot else (*self.seniority, self.start, self.pid)
 
     def can(self, event: Event) -> bool:
         return (self.state, event) in TRANSITIONS
@@ -150,6 +177,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         self.state, self.since = following, now
         if event not in (Event.OVERFLOW, Event.RETURN):
             self.place = None
+        if event is Event.ADMIT:
+            self.held_by_owner = False
 
     def time_in(self, state: State, now: float) -> float:
         return self.spent.get(state, 0.0) + (now - self.since if state is self.state else 0.0)

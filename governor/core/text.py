@@ -1,7 +1,9 @@
 """Users' text, made safe to show."""
 
 import shlex
-from collections.abc import Iterable
+import signal
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -13,6 +15,19 @@ def printable(text: str) -> str:
 
 def command(argv: Iterable[str]) -> str:
     return printable(shlex.join(argv))
+
+
+def title(job: Mapping[str, Any]) -> str:
+    """Return a listed job's command, after its name if it has one."""
+    name = f"[{printable(job['name'])}] " if job.get("name") else ""
+    return name + command([job["program"], *job["argv"][1:]])
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # a real-time signal
+        return f"signal {number}"
 
 
 def duration(seconds: float) -> str:

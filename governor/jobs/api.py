@@ -93,9 +93,18 @@ class Client:
         self.connection.close()
 
 
-def ask(request: Request) -> Any:
+def answers() -> bool:
+    """Whether a daemon is listening."""
+    try:
+        Client().close()
+    except NoDaemon:
+        return False
+    return True
+
+
+def ask(request: Request, among: list[Path] | None = None) -> Any:
     """The result of one request."""
-    client = Client()
+    client = Client(among)
     try:
         reply = client.ask(request)
     finally:

@@ -1,17 +1,23 @@
-"""The jobs that have ended lately. Kept in the spool, a line of JSON each."""
+"""The jobs that have ended lately. Kept in the spool, a line of JSON each.
+
+A reboot empties the spool, so the daemon's state directory has a copy.
+"""
 
 import os
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from governor.config import paths
 from governor.core.job import Job, State
 from governor.jobs.spool import replace
 from governor.kernel import proc, users
+from governor.shim import locate
 
 MAX_ENTRIES = 5000
 MAX_ARGUMENTS = 400  # characters of each job's arguments
@@ -37,11 +43,20 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "cpu": round(job.cpu, 3),
         "peak_memory": job.peak_memory,
         "slurm_id": job.slurm_id,
+        "batch": job.batch,
+        "name": None,
     }
 
 
+def exit_fields(status: int | None) -> dict[str, int | None]:
+    """Return `exit_status` and `signal`, given a status that is negative for a signal."""
+    if status is not None and status < 0:
+        return {"exit_status": None, "signal": -status}
+    return {"exit_status": status, "signal": None}
+
+
 def outcome(job: Job) -> str:
-    """Say how a job ended. The daemon is not its parent, so cannot know its exit status."""
+    """Say how a job ended. The daemon is not its parent, so may not know its exit status."""
     if job.removed:
         return "removed"
     if job.released:
@@ -49,7 +64,7 @@ def outcome(job: Job) -> str:
     if job.oom_killed:
         return "out of memory"
     if job.state is State.RUNNING:
-        return "finished"
+        return {0: "finished", None: "ended"}.get(job.exit_status, "failed")
     if job.slurm_id:
         return "remote"
     if job.has_timeout and not job.launched:
@@ -66,41 +81,77 @@ def _shortened(argv: list[str]) -> list[str]:
     )
 
 
-def read(spool: Path) -> list[dict[str, Any]]:
+def copy_of(spool: Path) -> Path:
+    """Return where a spool's history outlasts a reboot. Hosts may share a state directory."""
+    spool = Path(os.path.realpath(spool))
+    name = f"history-{os.uname().nodename}-{locate.digest(bytes(spool)).decode()}"
+    return paths.state_for(spool) / name
+
+
+def find(spool: Path) -> Path | None:
+    """Return the file with a spool's history, if there is one that we may read."""
+    places = (spool / "history", copy_of(spool))
+    return next((path for path in places if os.access(path, os.R_OK)), None)
+
+
+def read(path: Path) -> list[dict[str, Any]]:
     entries = []
     with suppress(FileNotFoundError):
-        for line in (spool / "history").read_bytes().splitlines()[-MAX_ENTRIES:]:
+        for line in path.read_bytes().splitlines()[-MAX_ENTRIES:]:
             with suppress(ValueError, msgspec.DecodeError):  # cut short by a crash or a full spool
                 entries.append(msgspec.json.decode(line, type=dict[str, Any]))
     return entries
 
 
-class History:
-    def __init__(self, spool: Path) -> None:
-        self.path = spool / "history"
-        self.entries = deque(read(spool), maxlen=MAX_ENTRIES)
-        self.unwritten = 0
+class HistoryFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.room = 0  # lines that may be appended before the file is written afresh
 
+    def write(self, entries: list[dict[str, Any]], new: int) -> None:
+        """Bring the file up to date. It lacks the last `new` entries."""
+        encode = msgspec.json.Encoder().encode_lines
+        self.room -= new
+        try:
+            if self.room < 0:
+                replace(self.path, encode(entries))
+                self.room = MAX_ENTRIES
+            else:
+                with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                    file.write(encode(entries[-new:]))
+        except OSError:  # a full disk, or a deleted directory
+            self.room = 0
+
+
+class History:
+    def __init__(self, spool: Path) -> None:
+        self.file, self.copy = HistoryFile(spool / "history"), HistoryFile(copy_of(spool))
+        self.copier = ThreadPoolExecutor(1)  # the state directory may be on NFS
+        path = find(spool)
+        self.entries = deque(read(path) if path else [], maxlen=MAX_ENTRIES)
+        self.unwritten = len(self.entries)  # one of the two files may be missing
+
+    def of(self, pids: list[int]) -> list[dict[str, Any]]:
+        """Return the entries of these processes, or with none every entry."""
+        wanted = set(pids)
+        return [entry for entry in self.entries if not wanted or entry["pid"] in wanted]
+
     def add(self, job: Job) -> None:
-        entry = describe(job, time.monotonic())
+        if job.batch and not (job.launched or job.slurm_id or job.removed):
+            return  # it has gone back to its user's queue
+        entry = describe(job, time.monotonic()) | exit_fields(job.exit_status)
         entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
         entry["folder"] = job.directory[-MAX_ARGUMENTS:]
         self.entries.append(entry)
         self.unwritten += 1
 
     def flush(self) -> None:
-        if not self.unwritten:
-            return
-        encode = msgspec.json.Encoder().encode_lines
-        self.room -= self.unwritten
-        try:
-            if self.room < 0:
-                replace(self.path, encode(self.entries))
-                self.room = MAX_ENTRIES
-            else:
-                with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                    file.write(encode(list(self.entries)[-self.unwritten :]))
-        except OSError:  # a full or deleted spool
-            self.room = 0
-        self.unwritten = 0
+        if self.unwritten:
+            entries, new, self.unwritten = list(self.entries), self.unwritten, 0
+            self.file.write(entries, new)
+            self.copier.submit(self._write_copy, entries, new)
+
+    def _write_copy(self, entries: list[dict[str, Any]], new: int) -> None:
+        with suppress(OSError):
+            self.copy.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.copy.write(entries, new)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from governor.core.job import Event, Job, State, Terms
+from governor.core.job import Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
@@ -163,10 +163,15 @@ class Registry:
         if job in self and job.since == frozen_at:
             self._pager.submit(job_memory.page_out, self._processes.of(job))
 
-    def hold(self, job: Job) -> bool:
-        """Returns whether it worked."""
+    def hold(self, job: Job, by_owner: bool = False) -> bool:
+        """Hold a job, and return whether that worked. An admin's hold stays an admin's."""
+        job.held_by_owner = by_owner and (job.held_by_owner or job.state is not State.HELD)
         job.pinned = False
-        return self._pause(job, Event.HOLD, "held by an admin")
+        return self._pause(job, Event.HOLD, "it is held")
+
+    def end_hold(self, job: Job) -> None:
+        """Let a held job wait for its turn again."""
+        self._pause(job, Event.RELEASE if job.has_run else Event.REQUEUE, "its hold has ended")
 
     def overflow(self, job: Job) -> None:
         """Wake the job's shim, which asks again and is told to go to Slurm."""
@@ -246,6 +251,11 @@ class Registry:
 
     def set_place(self, job: Job, place: int) -> None:
         job.place = place
+        self._changed(job)
+        self.record(job)
+
+    def set_slot(self, job: Job, slot: Slot, place: int | None) -> None:
+        job.slot, job.place = slot, place
         self._changed(job)
         self.record(job)
 
@@ -352,6 +362,7 @@ class Registry:
         self.running.discard(job)
         self.per_user[job.uid] -= 1
         self.reasons.pop(job, None)
+        job.exit_status = self._exits.status(job)
         self._exits.forget(job)
         if job in self.paused:
             self.unfreeze(job)

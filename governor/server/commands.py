@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from governor.core.job import Job, State
+from governor.core.job import Job, Slot, State
 from governor.jobs.api import Reply, Request
 from governor.jobs.registry import KILL_AFTER_S, Registry
 
@@ -69,7 +69,7 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
                 problems.append(
                     f"job {job.pid} is in Slurm, and cannot be frozen; `governor rm` cancels it"
                 )
-        elif not job.removed and not registry.hold(job):
+        elif not job.removed and not registry.hold(job, by_owner=viewer is not None):
             problems.append(
                 f"job {job.pid} runs, as {registry.reasons[job]}; see the spool's `errors`"
             )
@@ -83,10 +83,33 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
 
 
 async def thaw(registry: Registry, request: Request, viewer: int | None) -> Reply:
+    """Run jobs now or, for an owner who is no admin, only end that owner's holds."""
     jobs, problems = _select(registry, request, viewer)
+    count = 0
     for job in jobs:
-        registry.admit(job, "thawed by an admin", pin=True)
-    return Reply(len(jobs), problems)
+        if viewer is None:
+            registry.admit(job, "thawed by an admin", pin=True)
+        elif job.state is State.HELD and job.held_by_owner:
+            registry.end_hold(job)
+        else:
+            if job.state is State.HELD:
+                problems.append(f"an admin holds job {job.pid}, so only an admin may thaw it")
+            elif job.pid in request.ids and job.state in (State.QUEUED, State.FROZEN):
+                problems.append(f"job {job.pid} is not held; only an admin may run it out of turn")
+            continue
+        count += 1
+    return Reply(count, problems)
+
+
+def _move_among_own(registry: Registry, own: list[Job], moving: list[Job], position: int) -> None:
+    """Reorder one user's waiting jobs. Between them they keep the turns that they had."""
+    turns = [(Slot(job.terminal, job.rank), job.place) for job in own]
+    chosen = set(moving)
+    order = [job for job in own if job not in chosen]
+    order[position - 1 : position - 1] = moving
+    for job, before, (slot, place) in zip(order, own, turns, strict=True):
+        if job is not before:
+            registry.set_slot(job, slot, place)
 
 
 def move(registry: Registry, order: list[Job], request: Request, viewer: int | None) -> Reply:
@@ -96,6 +119,10 @@ def move(registry: Registry, order: list[Job], request: Request, viewer: int | N
     moving = [job for job in order if job in chosen]
     if not moving:
         return Reply(problems=problems or ["only a queued or frozen job has a place to change"])
+    if viewer is not None:
+        own = [job for job in order if job.uid == viewer]
+        _move_among_own(registry, own, moving, request.position)
+        return Reply(len(moving), problems)
     placed = sum(job.place is not None for job in order if job not in chosen)
     order = [job for job in order if job not in chosen]
     order[request.position - 1 : request.position - 1] = moving

@@ -109,8 +109,8 @@ class Overflow:
         runs = [
             entry
             for entry in self.history.entries
-            if (entry["uid"], entry["program"], entry["outcome"])
-            == (job.uid, job.program, "finished")
+            if (entry["uid"], entry["program"]) == (job.uid, job.program)
+            and entry["outcome"] in ("finished", "failed", "ended")
         ][-RUNS_KEPT:]
         cores = max((run["cpu"] / max(run["ran"], 0.1) for run in runs), default=1)
         options = [f"--cpus-per-task={max(1, math.ceil(job.stated_cpus or cores - 0.2))}"]

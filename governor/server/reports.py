@@ -38,7 +38,8 @@ class Reports:
 
     def _reason(self, job: Job, waiting: dict[Job, str]) -> str:
         if job.state is State.HELD:
-            return "held by an admin, until `governor ctl thaw`"
+            who = "its owner" if job.held_by_owner else "an admin"
+            return f"held by {who}, until `governor ctl thaw`"
         if job.slurm_id:
             return f"Slurm job {job.slurm_id}"
         if job.state in (State.RUNNING, State.REMOTE):
@@ -59,6 +60,7 @@ class Reports:
             view = history.describe(job, now)
             view.update(state=job.state.value, reason=self._reason(job, waiting), cgroup=job.cgroup)
             view.update(load=round(self.scheduler.policy.demand(job), 2))
+            view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
             views.append(as_seen_by(viewer, view))
         return views
 

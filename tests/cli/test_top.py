@@ -5,6 +5,8 @@ from governor.cli.dashboard import panels
 from governor.cli.dashboard.app import Top
 from tests.machine import PATIENCE_S, until
 
+GATE = "until [ -e go ]; do sleep 0.02; done"
+
 
 async def settled(pilot, condition):
     deadline = time.monotonic() + PATIENCE_S
@@ -45,6 +47,30 @@ def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
 
     asyncio.run(drive())
     assert plain.finish(build) == [0]
+
+
+def test_batch_jobs_are_shown_with_progress_and_output_and_the_keys_act_on_them(plain, monkeypatch):
+    for name in ("GOVERNOR_SPOOL", "HOME"):
+        monkeypatch.setenv(name, plain.env[name])
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    plain.start_daemon()
+    for script in ("true", "false", r"printf '1%%\r[bold]2%%\033\n'; exec sleep 1000"):
+        plain.governor("submit", "--name", "sweep", "sh", "-c", f"{GATE}; {script}")
+    plain.governor("submit", "--after", "b3", "true")
+    (plain.work / "go").touch()
+
+    async def drive():
+        app = Top()
+        async with app.run_test(size=(160, 30)) as pilot:
+            figures = "1 done, 1 failed, 1 running, 1 waiting"
+            await settled(pilot, lambda: figures in str(app.progress.content))
+            assert [(row.kind, row.number) for row in app.rows] == [("batch", 3), ("batch", 4)]
+            assert app.rows[0].cells[-1].plain.startswith("[sweep] sh -c")
+            await settled(pilot, lambda: str(app.output.content) == r"[bold]2%\x1b")
+            await pilot.press("down", "f")
+            await settled(pilot, lambda: app.rows[1].cells[2].plain == "held")
+
+    asyncio.run(drive())
 
 
 def test_top_runs_in_a_real_terminal(plain):

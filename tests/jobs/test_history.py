@@ -1,3 +1,8 @@
+import os
+import re
+import shutil
+import signal
+
 from governor.jobs import history
 from tests.machine import ROOMY, makes_progress, until
 
@@ -23,8 +28,9 @@ def test_history_tells_how_each_job_spent_its_time_and_how_it_ended(machine):
 
     report = machine.json("history")
     outcomes = [job["outcome"] for job in report["jobs"]]
-    assert outcomes == ["killed while queued", "removed", "gave up while waiting", "finished"]
+    assert outcomes == ["killed while queued", "removed", "gave up while waiting", "failed"]
     last = report["jobs"][-1]
+    assert (last["exit_status"], last["signal"]) == (None, signal.SIGKILL)
     assert min(last["waited"], last["ran"], last["frozen"]) > 0
     assert last["cpu"] > 0.1 and last["peak_memory"] > 2**26
     assert [total["jobs"] for total in report["users"]] == [4]
@@ -39,6 +45,42 @@ def test_history_outlives_the_daemon(plain):
         until(lambda: not plain.jobs())
         plain.ask("stop")
         assert len(plain.json("history")["jobs"]) == count
+
+
+def test_history_outlives_the_spool_as_at_a_reboot(plain):
+    for count in (1, 2):
+        plain.start_daemon()
+        plain.governor("run", "true")
+        until(lambda: not plain.jobs())
+        plain.ask("stop")
+        shutil.rmtree(plain.spool)
+        assert len(plain.json("history")["jobs"]) == count
+
+
+def test_history_has_the_exit_status_of_a_job_that_is_not_the_daemons_child(plain):
+    plain.start_daemon()
+    for script in ("exit 0", "exit 3", "kill -SEGV $$"):
+        plain.start("governor", "run", "sh", "-c", script)  # not collected, so a zombie shows it
+        until(lambda script=script: script in str(plain.ask("history")))
+    ends = [(j["outcome"], j["exit_status"], j["signal"]) for j in plain.json("history")["jobs"]]
+    assert ends == [("finished", 0, None), ("failed", 3, None), ("failed", None, signal.SIGSEGV)]
+    assert "SIGSEGV" in plain.governor("history").stdout
+    assert len(plain.json("history", "--failed")["jobs"]) == 2
+    assert [job["signal"] for job in plain.json("history", "--limit", 1)["jobs"]] == [11]
+    assert plain.json("history", "--user", 61001)["jobs"] == []
+
+
+def test_the_status_of_a_collected_job_is_given_only_where_the_kernel_keeps_it(plain):
+    plain.start_daemon()
+    job = plain.submit("until [ -e go ]; do sleep 0.02; done; exit 3")
+    plain.daemon.send_signal(signal.SIGSTOP)
+    (plain.work / "go").touch()
+    plain.finish(job)
+    plain.daemon.send_signal(signal.SIGCONT)
+    [entry] = until(lambda: plain.ask("history"))
+    kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    expected = ("failed", 3) if kernel >= (6, 15) else ("ended", None)
+    assert (entry["outcome"], entry["exit_status"]) == expected
 
 
 def test_history_hides_others_arguments(plain, users):

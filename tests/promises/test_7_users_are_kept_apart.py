@@ -35,14 +35,10 @@ def test_nobody_else_controls_a_job(machine, users):
     owner, other, _ = users
     machine.start_daemon(limit=0)
     job = machine.submit("true", uid=owner)
-    for command in (
-        ["freeze", job.pid],
-        ["thaw", job.pid],
-        ["move", job.pid, 1],
-        ["set", "-L", 9],
-        ["stop"],
-        ["reload"],
-    ):
+    for command in (["freeze", job.pid], ["thaw", job.pid], ["move", job.pid, 1]):
+        assert "not yours" in machine.refusal("ctl", *command, uid=other)
+    assert "only an admin" in machine.refusal("ctl", "thaw", job.pid, uid=owner)
+    for command in (["set", "-L", 9], ["stop"], ["reload"]):
         for uid in (owner, other):
             assert "only an admin" in machine.refusal("ctl", *command, uid=uid)
     for selection in ([job.pid], ["--user", owner], ["--build", job.pid]):

@@ -88,6 +88,15 @@ def test_a_remote_job_has_the_same_user_arguments_directory_environment_and_stre
     until(machine.is_clean)
 
 
+def test_a_batch_job_overflows_with_its_output_and_exit_status(lab):
+    machine = lab()
+    machine.governor("submit", "sh", "-c", f"{WHERE}; echo out; exit 3")
+    machine.governor("wait", "b1", status=3)
+    [job] = machine.json("history")["jobs"]
+    assert lines(machine.log) == [str(job["slurm_id"])]
+    assert machine.governor("log", "b1").stdout == "out\n"
+
+
 def test_a_failure_after_the_start_is_the_jobs_own_and_is_not_run_again(lab):
     machine = lab()
     jobs = [

@@ -11,7 +11,10 @@ from textual.containers import Horizontal
 from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Static
 
+from governor.batch import views
+from governor.batch.directory import Directory
 from governor.cli.dashboard import panels
+from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -19,6 +22,7 @@ from governor.jobs.api import Operation, Request
 
 REFRESH_S = 1.0
 LOADS_KEPT = 600
+OUTPUT_LINES = 5
 
 
 class Confirm(ModalScreen[bool]):
@@ -38,7 +42,8 @@ class Confirm(ModalScreen[bool]):
 class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = """
-    #summary { height: 1; padding: 0 1; }
+    #summary, #progress { height: 1; padding: 0 1; }
+    #output { border: round $primary; height: 7; }
     Horizontal { height: 8; }
     #chart, #shares { border: round $primary; height: 100%; }
     #chart { width: 1fr; }
@@ -60,15 +65,19 @@ class Top(App[None]):
         super().__init__()
         self.loads: deque[float] = deque(maxlen=LOADS_KEPT)
         self.rows: list[panels.Row] = []
-        self.summary, self.chart, self.shares = (
-            Static(id=name) for name in ("summary", "chart", "shares")
+        self.directory = Directory()
+        self.summary, self.chart, self.shares, self.progress, self.output = (
+            Static(id=name) for name in ("summary", "chart", "shares", "progress", "output")
         )
+        self.progress.display = self.output.display = False
         self.table: DataTable[Text] = DataTable(cursor_type="row")
 
     def compose(self) -> ComposeResult:
         yield self.summary
         yield Horizontal(self.chart, self.shares)
+        yield self.progress
         yield self.table
+        yield self.output
         yield Footer()
 
     def on_mount(self) -> None:
@@ -85,19 +94,49 @@ class Top(App[None]):
             await asyncio.sleep(REFRESH_S)
 
     async def _refresh(self, is_tick: bool = False) -> None:
+        jobs = []
         try:
             status = await asyncio.to_thread(api.ask, Request("status"))
             jobs = await asyncio.to_thread(api.ask, Request("queue"))
+            self._show_load(status, jobs, is_tick)
         except Problem as problem:  # it may only be restarting
-            self.summary.update(Text(text.printable(str(problem)), "red"))
-            return
+            self._complain(problem)
+        try:
+            queue = await asyncio.to_thread(
+                views.queue, self.directory, jobs, panels.JOBS_PER_BUILD
+            )
+        except Problem as problem:
+            self._complain(problem)
+            queue = views.Queue(jobs, 0, {})
+        self.progress.display = any(queue.progress.values())
+        if self.progress.display:
+            self.progress.update(panels.progress(queue.progress, views.summary(queue.progress)))
+        self._show(list(panels.rows(queue.jobs, queue.unlisted)))
+        self._show_output()
+
+    def _complain(self, problem: Problem) -> None:
+        self.summary.update(Text(text.printable(str(problem)), "red"))
+
+    def _show_load(self, status: panels.View, jobs: list[panels.View], is_tick: bool) -> None:
         if is_tick:
             self.loads.append(status["load"])
         self.summary.update(panels.summary(status))
         width, height = self.chart.content_size
         self.chart.update(panels.chart(self.loads, status["limit"], width, max(height, 1)))
         self.shares.update(panels.shares(jobs))
-        self._show(list(panels.rows(jobs)))
+
+    def on_data_table_row_highlighted(self) -> None:
+        self._show_output()
+
+    def _show_output(self) -> None:
+        """Show the last lines of the chosen batch job."""
+        row = self._chosen()
+        self.output.display = row is not None and row.kind == "batch"
+        if row and self.output.display:
+            self.output.border_title = f"output of b{row.number}"
+            has_started = row.cells[2].plain != "queued"
+            lines = views.latest_output(self.directory, row.number, OUTPUT_LINES)
+            self.output.update(panels.output(lines if has_started else []))
 
     def _show(self, rows: list[panels.Row]) -> None:
         """Fill the table. The cursor follows its job, so that a key acts on what was chosen."""
@@ -118,15 +157,17 @@ class Top(App[None]):
         row = self._chosen()
         if row is None or row.kind == "more":
             return
-        request = Request(operation, position=position)
-        (request.ids if row.kind == "job" else request.builds).append(row.number)
-        self.run_worker(self._send(request, f"Remove {row.kind} {row.number}?"))
+        chosen = Selection(Request(operation, position=position), [])
+        lists = {"job": chosen.request.ids, "build": chosen.request.builds, "batch": chosen.batch}
+        lists[row.kind].append(row.number)
+        what = f"job b{row.number}" if row.kind == "batch" else f"{row.kind} {row.number}"
+        self.run_worker(self._send(chosen, f"Remove {what}?"))
 
-    async def _send(self, request: Request, question: str) -> None:
-        if request.operation == "rm" and not await self.push_screen_wait(Confirm(question)):
+    async def _send(self, chosen: Selection, question: str) -> None:
+        if chosen.request.operation == "rm" and not await self.push_screen_wait(Confirm(question)):
             return
         try:
-            await asyncio.to_thread(api.ask, request)
+            await asyncio.to_thread(carry_out, chosen)
         except Problem as problem:
             self.notify(
                 text.printable(str(problem).splitlines()[0]), severity="error", markup=False

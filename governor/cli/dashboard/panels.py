@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
+from governor.batch.job import number_of
 from governor.core import text
 
 View = dict[str, Any]
@@ -22,10 +23,12 @@ COLOURS = {
 JOBS_PER_BUILD = 40
 MAX_BUILDS = 100
 BAR_WIDTH = 12
+PROGRESS_WIDTH = 24
+PROGRESS_COLOURS = {"done": "green", "failed": "red", "running": "yellow"}
 
 
 class Row(NamedTuple):
-    kind: str  # "build", "job", or "more"
+    kind: str  # "build", "job", "batch" for one of the user's batch jobs, or "more"
     number: int
     cells: tuple[Text, ...]
 
@@ -86,10 +89,49 @@ def _cells(*words: object, style: str = "") -> tuple[Text, ...]:
     return tuple(Text(text.printable(str(word))[:200], style) for word in words)
 
 
-def rows(jobs: list[View]) -> Iterator[Row]:
+def progress(figures: dict[str, int], line: str) -> Text:
+    """A bar of the batch jobs that are done, unsuccessful, running and waiting."""
+    total, bar, counted = sum(figures.values()), Text(), 0
+    for name, count in figures.items():
+        counted += count
+        width = round(PROGRESS_WIDTH * counted / total) - len(bar)
+        bar.append(("·" if name == "waiting" else "█") * width, PROGRESS_COLOURS.get(name, "dim"))
+    return Text.assemble(("batch ", "bold"), bar, f" {line}")
+
+
+def output(lines: list[str]) -> Text:
+    return Text("\n".join(map(text.printable, lines)), no_wrap=True, overflow="ellipsis")
+
+
+def _job_row(kind: str, number: int, job: View) -> Row:
+    running = job["state"] == "running"
+    cells = _cells(
+        f"  {job['id']}",
+        "",
+        job["state"],
+        f"{job['load']:.1f}" if running else "",
+        text.duration(max(0, time.time() - job["started"])),
+        "" if running else job["reason"],
+        text.title(job),
+    )
+    cells[2].style = COLOURS.get(job["state"], "")
+    return Row(kind, number, cells)
+
+
+def _more(number: int, count: int) -> Iterator[Row]:
+    if count > 0:
+        yield Row("more", number, _cells(f"  and {count} more", *[""] * 6, style="dim"))
+
+
+def rows(jobs: list[View], unlisted: int = 0) -> Iterator[Row]:
+    """List the user's batch jobs, of which `unlisted` are not in `jobs`, and then each build."""
     builds = defaultdict(list)
     for job in jobs:
+        if isinstance(job["id"], str):
+            yield _job_row("batch", number_of(job["id"]), job)
+            continue
         builds[job["build"]].append(job)
+    yield from _more(-1, unlisted)
     for build, members in sorted(builds.items())[:MAX_BUILDS]:
         first = members[0]
         load = f"{sum(job['load'] for job in members):.1f}"
@@ -104,21 +146,8 @@ def rows(jobs: list[View]) -> Iterator[Row]:
         )
         yield Row("build", build, _cells(*heading, style="bold"))
         for job in members[:JOBS_PER_BUILD]:
-            running = job["state"] == "running"
-            cells = _cells(
-                f"  {job['id']}",
-                "",
-                job["state"],
-                f"{job['load']:.1f}" if running else "",
-                text.duration(max(0, time.time() - job["started"])),
-                "" if running else job["reason"],
-                text.command([job["program"], *job["argv"][1:]]),
-            )
-            cells[2].style = COLOURS.get(job["state"], "")
-            yield Row("job", job["id"], cells)
-        if len(members) > JOBS_PER_BUILD:
-            more = f"  and {len(members) - JOBS_PER_BUILD} more"
-            yield Row("more", build, _cells(more, *[""] * 6, style="dim"))
+            yield _job_row("job", job["id"], job)
+        yield from _more(build, len(members) - JOBS_PER_BUILD)
     if len(builds) > MAX_BUILDS:
         yield Row(
             "more", 0, _cells(f"and {len(builds) - MAX_BUILDS} builds", *[""] * 6, style="dim")

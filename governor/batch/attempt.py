@@ -1,0 +1,126 @@
+"""One attempt to run a job: a directory that decides whether it starts, and says how it ended.
+
+The job's process puts a note in the directory before it runs the program. To withdraw the job,
+anyone removes the directory, which works only while it is empty. So exactly one of them wins.
+
+A note is a symbolic link whose target is JSON, since a link appears whole or not at all.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from governor.batch.directory import Directory, sync
+from governor.batch.job import Result, State
+from governor.jobs.spool import boot_id
+from governor.kernel import proc
+
+T = TypeVar("T")
+
+
+class Start(msgspec.Struct):
+    boot: str
+    process: tuple[int, int]  # pid and start
+    supervisor: tuple[int, int]
+    began: float
+    memory: int  # bytes that the process had used before it became the program
+
+    def is_alive(self) -> bool:
+        return self.boot == boot_id() and proc.find(*self.process) is not None
+
+
+class Refusal(msgspec.Struct):
+    """Why the program could not be run."""
+
+    state: State
+    reason: str
+
+
+NOTES: dict[type, str] = {Start: "start", Refusal: "refusal", Result: "result"}
+
+
+class Attempt:
+    def __init__(self, directory: Directory, label: str) -> None:
+        self.path: Path = directory.attempts / label
+
+    def create(self) -> int:
+        """Make the directory, and return the lock that its supervisor is to hold."""
+        self.path.mkdir(0o700)
+        sync(self.path.parent)
+        lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def write(self, note: Start | Refusal | Result) -> None:
+        """Add a note, durably. Raises FileNotFoundError if the attempt has been withdrawn."""
+        os.symlink(msgspec.json.encode(note), self._place(type(note)))
+        sync(self.path)
+
+    def read(self, kind: type[T]) -> T | None:
+        try:
+            return msgspec.json.decode(os.readlink(bytes(self._place(kind))), type=kind)
+        except FileNotFoundError:
+            return None
+
+    def has_started(self) -> bool:
+        return self.read(Start) is not None
+
+    def erase(self, kind: type) -> None:
+        self._place(kind).unlink(missing_ok=True)
+
+    def _place(self, kind: type) -> Path:
+        return self.path / NOTES[kind]
+
+    def withdraw(self) -> bool:
+        """Make sure that this attempt never starts. Returns False if it is too late."""
+        try:
+            self.path.rmdir()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        return True
+
+    def is_supervised(self) -> bool:
+        try:
+            lock = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(lock)
+        return False
+
+    def is_over(self) -> bool:
+        if self.is_supervised():
+            return self.read(Result) is not None
+        start = self.read(Start)
+        return not (start and start.is_alive())
+
+    def result(self) -> Result:
+        """Return the result of an attempt that is over, and could not be withdrawn."""
+        if result := self.read(Result):
+            return result
+        if refusal := self.read(Refusal):
+            return Result(refusal.state, time.time(), refusal.reason)
+        result = Result(State.INTERRUPTED, time.time(), "its supervisor was killed")
+        if start := self.read(Start):
+            result.pid, result.began = start.process[0], start.began
+            if start.boot != boot_id():
+                result.reason = "the machine was restarted"
+                result.ended = max(start.began, proc.epoch_of(0))
+        return result
+
+    def delete(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)

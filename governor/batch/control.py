@@ -1,0 +1,175 @@
+"""An owner's commands for their batch jobs: remove, hold, release, move and retry.
+
+A job that has yet to start is changed in the store. The daemon holds and thaws the others.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from governor.batch import process_tree, store, supervisor, views
+from governor.batch.attempt import Attempt, Refusal, Start
+from governor.batch.context import Context
+from governor.batch.directory import Directory
+from governor.batch.job import FAILURES, PENDING, BatchJob, Result, State
+from governor.core.errors import Problem
+from governor.jobs import api
+from governor.kernel import proc
+
+POLL_S = 0.02
+WITHDRAWAL_S = 2.0  # for a withdrawn job's process to leave the daemon's queue
+REMOVAL_S = process_tree.KILL_AFTER_S + process_tree.GIVE_UP_S + 3
+
+
+def _until(is_done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+
+
+def _at_daemon() -> dict[str, dict[str, Any]]:
+    try:
+        return views.by_label(api.ask(api.Request("queue")))
+    except api.NoDaemon:
+        return {}
+
+
+def _end_started(attempt: Attempt) -> None:
+    if not (start := attempt.read(Start)) or not start.is_alive():
+        return
+    if attempt.is_supervised():
+        proc.send(*start.supervisor, supervisor.REMOVE)
+        return
+    with suppress(psutil.NoSuchProcess, FileExistsError):
+        leader = psutil.Process(start.process[0])
+        members = process_tree.below(leader, leader.pid)
+        attempt.write(Refusal(State.REMOVED, ""))
+        process_tree.end(lambda: [leader, *members])
+
+
+class Control:
+    """Carries out one command, on the jobs with these numbers or, given None, on all."""
+
+    def __init__(self, directory: Directory, numbers: list[int] | None) -> None:
+        self.directory = directory
+        self.numbers = numbers
+        self.count = 0  # jobs dealt with
+        self.pids: list[int] = []  # jobs that are for the daemon to deal with
+        self.problems: list[str] = []
+        self.withdrawn: set[str] = set()
+        self.at_daemon = _at_daemon()
+
+    def _chosen(self, jobs: store.Store) -> list[BatchJob]:
+        if self.numbers is None:
+            return jobs.in_state(*PENDING)
+        named = jobs.named(self.numbers)
+        self.problems += [
+            f"job {job.id} has ended already; see `governor history`"
+            for job in named
+            if job.state not in PENDING
+        ]
+        return [job for job in named if job.state in PENDING]
+
+    def _withdraw(self, jobs: store.Store, job: BatchJob) -> bool:
+        """Take back a job that has not started. An admin's hold would be lost, so it stays."""
+        if self.at_daemon.get(job.label, {}).get("held_by_admin") or not jobs.withdraw(job):
+            return False
+        if job.state is State.OFFERED:
+            self.withdrawn.add(job.label)
+        return True
+
+    def _leave_to_daemon(self, job: BatchJob, attempt: Attempt) -> None:
+        if view := self.at_daemon.get(job.label):
+            self.pids.append(view["pid"])
+        elif start := attempt.read(Start):
+            self.pids.append(start.process[0])
+
+    def carry_out(self, operation: api.Operation, position: int = 1) -> None:
+        """Change the jobs, and return when the daemon no longer lists those that were withdrawn."""
+        if operation == "move":
+            self._move(position)
+        else:
+            {"rm": self._remove, "freeze": self._hold, "thaw": self._release}[operation]()
+        if self.withdrawn:
+            _until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
+        self.directory.resume()
+
+    def _remove(self) -> None:
+        with store.opened(self.directory) as jobs:
+            with jobs.transaction():
+                chosen = self._chosen(jobs)
+                waiting = {job.number: job for job in chosen if jobs.withdraw(job)}
+                jobs.end(waiting.values(), Result(State.REMOVED, time.time()))
+            self.withdrawn = {job.label for job in chosen if job.state is State.OFFERED}
+            started = {job.id: jobs.attempt(job) for job in chosen if job.number not in waiting}
+            for attempt in started.values():
+                _end_started(attempt)
+            _until(lambda: all(attempt.is_over() for attempt in started.values()), REMOVAL_S)
+            self.problems += [
+                f"job {id_} has not ended; it is in the kernel, or runs as another user"
+                for id_, attempt in started.items()
+                if not attempt.is_over()
+            ]
+        self.count += len(chosen)
+
+    def _hold(self) -> None:
+        with store.opened(self.directory) as jobs, jobs.transaction():
+            waiting = []
+            for job in self._chosen(jobs):
+                if self._withdraw(jobs, job):
+                    waiting.append(job)
+                else:
+                    self._leave_to_daemon(job, jobs.attempt(job))
+            jobs.set_state(waiting, State.HELD)
+        self.count += len(waiting)
+
+    def _release(self) -> None:
+        with store.opened(self.directory) as jobs, jobs.transaction():
+            chosen = self._chosen(jobs)
+            held = [job for job in chosen if job.state is State.HELD]
+            jobs.set_state(held, State.QUEUED)
+            jobs.review_dependents()
+            for job in chosen:
+                if job.state is State.OFFERED:
+                    self._leave_to_daemon(job, jobs.attempt(job))
+                elif job.state is State.QUEUED and self.numbers:
+                    self.problems.append(f"job {job.id} is not held; `ctl move` brings it forward")
+        self.count += len(held)
+
+    def _move(self, position: int) -> None:
+        """Put a job at a position among the batch jobs that wait."""
+        with store.opened(self.directory) as jobs, jobs.transaction():
+            for moving in self._chosen(jobs):
+                pending = jobs.in_state(*PENDING)
+                order = [
+                    job
+                    for job in pending
+                    if job.state is not State.OFFERED or not jobs.attempt(job).has_started()
+                ]
+                if moving not in order:
+                    raise Problem(f"job {moving.id} has started, so it has no place to change")
+                first_changed = min(order.index(moving), position - 1)
+                order.remove(moving)
+                order.insert(position - 1, moving)
+                jobs.reorder(order)
+                for job in order[first_changed:]:
+                    self._withdraw(jobs, job)
+                self.count += 1
+
+
+def retry(directory: Directory, numbers: list[int], failed: bool) -> list[BatchJob]:
+    """Queue ended jobs again, all of them or none, and return them."""
+    with store.opened(directory) as jobs, jobs.transaction():
+        chosen = [*jobs.named(numbers), *(jobs.in_state(*FAILURES) if failed else [])]
+        chosen = list({job.number: job for job in chosen}.values())
+        for job in chosen:
+            if job.state in PENDING:
+                raise Problem(f"job {job.id} has not ended; `governor rm {job.id}` ends it")
+        jobs.retry(chosen, Context.of_this_process())
+        for job in jobs.named(numbers):
+            if job.result:
+                raise Problem(f"{job.id} would be {job.result.describe()}; retry that job too")
+    return chosen

@@ -1,0 +1,103 @@
+"""A batch job, as the store keeps it."""
+
+import re
+from enum import StrEnum
+
+from msgspec import Struct
+
+from governor.core import text
+from governor.core.errors import Problem
+from governor.shim import protocol
+
+EXIT_TIMED_OUT = 124  # as for timeout(1)
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    HELD = "held"  # by its owner, before it started
+    OFFERED = "offered"  # to the daemon: it has an attempt, which may have started
+    FINISHED = "finished"  # with status 0
+    FAILED = "failed"
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+    INTERRUPTED = "interrupted"
+    REMOVED = "removed"
+    SKIPPED = "skipped"  # a job that it comes after did not succeed
+
+
+PENDING = (State.QUEUED, State.HELD, State.OFFERED)
+FAILURES = (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY, State.INTERRUPTED)
+UNSUCCESSFUL = (*FAILURES, State.REMOVED, State.SKIPPED)
+ENDED = (State.FINISHED, *UNSUCCESSFUL)
+
+
+class Options(Struct, omit_defaults=True):
+    name: str | None = None
+    cpus: float | None = None
+    memory: int | None = None  # bytes
+    time_limit: float | None = None  # seconds
+
+
+class Result(Struct, omit_defaults=True):
+    """How a job ended. Times are in seconds, and dates in seconds since the epoch."""
+
+    state: State
+    ended: float
+    reason: str = ""
+    status: int | None = None  # negative for a signal
+    pid: int | None = None
+    began: float | None = None
+    frozen: float = 0.0
+    cpu: float = 0.0
+    peak_memory: int = 0
+    slurm_id: int | None = None
+
+    @property
+    def shell_status(self) -> int:
+        """The status with which `governor wait` exits."""
+        if self.state is State.TIMED_OUT:
+            return EXIT_TIMED_OUT
+        if self.status is None or self.state in (State.REMOVED, State.INTERRUPTED):
+            return protocol.EXIT_REFUSED
+        return 128 - self.status if self.status < 0 else self.status
+
+    def describe(self) -> str:
+        if self.reason:
+            return f"{self.state}: {self.reason}"
+        if self.state is not State.FAILED or self.status is None:
+            return self.state.value
+        if self.status < 0:
+            return f"failed with {text.signal_name(-self.status)}"
+        return f"failed with exit status {self.status}"
+
+
+class BatchJob(Struct):
+    state: State
+    options: Options
+    result: Result | None
+    number: int
+    submission: int
+    token: str | None  # names its attempt, while it is offered
+    submitted: float
+    command: bytes  # its arguments, with NULs between them
+    directory: bytes
+
+    @property
+    def id(self) -> str:
+        return f"b{self.number}"
+
+    @property
+    def label(self) -> str:
+        """What the daemon knows its attempt by."""
+        return f"{self.id}.{self.token}"
+
+    @property
+    def argv(self) -> list[bytes]:
+        return self.command.split(b"\0")
+
+
+def number_of(word: str) -> int:
+    """Read an id such as `b12`."""
+    if not re.fullmatch(r"b[0-9]{1,18}", word):
+        raise Problem(f"{word!r} is not the id of a batch job; give one such as b12", status=2)
+    return int(word[1:])

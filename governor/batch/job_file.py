@@ -1,0 +1,32 @@
+"""Reading the commands of `submit --file`."""
+
+import io
+from typing import BinaryIO
+
+from governor.core.errors import Problem
+
+MAX_LINES = 100_000
+MAX_BYTES = 64 * 2**20
+MAX_LINE = 128 * 1024 - 1  # bytes: the kernel's limit for one argument
+
+
+def commands(file: BinaryIO, name: str) -> list[list[bytes]]:
+    """Return a command for each line that is not blank or a comment."""
+    content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise Problem(f"{name} is larger than {MAX_BYTES >> 20} MiB; split it")
+    found = []
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape")
+    for number, line in enumerate(lines, 1):
+        script = line.removesuffix("\n").encode(errors="surrogateescape")
+        if number > MAX_LINES:
+            raise Problem(f"{name} has more than {MAX_LINES:,} lines; split it")
+        if b"\0" in script:
+            raise Problem(f"line {number} of {name} has a NUL byte; save the file as UTF-8 text")
+        if len(script) > MAX_LINE:
+            raise Problem(f"line {number} of {name} is 128 KiB or longer; put it in a script")
+        if line.strip() and not line.lstrip().startswith("#"):
+            found.append([b"/bin/sh", b"-c", script])
+    if not found:
+        raise Problem(f"{name} has no commands; write one on each line")
+    return found

@@ -1,0 +1,134 @@
+"""A batch job's own process: it waits for its turn as a shim does, and becomes the program."""
+
+import _socket
+import os
+import posix
+import resource
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from governor import wrapper
+from governor.batch import limits
+from governor.batch.attempt import Attempt, Refusal, Start
+from governor.batch.context import Context, find_program
+from governor.batch.directory import Directory
+from governor.batch.job import BatchJob, State
+from governor.jobs.spool import boot_id
+from governor.kernel import proc
+from governor.shim import program, protocol
+
+MAX_REASON = 150  # characters, so that with escapes a note fits in a symbolic link
+
+
+class Offer(NamedTuple):
+    directory: Directory
+    job: BatchJob
+    context: Context
+    spool: Path
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.directory, self.job.label)
+
+
+def _identity(pid: int) -> tuple[int, int]:
+    if (process := proc.find(pid)) is None:
+        raise ProcessLookupError(pid)
+    return pid, process.start
+
+
+class Launch(wrapper.Turn):
+    """Unlike a shim, it runs only when a daemon says so.
+
+    If it exits and has left no note in its attempt, the job is queued again.
+    """
+
+    def __init__(self, offer: Offer, supervisor: int, in_line: int) -> None:
+        self.offer = offer
+        self.supervisor = supervisor
+        self.in_line: int | None = in_line  # closing it tells the runner to offer the next job
+        self.verdict = b""
+        self._take_streams()
+        self._take_context()
+        self._enter_directory()
+        name, *arguments = offer.job.argv
+        try:
+            argv = [find_program(name), *arguments]
+        except program.CannotRun as problem:
+            self.refuse(str(problem), problem.status)
+        options = offer.job.options
+        super().__init__(argv, {b"--memory": options.memory or 0, b"--cpus": options.cpus or 0})
+        self.request.shell = offer.job.label.encode()
+
+    def _take_streams(self) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+        output = os.open(self.offer.directory.output(self.offer.job.number), flags, 0o600)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+
+    def _take_context(self) -> None:
+        if limit := limits.escaped_by(os.getpid(), self.offer.context.limits):
+            self.refuse(f"it cannot be kept under {limit}")
+        self.offer.context.enter()
+        # The shim's code reads this copy. The program gets the real environment, which stays.
+        posix.environ.update({b"GOVERNOR_SPOOL": bytes(self.offer.spool), b"LOAD": b"quiet"})
+        posix.environ.pop(b"LC_CTYPE", None)
+
+    def _enter_directory(self) -> None:
+        try:
+            os.chdir(self.offer.job.directory)
+        except FileNotFoundError:
+            self.refuse("its directory has gone")
+        except OSError as error:
+            self.refuse(f"its directory cannot be entered: {error.strerror}")
+
+    def run(self) -> NoReturn:
+        self.wait()
+        if self.verdict != protocol.RUN:
+            os._exit(0)
+        self._enter_directory()  # it may have been removed or replaced during the wait
+        self._claim()
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        self.offer.context.set_resource_limits()
+        problem = program.become(self.request.argv)
+        self.refuse(str(problem), problem.status)
+
+    def _claim(self) -> None:
+        """Record that the job starts. This fails if it has been withdrawn."""
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        identities = _identity(os.getpid()), _identity(self.supervisor)
+        self.offer.attempt.write(Start(boot_id(), *identities, time.time(), memory))
+        self.offer.directory.tell_runner()
+
+    def refuse(
+        self, reason: str, status: int = protocol.EXIT_REFUSED, state: State = State.FAILED
+    ) -> NoReturn:
+        self.offer.attempt.write(Refusal(state, reason[:MAX_REASON]))
+        os._exit(status)
+
+    def ask(self) -> tuple[bytes, bytes]:
+        self.verdict = b""
+        return super().ask()
+
+    def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
+        self.verdict, detail = super().converse(connection)
+        if self.in_line is not None and self.verdict != protocol.POLL:
+            os.close(self.in_line)  # now, since we are frozen as soon as we hang up
+            self.in_line = None
+        return self.verdict, detail
+
+    def overflow(self, terms: bytes) -> bytes:
+        self._enter_directory()
+        self._claim()
+        report = super().overflow(terms)
+        self.offer.attempt.erase(Start)  # Slurm has not started it, and now never will
+        return report
+
+    def give_up(self, cause: str) -> NoReturn:
+        if cause == protocol.REMOVED_CAUSE.decode():
+            self.refuse("", state=State.REMOVED)
+        self.refuse(cause)

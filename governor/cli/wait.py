@@ -1,0 +1,77 @@
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from governor.batch.directory import START_DAEMON, Directory
+from governor.cli.common import BatchIds, say
+from governor.core import text
+from governor.core.errors import Problem
+
+POLL_S = 0.05
+POLL_SHARE = 0.02  # of one CPU, however long the queue is
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Yield a function that takes the jobs that have ended, all jobs, and a line about them."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda *_: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda ended, total, line: bar.update(
+            task, completed=ended, total=total, description=line, refresh=True
+        )
+
+
+def _await(directory: Directory, numbers: list[int]) -> None:
+    from governor.batch import store, views
+
+    message, told = START_DAEMON, directory.obstacle()
+    with _progress_bar() as show:
+        while True:
+            began = time.process_time()
+            with store.opened(directory) as jobs:
+                figures = views.progress(jobs, numbers)
+            total, left = sum(figures.values()), figures["running"] + figures["waiting"]
+            show(total - left, total, views.summary(figures))
+            if not left:
+                return
+            directory.resume(message)
+            message = b""
+            time.sleep(max(POLL_S, (time.process_time() - began) / POLL_SHARE))
+            if (obstacle := directory.obstacle()) not in ("", told):
+                say(told := obstacle)
+
+
+def wait(ids: BatchIds = None) -> None:
+    """Wait for these batch jobs, or all of yours. Exits with 0 only if all have succeeded."""
+    from governor.batch import store
+    from governor.batch.job import ENDED, State, number_of
+
+    directory, began = Directory(), time.time()
+    numbers = [number_of(word) for word in ids or []]
+    with store.opened(directory) as jobs:
+        jobs.named(numbers)
+    _await(directory, numbers)
+    with store.opened(directory) as jobs:
+        ended = jobs.named(numbers) if numbers else jobs.in_state(*ENDED)
+    # A job that was removed before is no longer one of "all of yours".
+    results = {
+        job.id: job.result
+        for job in ended
+        if job.result and (numbers or job.state is not State.REMOVED or job.result.ended >= began)
+    }
+    bad = [(id_, result) for id_, result in results.items() if result.state is not State.FINISHED]
+    if bad:
+        id_, result = bad[0]
+        more = f", and {text.count(len(bad) - 1, 'other job')} did not succeed" if bad[1:] else ""
+        advice = "`governor history`" if more or result.reason else f"`governor log {id_}`"
+        status = result.shell_status if len(results) == 1 else 1
+        raise Problem(f"{id_} {result.describe()}{more}; see {advice}", status or 1)

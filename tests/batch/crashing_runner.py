@@ -1,0 +1,35 @@
+"""Runs a batch runner, killing it just before its Nth act on the store, an attempt or a job."""
+
+import itertools
+import os
+import signal
+import sys
+from contextlib import contextmanager
+
+from governor.batch.directory import Directory
+from governor.batch.store import Store
+from governor.cli.runner import main
+
+last, runner = int(sys.argv[1]), os.getpid()
+steps = itertools.count(1)
+transaction = Store.transaction
+
+
+def step():
+    if os.getpid() == runner and next(steps) == last:
+        os.kill(runner, signal.SIGKILL)
+
+
+@contextmanager
+def stepping(store):
+    with transaction(store):
+        yield
+        step()  # before the commit
+    step()
+
+
+ACTS = ("os.mkdir", "os.fork", "os.rmdir", "shutil.rmtree")
+sys.addaudithook(lambda event, _: event in ACTS and step())
+os.register_at_fork(after_in_parent=step)
+Store.transaction = stepping
+main(str(Directory().path), "j")

@@ -1,0 +1,140 @@
+"""The store and the job file, with no process."""
+
+import io
+import os
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from governor.batch import job_file, runner, store
+from governor.batch.attempt import Start
+from governor.batch.context import Context
+from governor.batch.directory import Directory
+from governor.batch.job import ENDED, UNSUCCESSFUL, Options, Result, State
+from governor.core.errors import Problem
+from governor.kernel import proc
+
+CONTEXT = Context(b"A=1\0", 0o022, 0, [0], {}, [])
+VERSION_1 = Path(__file__).parent.parent / "stored/batch-1.sql"
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return Directory(tmp_path / "batch")
+
+
+def submit(jobs, after=()):
+    [number] = jobs.submit([[b"true"]], b"/", Options(), CONTEXT, after)
+    return number
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        store.opened(Directory(Path(scratch)), create=True) as jobs,
+    ):
+        needs = {submit(jobs): set()}
+        for action in data.draw(st.lists(st.sampled_from("ssfxr"), max_size=15)):
+            ready, failed = jobs.ready(99), jobs.in_state(State.FAILED)
+            if action == "s":
+                after = data.draw(st.sets(st.sampled_from(sorted(needs)), max_size=2))
+                needs[submit(jobs, after)] = after
+            with jobs.transaction():
+                if action in "fx" and ready:
+                    result = Result(State.FINISHED if action == "f" else State.FAILED, 1.0)
+                    jobs.end([data.draw(st.sampled_from(ready))], result)
+                elif action == "r" and failed:
+                    jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
+
+            states = {job.number: job.state for job in jobs.named(needs)}
+            for number, after in needs.items():
+                is_blocked = any(states[each] in UNSUCCESSFUL for each in after)
+                assert (states[number] is State.SKIPPED) == is_blocked
+            assert [job.number for job in jobs.ready(99)] == [
+                number
+                for number, after in needs.items()
+                if states[number] is State.QUEUED
+                and all(states[each] is State.FINISHED for each in after)
+            ]
+
+
+def test_an_attempt_either_starts_or_is_withdrawn(directory):
+    with store.opened(directory, create=True) as jobs:
+        submit(jobs)
+        start = Start("an earlier boot", (os.getpid(), proc.find(os.getpid()).start), (1, 1), 1, 0)
+        job, lock = jobs.offer_next()
+        assert jobs.attempt(job).withdraw()
+        with pytest.raises(FileNotFoundError):
+            jobs.attempt(job).write(start)
+        os.close(lock)
+        jobs.settle()
+
+        job, lock = jobs.offer_next()
+        jobs.attempt(job).write(start)
+        assert not jobs.attempt(job).withdraw()
+        os.close(lock)
+        jobs.settle()
+        [job] = jobs.named([1])
+        assert job.result.describe() == "interrupted: the machine was restarted"
+
+
+def test_old_jobs_are_forgotten_unless_a_remaining_one_comes_after_them(directory):
+    with store.opened(directory, create=True) as jobs:
+        old, needed, recent = submit(jobs), submit(jobs), submit(jobs)
+        with jobs.transaction():
+            jobs.end(jobs.named([old, needed]), Result(State.FAILED, 1.0))
+            jobs.end(jobs.named([recent]), Result(State.FINISHED, time.time()))
+        skipped = submit(jobs, [needed])
+        assert jobs.forget(jobs.ended_before(time.time() - runner.KEPT_S)) == 1
+        assert [job.number for job in jobs.in_state(*ENDED)] == [needed, recent, skipped]
+        assert jobs.forget(jobs.in_state(*ENDED)) == 3
+
+
+def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
+    directory.create()
+    with closing(sqlite3.connect(directory.database)) as connection:
+        connection.executescript(VERSION_1.read_text())
+    with store.opened(directory) as jobs:
+        failed, skipped, held = jobs.named([1, 2, 3])
+        assert (failed.result.status, failed.options.name, failed.argv[0]) == (3, "trial", b"sh")
+        assert (skipped.state, held.state) == (State.SKIPPED, State.HELD)
+        assert jobs.context(held).umask == 0o022 and jobs.unmet() == {2: [1]}
+        assert submit(jobs) == 4
+    with closing(sqlite3.connect(directory.database)) as connection:
+        connection.execute(f"PRAGMA user_version = {store.VERSION + 1}")
+    with pytest.raises(Problem, match="newer release"), store.opened(directory):
+        pass
+
+
+def read(content):
+    return [argv[-1] for argv in job_file.commands(io.BytesIO(content), "jobs")]
+
+
+@given(
+    scripts=st.lists(st.from_regex(rb"\A[a-z][^\0\r\n]{0,9}\Z"), min_size=1, max_size=5),
+    mark=st.sampled_from([b"", b"\xef\xbb\xbf"]),
+    ending=st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    filler=st.lists(st.sampled_from([b"", b" \t", b"# note", b"  #"]), max_size=2),
+    is_ended=st.booleans(),
+)
+def test_an_untidy_file_reads_like_a_clean_one(scripts, mark, ending, filler, is_ended):
+    rows = [row for script in scripts for row in (*filler, script)]
+    assert read(mark + ending.join(rows) + ending * is_ended) == scripts
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("true\n".encode("utf-16"), "line 1 .* UTF-8"), (b"\n" + b"x" * 2**17, "line 2 .* 128 KiB")],
+    ids=["UTF-16", "long line"],
+)
+def test_a_line_that_cannot_be_a_command_is_refused(content, cause):
+    with pytest.raises(Problem, match=cause):
+        read(content)
