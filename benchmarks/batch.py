@@ -9,6 +9,7 @@ of the submission to the end of the last job.
 """
 
 import shlex
+import shutil
 import statistics
 import subprocess
 import time
@@ -55,8 +56,10 @@ def task_spooler(box: Sandbox) -> Tool:
 
 
 def pueue(box: Sandbox) -> Tool:
-    client = workload.need("pueue", "pueue")
-    box.spawn(workload.need("pueued", "pueue"))
+    client, daemon = shutil.which("pueue"), shutil.which("pueued")
+    if not (client and daemon):
+        raise report.Unavailable("it is not on PATH; `cargo install pueue` installs it")
+    box.spawn(daemon)
     slots = client, "parallel", str(len(box.cpus))
     box.wait_until(lambda: box.spawn(*slots).wait() == 0, "pueued to answer")
     return Tool([client, "add", "--"], [client, "status"])

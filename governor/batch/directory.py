@@ -47,7 +47,7 @@ class Directory:
             return False
 
     def create(self) -> None:
-        for each in (self.path, self.attempts, self.outputs):
+        for each in (*self.path.parents[1::-1], self.path, self.attempts, self.outputs):
             each.mkdir(0o700, parents=True, exist_ok=True)
         # Not opened if it exists: closing it would drop this process's SQLite locks.
         with suppress(FileExistsError):
@@ -95,7 +95,11 @@ class Directory:
 
     def resume(self, message: bytes = LOOK) -> bool:
         """Wake the runner, or start one if there may be work. Returns whether it started one."""
-        if not (self.pipe.is_fifo() and self.exists()) or self.tell_runner(message):
+        if not (self.exists() and self.pipe.exists()):
+            return False
+        if message == START_DAEMON:
+            self.problem.unlink(missing_ok=True)  # the runner is about to try again
+        if self.tell_runner(message):
             return False
         if (lock := self.lock()) is None:  # one is starting, or ending and about to look again
             return False
@@ -103,7 +107,6 @@ class Directory:
         import subprocess
 
         try:
-            self.problem.unlink(missing_ok=True)
             with open(os.open(self.errors, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
                 subprocess.Popen(
                     [sys.executable, "-P", "-m", "governor", "runner", self.path, message],

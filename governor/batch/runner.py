@@ -21,6 +21,9 @@ from governor.core.errors import Problem
 from governor.jobs import api
 
 WINDOW = 4  # jobs that wait in the daemon's queue; the rest are only rows
+MOST_OFFERED = (
+    256  # each costs a supervisor, and the daemon holds back none that sleep or are exempt
+)
 ROUND_S = 1.0
 IN_LINE_S = 30.0  # for a job's first answer from the daemon
 IDLE_S = 5.0  # so that a script which submits and waits in turn keeps its runner and daemon
@@ -32,6 +35,16 @@ STOPPED = "no daemon answers; `governor wait` or the next `governor submit` star
 Connect = Callable[[], tuple[api.Client, dict[str, Any]]]
 
 
+def _join() -> tuple[api.Client, dict[str, Any]]:
+    """Join a daemon as a governed shell does, but start none."""
+    client = api.Client()
+    reply = client.ask(api.Request("shell"))
+    if reply.problems:  # it is just ending
+        client.close()
+        raise Problem(reply.problems[0])
+    return client, reply.result
+
+
 class Runner:
     def __init__(self, directory: Directory, connect: Connect, message: bytes) -> None:
         self.directory = directory
@@ -39,6 +52,7 @@ class Runner:
         self.may_start_daemon = message != JOIN_ONLY
         self.client: api.Client | None = None
         self.is_our_daemon = False
+        self.most_offered = MOST_OFFERED
         self.why_no_daemon = STOPPED
         self.pruned_at = -math.inf
         self.offered_at: dict[int, float] = {}  # by number, for the jobs that were offered lately
@@ -87,7 +101,8 @@ class Runner:
                 if not (offered or ready):
                     return False
                 client = self._daemon()
-                if waiting >= WINDOW or not ready or self._has_just_come_back(ready[0].number):
+                is_full = waiting >= WINDOW or len(offered) >= self.most_offered
+                if is_full or not ready or self._has_just_come_back(ready[0].number):
                     return True
                 if (taken := jobs.offer_next()) is None:
                     continue
@@ -124,16 +139,17 @@ class Runner:
 
     def _daemon(self) -> api.Client:
         if self.client is None:
-            if not (self.may_start_daemon or api.answers()):
-                raise Problem(self.why_no_daemon)
-            self.may_start_daemon = False  # if it cannot start, the user has to change something
+            # If a daemon cannot start, the user has to change something before we try again.
+            may_start, self.may_start_daemon = self.may_start_daemon, False
             try:
-                self.client, status = self.connect()
+                self.client, status = self.connect() if may_start else _join()
             except Problem as problem:
-                self.why_no_daemon = str(problem)
-                raise
-            self.why_no_daemon = STOPPED
-            self.is_our_daemon = status["for_shells"]
+                if may_start:
+                    self.why_no_daemon = str(problem)
+                raise Problem(self.why_no_daemon) from None
+            self.is_our_daemon, self.why_no_daemon = status["for_shells"], STOPPED
+            cpus = math.ceil(status["cpus"])
+            self.most_offered = cpus if status["dry_run"] else max(MOST_OFFERED, 2 * cpus)
         return self.client
 
     def _sleep(self) -> None:

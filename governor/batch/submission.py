@@ -29,8 +29,6 @@ def start(directory: Directory) -> list[str]:
     """See that a runner and a daemon take up the queue. Returns what the user should be told."""
     notes = []
     try:
-        if has_no_daemon := not api.answers():
-            directory.problem.unlink(missing_ok=True)
         if directory.resume(START_DAEMON):
             from governor.batch import logout
 
@@ -39,7 +37,7 @@ def start(directory: Directory) -> list[str]:
     except OSError as error:
         return [f"the jobs are queued, but their runner cannot start: {error}"]
     deadline = time.monotonic() + DAEMON_S
-    while has_no_daemon and not api.answers() and time.monotonic() < deadline:
+    while not api.answers() and time.monotonic() < deadline:
         if obstacle := directory.obstacle():
             return [*notes, f"the jobs are queued, but cannot start: {obstacle}"]
         time.sleep(POLL_S)

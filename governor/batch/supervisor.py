@@ -70,7 +70,7 @@ class Supervisor:
         self.pid = fork(lambda: self._launch(supervisor, in_line))
         os.close(in_line)
         status, usage = self._watch()
-        if not self.attempt.withdraw():
+        if self.ended_as or not self.attempt.withdraw():
             self._record(self._result(status, usage))
         self._wake_runner()
 
@@ -142,8 +142,9 @@ class Supervisor:
     def _result(self, status: int, usage: resource.struct_rusage) -> Result:
         result = Result(State.FAILED if status else State.FINISHED, time.time(), status=status)
         if refusal := self.attempt.read(Refusal):
-            result.state, result.reason = self.ended_as or refusal.state, refusal.reason
+            result.state, result.reason = refusal.state, refusal.reason
         if (start := self.attempt.read(Start)) is None:
+            result.state = self.ended_as or result.state
             return result
         entry = self._daemons_entry()
         result.pid, result.began = self.pid, start.began

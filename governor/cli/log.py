@@ -1,6 +1,8 @@
-import shutil
+import codecs
+import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -8,8 +10,21 @@ import typer
 
 from governor.batch.directory import Directory
 from governor.cli.common import say
+from governor.core import text
 
 POLL_S = 0.1
+CHUNK = 2**16  # bytes
+
+
+def _for_terminal() -> Callable[[bytes], bytes]:
+    """Return a function that escapes what could drive a terminal, but keeps the layout."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def convert(chunk: bytes) -> bytes:
+        shown = re.sub(r"[^\t\r\n]+", lambda run: text.printable(run[0]), decoder.decode(chunk))
+        return shown.encode()
+
+    return convert
 
 
 def log(
@@ -18,11 +33,12 @@ def log(
         bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")
     ] = False,
 ) -> None:
-    """Print a batch job's output: stdout and stderr together, as it wrote them."""
+    """Print a batch job's output: stdout and stderr together."""
     from governor.batch import store
     from governor.batch.job import State, number_of
 
     directory, number, printed = Directory(), number_of(id_), 0
+    convert = _for_terminal() if sys.stdout.isatty() else bytes
     while True:
         with store.opened(directory) as jobs:
             [job] = jobs.named([number])
@@ -30,7 +46,8 @@ def log(
         if is_running or (job.result and job.result.began):  # else it is an earlier run's
             with suppress(FileNotFoundError), directory.output(number).open("rb") as output:
                 output.seek(printed)
-                shutil.copyfileobj(output, sys.stdout.buffer)
+                while chunk := output.read(CHUNK):
+                    sys.stdout.buffer.write(convert(chunk))
                 printed = output.tell()
             sys.stdout.buffer.flush()
         if job.result or not follow:

@@ -33,7 +33,7 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 def _await(directory: Directory, numbers: list[int]) -> None:
     from governor.batch import store, views
 
-    message, told = START_DAEMON, directory.obstacle()
+    message, told = START_DAEMON, ""
     with _progress_bar() as show:
         while True:
             began = time.process_time()

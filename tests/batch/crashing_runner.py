@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import contextmanager
 
+import governor.batch.runner
 from governor.batch.directory import Directory
 from governor.batch.store import Store
 from governor.cli.runner import main
@@ -32,4 +33,5 @@ ACTS = ("os.mkdir", "os.fork", "os.rmdir", "shutil.rmtree")
 sys.addaudithook(lambda event, _: event in ACTS and step())
 os.register_at_fork(after_in_parent=step)
 Store.transaction = stepping
+governor.batch.runner.IDLE_S = 0
 main(str(Directory().path), "j")

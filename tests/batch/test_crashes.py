@@ -55,7 +55,7 @@ def test_the_runner_may_be_killed_at_any_step(plain, queue):
         if status == 0:
             break
         assert status == -signal.SIGKILL
-        kill_all([queue.runner()])
+        kill_all(list(filter(None, [queue.directory.runner()])))
     assert step > 15
     assert len(lines(plain.log)) == 2 * step and not any(queue.directory.attempts.iterdir())
 
@@ -158,7 +158,7 @@ def test_a_job_whose_supervisor_is_killed_cannot_be_retried_while_it_runs(plain,
     assert "has not ended" in queue.refusal("retry", "b1")
     queue("rm", "b2")
     queue.open_gate()
-    queue("wait", status=1)
+    queue("wait", "b1", status=125)
     assert queue.outcomes() == {"b1": "interrupted", "b2": "removed"}
     assert lines(plain.log) == ["ran", "ran"]
 

@@ -1,5 +1,6 @@
 """Submitting, and finding the results."""
 
+import math
 import os
 import resource
 import signal
@@ -123,6 +124,21 @@ def test_log_follows_a_job_from_before_its_start_to_its_end(plain, queue):
     queue.open_gate()
     assert follower.stdout.read() == b"\xff\0"
     assert plain.finish(follower) == [0]
+    shown = plain.terminal(f"{plain.prefix}/bin/governor", "log", "b1").read()
+    assert shown.split() == ["one", r"\xff\x00"]
+
+
+def test_a_dry_run_holds_nothing_back_so_the_runner_does(plain, queue):
+    plain.start_daemon("--dry-run")
+    cpus = math.ceil(plain.ask("status")["cpus"])
+    ids = queue.submit_lines(
+        *[f"{GATE}; ls {queue.directory.attempts} | wc -l >> log"] * (cpus + 3)
+    )
+    queue.pid(ids[cpus - 1], "running")
+    assert queue.listed()[ids[cpus]]["pid"] is None
+    queue.open_gate()
+    queue("wait")
+    assert max(map(int, lines(plain.log))) == cpus
 
 
 def test_wait_shows_a_progress_bar_on_a_terminal(plain, queue):
