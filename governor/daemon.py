@@ -284,7 +284,8 @@ class Daemon:
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
-                return Reply([reports.as_seen_by(viewer, entry) for entry in self.history.entries])
+                entries = self.history.of(request.ids)
+                return Reply([reports.as_seen_by(viewer, entry) for entry in entries])
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":

@@ -279,7 +279,7 @@ class Intake:
         if outer and outer.removed:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
-            registry.hold(job)
+            registry.hold(job, outer.held_by_owner)
         elif job.heavy or (is_late and self._settings.limit != 0):
             registry.admit(job, "it was found while it ran")
         self._scheduler.decide(job)

@@ -17,11 +17,12 @@ from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.programs import COMPILER, OWN
-from governor.jobs import api, recovery
+from governor.jobs import api, history, recovery
 from governor.jobs.spool import replace
 from governor.shim import locate
 
 SERVICE = "governor.service"
+BATCH_SERVICE = "governor-batch.service"
 COMPLETIONS = {
     "bash": "bash-completion/completions/governor",
     "zsh": "zsh/site-functions/_governor",
@@ -178,6 +179,9 @@ class Installer:
         self._put(
             self.units / f"{units.target(self.for_user)}.wants" / SERVICE, self.units / SERVICE
         )
+        user_units = self.units if self.for_user else Path("/etc/systemd/user")
+        self._put(user_units / BATCH_SERVICE, units.batch_unit(sys.executable))
+        self._put(user_units / "default.target.wants" / BATCH_SERVICE, user_units / BATCH_SERVICE)
         self._systemctl("daemon-reload")
         self._systemctl("restart", SERVICE)
         if self.is_live and not self.dry_run:
@@ -217,6 +221,7 @@ class Installer:
         self._remove(spool)
         state = paths.state_for(spool)
         self._remove(state / "estimates")
+        self._remove(history.copy_of(spool))
         if state.is_dir() and not any(state.iterdir()):
             self._remove(state)
 

@@ -30,6 +30,23 @@ RuntimeDirectoryPreserve=yes
 WantedBy={target}
 """
 
+BATCH_UNIT = """\
+# Written by `governor install`.
+[Unit]
+Description=Resume the governor's batch jobs
+After=governor.service
+# Without lingering this manager stops at logout, and would take the jobs with it.
+ConditionPathExists=/var/lib/systemd/linger/%u
+
+[Service]
+Type=oneshot
+ExecStart={python} -I -m governor runner
+KillMode=process
+
+[Install]
+WantedBy=default.target
+"""
+
 HARDENING = """\
 OOMScoreAdjust=-900
 StateDirectory=governor
@@ -60,11 +77,20 @@ def target(for_user: bool) -> str:
     return "default.target" if for_user else "multi-user.target"
 
 
-def unit(python: str, for_user: bool) -> str:
+def _quoted(python: str) -> str:
     if re.search(r"[\"'\\$\x00-\x1f]", python):
         raise Problem(f"systemd cannot run {python}, for the characters in it; install elsewhere")
+    return '"{}"'.format(python.replace("%", "%%"))
+
+
+def batch_unit(python: str) -> str:
+    """Return the unit, for users' own managers, that resumes a batch queue after a reboot."""
+    return BATCH_UNIT.format(python=_quoted(python))
+
+
+def unit(python: str, for_user: bool) -> str:
     return UNIT.format(
-        python='"{}"'.format(python.replace("%", "%%")),
+        python=_quoted(python),
         mode="0700" if for_user else "0755",
         hardening="" if for_user else HARDENING,
         target=target(for_user),

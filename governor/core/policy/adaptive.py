@@ -57,7 +57,8 @@ class Adaptive(Policy):
         if job.has_run:
             self.memory.start(job)
         self.frozen.discard(job)
-        if job.state is State.FROZEN and job in self.ready:
+        gave_up_its_cpu = job.held_by_owner and not job.heavy
+        if job.state is State.FROZEN and job in self.ready and not gave_up_its_cpu:
             self.frozen.add(job)
         if job.state is not State.RUNNING:
             self._stop(job, now)
@@ -116,7 +117,8 @@ class Adaptive(Policy):
 
     def _join_line(self, job: Job) -> None:
         known = self.memory.estimates.of(job)
-        self.shares.join_line(job, not job.has_run and not (known and known.cpu >= LONG_CPU_S))
+        is_long = job.has_run or job.batch or (known and known.cpu >= LONG_CPU_S)
+        self.shares.join_line(job, not is_long)
 
     def _leave_line(self, job: Job) -> None:
         self.shares.leave_line(job)

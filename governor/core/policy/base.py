@@ -1,5 +1,6 @@
 """What both policies share: the longest wait, `ctl move`, and the rules' `at_once`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -65,7 +66,9 @@ class Policy(ABC):
         self._unlist(job)
         waits = job.state in (State.QUEUED, State.FROZEN) and not job.suspended
         if waits:
-            longest = self.limits.max_time if job.terms.max_time is None else job.terms.max_time
+            # Batch jobs wait for hours as a matter of course, and must not then start in a heap.
+            default = math.inf if job.batch and not job.has_run else self.limits.max_time
+            longest = default if job.terms.max_time is None else job.terms.max_time
             self.waiting.put(job, (job.waiting_since + longest, job.rank))
         if waits and (job.has_run or job.terms.at_once is None):
             self._set_ready(job, True)

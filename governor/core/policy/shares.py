@@ -56,23 +56,31 @@ class Shares:
         self.users: Line[Account] = Line()  # those that have jobs waiting
         self.accounts: dict[tuple[int, ...], Account] = {}
         self.share_of: dict[Job, float] = {}
+        self.terminal_of: dict[Job, int] = {}
 
     def of(self, job: Job) -> tuple[Account, Account]:
         """Return the accounts of a job's user and terminal."""
-        return self.accounts[job.uid,], self.accounts[job.uid, job.terminal]
+        return self.accounts[job.uid,], self.accounts[job.uid, self.terminal_of[job]]
 
     def add(self, job: Job) -> None:
         if job not in self.share_of:
-            self.share_of[job] = 0.0
-            for name in ((job.uid,), (job.uid, job.terminal)):
-                if name not in self.accounts:
-                    self.accounts[name] = Account()
-                self.accounts[name].jobs += 1
+            self.share_of[job], self.terminal_of[job] = 0.0, job.terminal
+            self._count(1, (job.uid,), (job.uid, job.terminal))
+        elif (old := self.terminal_of[job]) != job.terminal:  # it waits, and its owner has moved it
+            self.leave_line(job)
+            self.terminal_of[job] = job.terminal
+            self._count(1, (job.uid, job.terminal))
+            self._count(-1, (job.uid, old))
 
     def remove(self, job: Job) -> None:
         del self.share_of[job]
-        for name in ((job.uid,), (job.uid, job.terminal)):
-            self.accounts[name].jobs -= 1
+        self._count(-1, (job.uid,), (job.uid, self.terminal_of.pop(job)))
+
+    def _count(self, change: int, *names: tuple[int, ...]) -> None:
+        for name in names:
+            if name not in self.accounts:
+                self.accounts[name] = Account()
+            self.accounts[name].jobs += change
             if not self.accounts[name].jobs:
                 del self.accounts[name]
 
