@@ -81,7 +81,7 @@ class Daemon:
         # A job's path, from its end: registry, policy, intake, and the two ways in.
         self.registry = Registry(spool, self.processes, self.guardian, dry_run)
         # This counts an exit before the policy starts the next job.
-        self.shells = Shells(self.registry, logins=paths.governs_logins(spool.path))
+        self.shells = Shells(self.registry, paths.governs_logins(spool.path), spool.path)
         self.registry.on_change.append(self.priorities.add)
         self.scheduler = Scheduler(self.registry, self.sensors, self.estimates)
         self.intake = Intake(spool, self.registry, self.scheduler, placements)

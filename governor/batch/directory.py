@@ -109,7 +109,7 @@ class Directory:
         try:
             with open(os.open(self.errors, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
                 subprocess.Popen(
-                    [sys.executable, "-P", "-m", "governor", "runner", self.path, message],
+                    [sys.executable, "-EP", "-m", "governor", "runner", self.path, message],
                     stdin=lock,
                     stdout=log,
                     stderr=log,

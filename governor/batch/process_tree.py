@@ -10,6 +10,7 @@ import psutil
 KILL_AFTER_S = 5.0  # as for any job that is removed
 GIVE_UP_S = 2.0  # on a process that is stuck in the kernel, or runs as another user
 POLL_S = 0.05
+SERVERS = (["-m", "governor", "runner"], ["-m", "governor", "daemon"])
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -26,7 +27,7 @@ def below(top: psutil.Process, job: int) -> list[psutil.Process]:
     spared: set[psutil.Process] = set()
     for process in found:
         with suppress(psutil.Error):
-            if process.pid != job and process.cmdline()[1:4] == ["-P", "-m", "governor"]:
+            if process.pid != job and process.cmdline()[2:5] in SERVERS:
                 spared.update([process, *process.children(recursive=True)])
     return [process for process in found if process not in spared]
 

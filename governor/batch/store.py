@@ -211,8 +211,8 @@ class Store:
         lock = None
         try:
             with self.transaction():
-                for job in self.ready(1):
-                    job.token = os.urandom(4).hex()
+                for ready in self.ready(1):
+                    job = msgspec.structs.replace(ready, token=os.urandom(4).hex())
                     lock = self.attempt(job).create()
                     self._run(
                         "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",

@@ -50,7 +50,8 @@ def fork(work: Callable[[], object]) -> int:
 
 def _is_paused(pid: int, mount: tuple[bytes, bytes] | None) -> bool:
     process, directory = proc.find(pid), cgroup.directory_of(pid, mount)
-    if process and process.stopped:
+    # A process whose child was stopped just after a vfork cannot act on its own SIGSTOP.
+    if (process and process.stopped) or proc.pending_signals(pid) & proc.bit(signal.SIGSTOP):
         return True
     return directory is not None and b"frozen 1" in files.read(directory + b"/cgroup.events")
 

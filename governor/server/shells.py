@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from governor.core import programs, text
 from governor.core.job import Job, State
@@ -33,7 +34,8 @@ class Shell:
 
 
 class Shells:
-    def __init__(self, registry: Registry, logins: bool) -> None:
+    def __init__(self, registry: Registry, logins: bool, spool: Path) -> None:
+        self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
         self.registry = registry
         self.logins = logins  # whether `governor install` has made every login a governed shell
         self.open: dict[str, Shell] = {}
@@ -76,6 +78,9 @@ class Shells:
                 return shell
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
             mark = mark or _mark(proc.environment(ancestor.pid))
+        spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
+        if spools - {self.spool_variable} and mark != protocol.LOGIN:
+            return None  # its shell has another daemon
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
         return Shell(protocol.LOGIN, uid) if mark and self.logins else None

@@ -45,6 +45,15 @@ def test_a_server_from_an_earlier_shell_counts_for_the_next(plain):
     assert until(lambda: programs(plain)) == ["cc"]
 
 
+def test_a_compiler_in_the_shell_of_another_daemon_is_left_alone(plain):
+    plain.start_daemon(limit=0)
+    elsewhere = {"GOVERNOR_SHELL": "1", "GOVERNOR_SPOOL": str(plain.directory / "other")}
+    compile_ = f"{stand_in(plain, 'cc')} -c '{WAIT}'"
+    plain.start("sh", "-c", f"exec {compile_}", env=elsewhere)
+    shell(plain, f"{stand_in(plain, 'c++')} -c '{WAIT}'; :")
+    assert until(lambda: programs(plain)) == ["c++"]
+
+
 @pytest.mark.parametrize(
     ("command", "name"),
     [
