@@ -4,13 +4,12 @@ import asyncio
 import fcntl
 import os
 import resource
-import signal
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 
 from governor.core.job import Job, State
-from governor.kernel import proc
+from governor.kernel import pidfd, proc
 from governor.shim import files
 
 SPARE_DESCRIPTORS = 400  # for connections, and for jobs that start to run
@@ -68,7 +67,7 @@ class ExitEvents:
             proc.send(job.pid, job.start, number)
             return
         with suppress(ProcessLookupError, PermissionError):
-            signal.pidfd_send_signal(self.handles[job], number)
+            pidfd.send_signal(self.handles[job], number)
 
     def status(self, job: Job) -> int | None:
         """Return an ended job's exit status, negative for a signal, if the kernel offers it."""

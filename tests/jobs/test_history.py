@@ -3,6 +3,8 @@ import re
 import shutil
 import signal
 
+import pytest
+
 from governor.jobs import history
 from tests.machine import ROOMY, makes_progress, until
 
@@ -38,22 +40,15 @@ def test_history_tells_how_each_job_spent_its_time_and_how_it_ended(machine):
     assert "killed while queued" in machine.governor("history").stdout
 
 
-def test_history_outlives_the_daemon(plain):
+@pytest.mark.parametrize("is_rebooted", [False, True])
+def test_history_outlives_the_daemon_and_the_spool(plain, is_rebooted):
     for count in (1, 2):
         plain.start_daemon()
         plain.governor("run", "true")
         until(lambda: not plain.jobs())
         plain.ask("stop")
-        assert len(plain.json("history")["jobs"]) == count
-
-
-def test_history_outlives_the_spool_as_at_a_reboot(plain):
-    for count in (1, 2):
-        plain.start_daemon()
-        plain.governor("run", "true")
-        until(lambda: not plain.jobs())
-        plain.ask("stop")
-        shutil.rmtree(plain.spool)
+        if is_rebooted:
+            shutil.rmtree(plain.spool)
         assert len(plain.json("history")["jobs"]) == count
 
 
