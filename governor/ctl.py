@@ -75,10 +75,13 @@ def thaw(
 ) -> None:
     """End your holds. For an admin, run jobs now, whatever the load; --all needs no daemon."""
     count = 0
-    if everything and not api.answers():
-        from governor.jobs import recovery
+    if everything:
+        try:
+            api.ask(Request("status"))
+        except api.NoDaemon:
+            from governor.jobs import recovery
 
-        count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
+            count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
     try:
         count += carry_out(selection("thaw", ids, everything, user, builds))
     except api.NoDaemon:

@@ -63,6 +63,7 @@ class Launch(wrapper.Turn):
         self.request.shell = offer.job.label.encode()
 
     def _take_streams(self) -> None:
+        self.offer.directory.outputs.mkdir(0o700, exist_ok=True)  # its user may have cleared it
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         output = os.open(self.offer.directory.output(self.offer.job.number), flags, 0o600)
         os.dup2(output, 1)
@@ -88,7 +89,7 @@ class Launch(wrapper.Turn):
     def run(self) -> NoReturn:
         self.wait()
         if self.verdict != protocol.RUN:
-            os._exit(0)
+            os._exit(protocol.EXIT_REFUSED)
         self._enter_directory()  # it may have been removed or replaced during the wait
         self._claim()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -21,9 +21,7 @@ from governor.core.errors import Problem
 from governor.jobs import api
 
 WINDOW = 4  # jobs that wait in the daemon's queue; the rest are only rows
-MOST_OFFERED = (
-    256  # each costs a supervisor, and the daemon holds back none that sleep or are exempt
-)
+MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 ROUND_S = 1.0
 IN_LINE_S = 30.0  # for a job's first answer from the daemon
 IDLE_S = 5.0  # so that a script which submits and waits in turn keeps its runner and daemon
@@ -109,6 +107,8 @@ class Runner:
                 job, lock = taken
                 offer = Offer(self.directory, job, jobs.context(job), client.spool)
             self._offer(offer, lock)
+            if waiting + 1 == WINDOW:  # a job that starts will wake us
+                return True
             if select.select([client.connection], [], [], 0)[0]:  # the daemon has gone
                 return True
 
@@ -193,5 +193,7 @@ class Runner:
 def reset_signals() -> None:
     """Undo what the command that started us had inherited, as from `nohup`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
+    # Python ignores the last two so as to get an error instead. A job gets them back as it starts.
+    kept = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}
+    for number in signal.valid_signals() - kept:
         signal.signal(number, signal.SIG_DFL)

@@ -235,9 +235,10 @@ class Store:
                 # A process whose supervisor has just died may start between the two looks.
                 if attempt.is_over() and not self.withdraw(job) and attempt.is_over():
                     self.end([job], attempt.result())
-        self.delete_old_attempts()
+        self._delete_old_attempts()
 
-    def delete_old_attempts(self) -> None:
+    def _delete_old_attempts(self) -> None:
+        """Only after the commit, or a crash could leave a job that ran looking as if it had not."""
         with self.transaction():
             current = {job.label for job in self.in_state(State.OFFERED)}
             for label in set(os.listdir(self.directory.attempts)) - current:

@@ -4,6 +4,7 @@ Each job has its own, forked from the runner, so that the runner's death loses n
 """
 
 import ctypes
+import errno
 import math
 import os
 import resource
@@ -25,7 +26,7 @@ from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.kernel import proc
-from governor.shim import cgroup, files
+from governor.shim import cgroup, files, protocol
 
 REMOVE = signal.SIGUSR1  # from `governor rm`
 SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, REMOVE}
@@ -34,6 +35,8 @@ WATCH_S = 0.2  # between looks at a job that waits, or has a time limit
 REVIVE_S = 2.0  # between checks that there is a runner
 SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
+
+_prctl = ctypes.CDLL(None).prctl
 
 
 def fork(work: Callable[[], object]) -> int:
@@ -45,7 +48,7 @@ def fork(work: Callable[[], object]) -> int:
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)
+        os._exit(protocol.EXIT_REFUSED)  # a launch that returns must not look like a success
 
 
 def _is_paused(pid: int, mount: tuple[bytes, bytes] | None) -> bool:
@@ -66,7 +69,7 @@ class Supervisor:
     def run(self, in_line: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
         # Orphans then stay below us, so that the whole tree can be ended.
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor = os.getpid()
         self.pid = fork(lambda: self._launch(supervisor, in_line))
         os.close(in_line)
@@ -78,15 +81,19 @@ class Supervisor:
     def _launch(self, supervisor: int, in_line: int) -> None:
         os.setsid()  # or a script's `kill 0` would reach other jobs
         close_all_but(in_line)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
-            signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        with suppress(OSError):  # withdrawn, or the disk is full: it has not started
+        try:
             Launch(self.offer, supervisor, in_line).run()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # then it is queued again
+                with suppress(OSError):  # it has been withdrawn
+                    reason = f"it could not be started: {error.strerror}"
+                    self.attempt.write(Refusal(State.FAILED, reason))
 
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
-        limit, mount = self.offer.job.options.time_limit, cgroup.mount()
+        limit = self.offer.job.options.time_limit
+        mount = None if limit is None else cgroup.mount()
         ran, has_started = 0.0, False
         looked = revived = time.monotonic()
         while True:

@@ -149,6 +149,19 @@ def test_after_a_reboot_waiting_jobs_run_and_a_running_one_is_interrupted(plain,
     assert lines(plain.log) == ["first", "second", "first", "third"]
 
 
+def test_the_boot_unit_resumes_the_queue_and_waits_for_the_installed_daemon(plain, queue):
+    queue.directory.create()
+    lock = queue.directory.lock()  # so that `submit` starts no runner
+    plain.start_daemon()
+    queue.submit("echo ran >> log")
+    plain.ask("stop")
+    os.close(lock)
+    plain.run("python", "-I", "-m", "governor", "runner")
+    until(lambda: "no daemon answers" in queue.directory.obstacle())
+    plain.start_daemon()
+    until(lambda: lines(plain.log) == ["ran"])
+
+
 def test_a_job_whose_supervisor_is_killed_cannot_be_retried_while_it_runs(plain, queue):
     plain.start_daemon()
     queue.submit_lines(*[f"echo ran >> log; {GATE}"] * 2)

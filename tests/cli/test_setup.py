@@ -36,6 +36,9 @@ def test_install_sets_up_a_machine_and_uninstall_leaves_no_trace(plain, root, us
 
     unit = root / "etc/systemd/system/governor.service"
     assert plain.run("systemd-analyze", "verify", unit).stderr == ""
+    resume = root / "etc/systemd/user/governor-batch.service"
+    assert plain.run("systemd-analyze", "verify", resume).stderr == ""
+    assert (resume.parent / "default.target.wants" / resume.name).is_symlink()
     assert (root / "etc/systemd/system/multi-user.target.wants/governor.service").is_symlink()
     login = plain.run(
         "sh",
