@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks import (
     agents,
+    batch,
     comparison,
     harm,
     memory,
@@ -33,6 +34,7 @@ BENCHMARKS = (
     harm,
     memory,
     running,
+    batch,
     scale,
     refusal,
 )

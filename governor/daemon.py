@@ -81,7 +81,7 @@ class Daemon:
         # A job's path, from its end: registry, policy, intake, and the two ways in.
         self.registry = Registry(spool, self.processes, self.guardian, dry_run)
         # This counts an exit before the policy starts the next job.
-        self.shells = Shells(self.registry, logins=paths.governs_logins(spool.path))
+        self.shells = Shells(self.registry, paths.governs_logins(spool.path), spool.path)
         self.registry.on_change.append(self.priorities.add)
         self.scheduler = Scheduler(self.registry, self.sensors, self.estimates)
         self.intake = Intake(spool, self.registry, self.scheduler, placements)
@@ -285,7 +285,8 @@ class Daemon:
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
-                return Reply([reports.as_seen_by(viewer, entry) for entry in self.history.entries])
+                entries = self.history.of(request.ids)
+                return Reply([reports.as_seen_by(viewer, entry) for entry in entries])
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":
