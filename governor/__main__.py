@@ -5,7 +5,7 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"] and sys.argv[2:3] != ["--help"]:
+    if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in (["--help"], ["-h"]):
         from governor.wrapper import run
 
         run(skip=2)
@@ -25,7 +25,7 @@ def main() -> None:
     try:
         command_line()
     finally:
-        if sys.argv[1:2] != ["daemon"]:  # which leaves its jobs to the next one
+        if sys.argv[1:2] not in (["daemon"], []):  # a daemon leaves its jobs to the next one
             from governor.jobs import api
 
             api.free_abandoned_jobs()

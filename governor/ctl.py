@@ -14,22 +14,31 @@ from governor.cli.common import (
     Limit,
     MaxTime,
     User,
+    describe_memory,
     print_count,
     print_json,
     print_table,
 )
+from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.jobs.api import Request
 
-app = typer.Typer(help="Look at the daemon and control it.", rich_markup_mode=None)
+app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich_markup_mode=None)
 
 
 @app.command()
 def status(as_json: Json = False) -> None:
-    """Show limits, load and counts. Fails when no daemon answers."""
+    """Show the limits, the load and the number of jobs.
+
+    It fails when no daemon answers.
+
+    \b
+    Example:
+      governor status --json
+    """
     state = api.ask(Request("status"))
     if as_json:
         print_json(state)
@@ -42,7 +51,7 @@ def status(as_json: Json = False) -> None:
             ("freezer", state["freezer"]),
             ("priority", PRIORITIES[state.get("priority", "nice")]),
             ("load", f"{state['load']:g}, limit {state['limit']:g}"),
-            ("memory", f"{text.size(state['memory_free'])} free for jobs"),
+            ("memory", describe_memory(state)),
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
@@ -61,7 +70,12 @@ def freeze(
     builds: Builds = None,
     as_json: Json = False,
 ) -> None:
-    """Hold jobs, with all their children, until they are thawed."""
+    """Hold jobs and their children until they are thawed.
+
+    \b
+    Example:
+      governor ctl freeze 4312
+    """
     print_count(carry_out(selection("freeze", ids, everything, user, builds)), "held", as_json)
 
 
@@ -73,7 +87,14 @@ def thaw(
     builds: Builds = None,
     as_json: Json = False,
 ) -> None:
-    """End your holds. For an admin, run jobs now, whatever the load; --all needs no daemon."""
+    """Release held jobs.
+
+    For an admin it runs the jobs now, whatever the load. With --all it needs no daemon.
+
+    \b
+    Example:
+      governor ctl thaw --all
+    """
     count = 0
     if everything:
         try:
@@ -92,7 +113,12 @@ def thaw(
 
 @app.command()
 def move(
-    id_: Annotated[str, typer.Argument(metavar="ID", help="A job, or with --build a build.")],
+    id_: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID", help="A job, or with --build a build.", autocompletion=job_ids
+        ),
+    ],
     position: Annotated[
         int, typer.Argument(min=1, max=2**31, help="Among the waiting jobs; 1 is next.")
     ],
@@ -101,7 +127,14 @@ def move(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Move a waiting job among your own or, for an admin, in the whole queue."""
+    """Move a waiting job in the queue.
+
+    You can reorder your own jobs; an admin can reorder everyone's.
+
+    \b
+    Example:
+      governor ctl move b7 1
+    """
     chosen = selection("move", [id_])
     chosen.request.position = position
     if build:
@@ -113,7 +146,12 @@ def move(
 def set_limits(
     limit: Limit = None, max_time: MaxTime = None, interval: Interval = None, as_json: Json = False
 ) -> None:
-    """Change limits, until the next reload or restart."""
+    """Change limits, until the next reload or restart.
+
+    \b
+    Example:
+      governor ctl set -L 4 -M 2h
+    """
     if limit is max_time is interval is None:
         raise Problem("nothing to set; give -L, -M or -T", status=2)
     api.ask(Request("set", limit=limit, max_time=max_time, interval=interval))
@@ -123,11 +161,23 @@ def set_limits(
 
 @app.command()
 def reload() -> None:
-    """Read the config again. If it is wrong, the old settings stay."""
+    """Read the config again.
+
+    If it has a mistake, the old settings stay.
+
+    \b
+    Example:
+      governor ctl reload
+    """
     api.ask(Request("reload"))
 
 
 @app.command()
 def stop(as_json: Json = False) -> None:
-    """Thaw everything and end the daemon."""
+    """Thaw everything and end the daemon.
+
+    \b
+    Example:
+      governor ctl stop
+    """
     print_count(api.ask(Request("stop")), "let go of", as_json)

@@ -12,8 +12,10 @@ from governor import ctl
 from governor.batch.directory import Directory
 from governor.cli import (
     clean,
+    completion,
     daemon,
     doctor,
+    help_command,
     history,
     install,
     log,
@@ -31,14 +33,23 @@ from governor.core.errors import Problem
 
 app = typer.Typer(
     name="governor",
-    help="Keeps a machine responsive and fully used, by queueing and freezing heavy jobs.",
+    cls=help_command.Commands,
+    help="Keeps a machine responsive and within its memory, by making heavy jobs take turns.",
     rich_markup_mode=None,
+    epilog="To start: `governor shell -- make -j16`. For more: `governor help COMMAND`.",
     pretty_exceptions_enable=False,
     add_completion="_GOVERNOR_COMPLETE" in os.environ,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 OPTIONS_FIRST = {"allow_interspersed_args": False}
-NOT_RESUMING = (None, "daemon", "install", "uninstall", "submit")  # the last does so by itself
+NOT_RESUMING = (
+    None,
+    "daemon",
+    "install",
+    "uninstall",
+    "completion",
+    "submit",
+)  # `submit` does it itself
 
 
 def _show_version(wanted: bool) -> None:
@@ -74,7 +85,14 @@ def run(
     ] = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="The CPUs that it needs.")] = None,
 ) -> None:
-    """Run one command as a job."""
+    """Run one command as a job.
+
+    It waits for its turn. If no daemon is running, it starts at once.
+
+    \b
+    Example:
+      governor run --memory 8G -- ffmpeg -i talk.mov talk.mp4
+    """
     # Declared for the help and the manual. `__main__` normally gets there first, and faster.
     from governor import wrapper
 
@@ -90,6 +108,9 @@ for function in (
     *(top.top, history.history, doctor.doctor, install.install, install.uninstall),
 ):
     app.command()(function)
+app.command()(ctl.status)
+app.command()(completion.completion)
+app.command("help")(help_command.show_help)
 app.add_typer(ctl.app, name="ctl")
 
 

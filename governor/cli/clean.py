@@ -4,7 +4,14 @@ from governor.core.errors import Problem
 
 
 def clean(ids: BatchIds = None, as_json: Json = False) -> None:
-    """Delete ended batch jobs and their output: these, or all of yours."""
+    """Delete ended batch jobs and their output.
+
+    With no id, it deletes all of yours.
+
+    \b
+    Example:
+      governor clean b1
+    """
     from governor.batch import store
     from governor.batch.job import ENDED, number_of
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from governor.cli.completion import batch_ids, job_ids
 from governor.core import text, values
 from governor.core.errors import Problem
 
@@ -43,10 +44,14 @@ Interval = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ids = Annotated[
-    list[str] | None, typer.Argument(metavar="ID...", help="Jobs, as `governor queue` lists them.")
+    list[str] | None,
+    typer.Argument(
+        metavar="ID...", help="Jobs, as `governor queue` lists them.", autocompletion=job_ids
+    ),
 ]
 BatchIds = Annotated[
-    list[str] | None, typer.Argument(metavar="ID...", help="Batch jobs, such as b12.")
+    list[str] | None,
+    typer.Argument(metavar="ID...", help="Batch jobs, such as b12.", autocompletion=batch_ids),
 ]
 Everything = Annotated[bool, typer.Option("--all", help="Every job.")]
 User = Annotated[str | None, typer.Option("--user", metavar="USER", help="Every job of this user.")]
@@ -58,6 +63,12 @@ Builds = Annotated[
 
 def say(line: str) -> None:
     print(f"governor: {text.printable(line)}", file=sys.stderr)
+
+
+def describe_memory(status: dict[str, Any]) -> str:
+    held, reserved = status.get("memory_held", 0), status.get("memory_reserved", 0)
+    free = text.size(max(status["memory_free"] - reserved, 0))
+    return f"{text.size(held)} in jobs, {text.size(reserved)} reserved for growth, {free} free"
 
 
 def print_json(value: object) -> None:

@@ -42,7 +42,12 @@ def daemon(
     ] = False,
     for_shells: Annotated[bool, typer.Option("--for-shells", hidden=True)] = False,
 ) -> None:
-    """Run the daemon, in the foreground."""
+    """Run the daemon in the foreground.
+
+    \b
+    Example:
+      governor daemon -L 8
+    """
     from governor.config import loading
     from governor.daemon import serve
     from governor.kernel import systemd

@@ -5,7 +5,12 @@ from governor.core import text
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check this machine, with a trial job, and say how to fix what fails."""
+    """Check this machine, and say how to fix what fails.
+
+    \b
+    Example:
+      governor doctor
+    """
     from governor.cli import checks
 
     findings = []

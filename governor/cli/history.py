@@ -96,7 +96,12 @@ def history(
         typer.Option("-n", "--last", min=0, metavar="N", help="Jobs to list in the table: 20."),
     ] = None,
 ) -> None:
-    """Show the jobs that have ended lately, with totals by user and by program."""
+    """Show ended jobs, with totals by user and program.
+
+    \b
+    Example:
+      governor history --failed --limit 10
+    """
     uid = users.uid_of(user) if user else None
     jobs = [job for job in _entries() if uid in (None, job["uid"])]
     if failed:

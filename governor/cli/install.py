@@ -16,7 +16,15 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done.
 def install(
     context: typer.Context, root: Root = None, user: ForUser = False, dry_run: DryRun = False
 ) -> None:
-    """Set up the boot service, governed logins, a config, manual pages and completion."""
+    """Set up the boot service, and govern every login.
+
+    It also installs a config file, manual pages and shell completion.
+
+    \b
+    Examples:
+      governor install --dry-run
+      governor install --user
+    """
     from governor.cli.setup import installer, manual
 
     installer.Installer(root, user, dry_run).install(manual.commands_page(context.find_root()))
@@ -30,7 +38,12 @@ def uninstall(
         bool, typer.Option("--purge", help="Remove the config too, even if it was edited.")
     ] = False,
 ) -> None:
-    """Thaw every job, and remove what `install` set up."""
+    """Thaw every job, and remove what `install` set up.
+
+    \b
+    Example:
+      governor uninstall --purge
+    """
     from governor.cli.setup import installer
 
     installer.Installer(root, user, dry_run).uninstall(purge)

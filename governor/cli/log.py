@@ -10,6 +10,7 @@ import typer
 
 from governor.batch.directory import Directory
 from governor.cli.common import say
+from governor.cli.completion import batch_ids
 from governor.core import text
 
 POLL_S = 0.1
@@ -28,12 +29,20 @@ def _for_terminal() -> Callable[[bytes], bytes]:
 
 
 def log(
-    id_: Annotated[str, typer.Argument(metavar="ID", help="A batch job, such as b12.")],
+    id_: Annotated[
+        str,
+        typer.Argument(metavar="ID", help="A batch job, such as b12.", autocompletion=batch_ids),
+    ],
     follow: Annotated[
         bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")
     ] = False,
 ) -> None:
-    """Print a batch job's output: stdout and stderr together."""
+    """Print a batch job's output: stdout and stderr together.
+
+    \b
+    Example:
+      governor log b1 --follow
+    """
     from governor.batch import store
     from governor.batch.job import State, number_of
 

@@ -11,7 +11,7 @@ from governor.jobs import api
 BATCH_ROWS = 20  # of the batch jobs that the daemon has yet to be offered
 
 
-def _listed(limit: int) -> tuple[list[dict[str, Any]], str]:
+def listed(limit: int) -> tuple[list[dict[str, Any]], str]:
     """Return the jobs, and a line about the batch queue."""
     if not (directory := Directory()).exists():
         return api.ask(api.Request("queue")), ""
@@ -19,10 +19,10 @@ def _listed(limit: int) -> tuple[list[dict[str, Any]], str]:
     from governor.batch import views
 
     try:
-        listed = api.ask(api.Request("queue"))
+        known = api.ask(api.Request("queue"))
     except api.NoDaemon:
-        listed = []
-    jobs, unlisted, progress = views.queue(directory, listed, limit)
+        known = []
+    jobs, unlisted, progress = views.queue(directory, known, limit)
     if not (progress["running"] or progress["waiting"]):
         return jobs, ""
     more = f"; --all lists {unlisted} more" if unlisted else ""
@@ -35,8 +35,13 @@ def queue(
         bool, typer.Option("--all", help="List every waiting batch job, as --json does.")
     ] = False,
 ) -> None:
-    """List the jobs, in the order in which they will run, and why each waits."""
-    jobs, footer = _listed(-1 if as_json or everything else BATCH_ROWS)
+    """List the jobs in order, and why each waits.
+
+    \b
+    Example:
+      governor queue --json
+    """
+    jobs, footer = listed(-1 if as_json or everything else BATCH_ROWS)
     if as_json:
         print_json(jobs)
     elif not jobs:

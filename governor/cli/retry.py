@@ -14,7 +14,14 @@ def retry(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Queue batch jobs again, under the same ids, with the jobs that were skipped for them."""
+    """Queue batch jobs again, under the same ids.
+
+    The jobs that were skipped because of them come back too.
+
+    \b
+    Example:
+      governor retry --failed
+    """
     from governor.batch import control, submission
     from governor.batch.job import number_of
 

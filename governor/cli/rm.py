@@ -9,5 +9,13 @@ def rm(
     builds: Builds = None,
     as_json: Json = False,
 ) -> None:
-    """Remove jobs: your own, or any for an admin. A started job gets SIGTERM, and later SIGKILL."""
+    """Remove jobs: your own or, for an admin, any.
+
+    A job that has started gets SIGTERM, and SIGKILL 5 seconds later.
+
+    \b
+    Examples:
+      governor rm 4312 b7
+      governor rm --all
+    """
     print_count(carry_out(selection("rm", ids, everything, user, builds)), "removed", as_json)

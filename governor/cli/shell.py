@@ -18,7 +18,15 @@ def shell(
         typer.Option(metavar="A,B", help="Govern these programs too. Patterns work."),
     ] = None,
 ) -> None:
-    """Run a command, or a shell, with its compilers and heavy processes governed. Needs no root."""
+    """Run a command or a shell with its heavy work governed.
+
+    Its compilers, linkers and heavy processes become jobs. This needs no root and no set-up.
+
+    \b
+    Examples:
+      governor shell -- make -j16
+      governor shell --wrap pytest,tsc
+    """
     from governor.cli import governed_shell
 
     try:

@@ -70,7 +70,14 @@ def submit(
         parsed(values.interval, "TIME", "--time-limit", help="End it when it has run this long."),
     ] = None,
 ) -> None:
-    """Queue a batch job, and print its id. It runs even if you log out."""
+    """Queue a command to run in the background, and print its id.
+
+    \b
+    Examples:
+      governor submit --name build -- make
+      governor submit --after b1 --time-limit 1h -- make check
+      governor submit --file commands.txt
+    """
     from governor.batch import store, submission
     from governor.batch.context import Context
     from governor.batch.job import Options, number_of

@@ -6,7 +6,12 @@ from governor.jobs import api
 
 
 def top() -> None:
-    """Watch the load and the jobs, and act on them."""
+    """Watch load, memory and jobs live, and act on the jobs.
+
+    \b
+    Example:
+      governor top
+    """
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Problem("`top` needs a terminal; use `governor queue` in a script")
     if not Directory().exists():  # batch jobs can be shown with no daemon

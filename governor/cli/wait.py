@@ -51,7 +51,14 @@ def _await(directory: Directory, numbers: list[int]) -> None:
 
 
 def wait(ids: BatchIds = None) -> None:
-    """Wait for these batch jobs, or all of yours. Exits with 0 only if all have succeeded."""
+    """Wait for these batch jobs, or all of yours.
+
+    Exits with 0 only if all have succeeded.
+
+    \b
+    Example:
+      governor wait b1 b2
+    """
     from governor.batch import store
     from governor.batch.job import ENDED, State, number_of
 

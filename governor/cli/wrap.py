@@ -20,7 +20,12 @@ def _login_directory(directory: Path) -> Path | None:
 
 
 def wrap(names: Names, directory: Directory = None) -> None:
-    """Make shims named after programs, in a directory for the front of PATH."""
+    """Govern every call of a program, through a shim on PATH.
+
+    \b
+    Example:
+      governor wrap ffmpeg xz
+    """
     from governor.cli import shims
 
     directory = Path(os.path.abspath(directory or paths.default_shims()))
@@ -35,7 +40,12 @@ def wrap(names: Names, directory: Directory = None) -> None:
 
 
 def unwrap(names: Names, directory: Directory = None) -> None:
-    """Remove shims."""
+    """Remove shims.
+
+    \b
+    Example:
+      governor unwrap ffmpeg
+    """
     from governor.cli import shims
 
     directory = Path(os.path.abspath(directory or paths.default_shims()))

@@ -76,6 +76,7 @@ class Reports:
         """Return the limits, measurements and counts for `ctl status` and the metrics."""
         load = self.scheduler.load()  # first, since it may take a new sample
         limits, sample = self.scheduler.policy.limits, self.scheduler.latest
+        held, reserved = self.scheduler.policy.memory_use()
         states = Counter(job.state for job in self.registry.jobs.values())
         return {
             "limit": limits.load,
@@ -83,6 +84,8 @@ class Reports:
             "interval": limits.interval,
             "load": round(load, 2),
             "memory_free": sample.free.get(MACHINE, 0),
+            "memory_held": held,
+            "memory_reserved": reserved,
             "memory_pressure": round(sample.memory_pressure, 3),
             "io_pressure": round(sample.io_pressure, 3),
             "jobs": {state.value: states[state] for state in State},

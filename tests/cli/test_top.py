@@ -1,6 +1,8 @@
 import asyncio
 import time
 
+import pytest
+
 from governor.cli.dashboard import panels
 from governor.cli.dashboard.app import Top
 from tests.machine import PATIENCE_S, until
@@ -25,25 +27,26 @@ def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
     async def drive():
         app = Top()
         async with app.run_test(size=(160, 30)) as pilot:
-            await settled(pilot, lambda: len(app.rows) == 5)
-            assert [row.kind for row in app.rows] == ["build", "job", "build", "job", "job"]
-            assert app.rows[0].cells[-1].plain == str(plain.work)
-            assert app.rows[1].cells[-2].plain == "the limit is 0"
-            assert r"[bold]x\x1b" in app.rows[1].cells[-1].plain
-            await pilot.press("down", "M")
+            await settled(pilot, lambda: len(app.rows) == 4)
+            assert [row.kind for row in app.rows] == ["job", "build", "job", "job"]
+            assert app.rows[1].cells[-2].plain == str(plain.work)
+            assert app.rows[0].cells[-1].plain == "the limit is 0"
+            assert r"[bold]x\x1b" in app.rows[0].cells[-2].plain
+            await pilot.press("M")
             await settled(pilot, lambda: plain.in_state("queued")[-1] == lone.pid)
             await pilot.press("f")
             await settled(pilot, lambda: plain.state(lone) == "held")
             await pilot.press("t")
             await settled(pilot, lambda: plain.state(lone) == "running")
             for answer, left in (("n", 3), ("y", 1)):
-                app.table.move_cursor(row=2)
+                app.table.move_cursor(row=1)
                 await pilot.press("d")
                 await settled(pilot, lambda: len(app.screen_stack) == 2)
                 await pilot.press(answer)
                 await settled(pilot, lambda left=left: len(plain.jobs()) == left)
             plain.ask("stop")
             await settled(pilot, lambda: "no daemon" in str(app.summary.content))
+            await settled(pilot, lambda: not app.rows and not app.graphs.display)
 
     asyncio.run(drive())
     assert plain.finish(build) == [0]
@@ -65,7 +68,7 @@ def test_batch_jobs_are_shown_with_progress_and_output_and_the_keys_act_on_them(
             figures = "1 done, 1 failed, 1 running, 1 waiting"
             await settled(pilot, lambda: figures in str(app.progress.content))
             assert [(row.kind, row.number) for row in app.rows] == [("batch", 3), ("batch", 4)]
-            assert app.rows[0].cells[-1].plain.startswith("[sweep] sh -c")
+            assert app.rows[0].cells[-2].plain.startswith("[sweep] sh -c")
             await settled(pilot, lambda: str(app.output.content) == r"[bold]2%\x1b")
             await pilot.press("down", "f")
             await settled(pilot, lambda: app.rows[1].cells[2].plain == "held")
@@ -77,7 +80,7 @@ def test_top_runs_in_a_real_terminal(plain):
     plain.start_daemon(limit=0)
     job = plain.marker("x")
     terminal = plain.terminal(f"{plain.prefix}/bin/governor", "top")
-    terminal.expect(f"build {job.pid}")
+    terminal.expect("the limit is 0")
     terminal.send("t")
     assert plain.finish(job) == [0]
     terminal.send("q")
@@ -92,3 +95,24 @@ def test_the_chart_draws_the_load_against_the_limit():
         "    2 ╌╌╌█",
         "        ██",
     ]
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60)])
+def test_memory_the_command_and_the_reason_are_on_the_screen(plain, monkeypatch, size):
+    monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
+    plain.start_daemon(limit=0)
+    big = plain.start("governor", "run", "--memory", "100M", "sleep", "999")
+    until(plain.jobs)
+    plain.ask("thaw", big)
+    plain.submit("true", "x" * 300)
+    status = until(lambda: (found := plain.ask("status"))["memory_held"] and found)
+    assert status["memory_held"] + status["memory_reserved"] == pytest.approx(100 * 2**20)
+
+    async def drive():
+        app = Top()
+        async with app.run_test(size=size) as pilot:
+            wanted = ("MiB reserved for growth", "sleep 999", "the limit is 0")
+            screen = lambda: app.export_screenshot().replace("&#160;", " ")  # noqa: E731
+            await settled(pilot, lambda: all(words in screen() for words in wanted))
+
+    asyncio.run(drive())

@@ -42,13 +42,14 @@ class Confirm(ModalScreen[bool]):
 class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = """
-    #summary, #progress { height: 1; padding: 0 1; }
+    #summary, #progress { height: auto; padding: 0 1; }
+    #summary.lost { background: $error; color: $text; text-style: bold; padding: 1 2; }
     #output { border: round $primary; height: 7; }
-    Horizontal { height: 8; }
+    Horizontal { height: 25%; min-height: 6; max-height: 12; }
     #chart, #shares { border: round $primary; height: 100%; }
     #chart { width: 1fr; }
-    #shares { width: 43; }
-    DataTable { height: 1fr; overflow-x: hidden; }
+    #shares { width: 41; }
+    DataTable { height: 1fr; overflow-x: hidden; scrollbar-size-vertical: 1; }
     Confirm { align: center middle; }
     #question { width: auto; padding: 1 3; border: round $error; }
     """
@@ -69,12 +70,13 @@ class Top(App[None]):
         self.summary, self.chart, self.shares, self.progress, self.output = (
             Static(id=name) for name in ("summary", "chart", "shares", "progress", "output")
         )
+        self.graphs = Horizontal(self.chart, self.shares)
         self.progress.display = self.output.display = False
         self.table: DataTable[Text] = DataTable(cursor_type="row")
 
     def compose(self) -> ComposeResult:
         yield self.summary
-        yield Horizontal(self.chart, self.shares)
+        yield self.graphs
         yield self.progress
         yield self.table
         yield self.output
@@ -83,9 +85,6 @@ class Top(App[None]):
     def on_mount(self) -> None:
         self.chart.border_title = "load and limit"
         self.shares.border_title = "users' shares"
-        self.table.add_columns(
-            "ID", "USER", "STATE", "LOAD", "AGE", "REASON", "DIRECTORY / COMMAND"
-        )
         self.run_worker(self._keep_fresh())
 
     async def _keep_fresh(self) -> None:
@@ -100,6 +99,8 @@ class Top(App[None]):
             jobs = await asyncio.to_thread(api.ask, Request("queue"))
             self._show_load(status, jobs, is_tick)
         except Problem as problem:  # it may only be restarting
+            self.graphs.display = False
+            self.loads.clear()
             self._complain(problem)
         try:
             queue = await asyncio.to_thread(
@@ -115,11 +116,14 @@ class Top(App[None]):
         self._show_output()
 
     def _complain(self, problem: Problem) -> None:
-        self.summary.update(Text(text.printable(str(problem)), "red"))
+        self.summary.add_class("lost")
+        self.summary.update(Text(text.printable(str(problem))))
 
     def _show_load(self, status: panels.View, jobs: list[panels.View], is_tick: bool) -> None:
         if is_tick:
             self.loads.append(status["load"])
+        self.graphs.display = True
+        self.summary.remove_class("lost")
         self.summary.update(panels.summary(status))
         width, height = self.chart.content_size
         self.chart.update(panels.chart(self.loads, status["limit"], width, max(height, 1)))
@@ -142,7 +146,10 @@ class Top(App[None]):
         """Fill the table. The cursor follows its job, so that a key acts on what was chosen."""
         chosen, position, scrolled = self._chosen(), self.table.cursor_row, self.table.scroll_y
         self.rows = rows
-        self.table.clear()
+        self.table.clear(columns=True)
+        widths = panels.column_widths(rows, self.size.width - 1)
+        for heading, width in zip(panels.HEADINGS, widths, strict=True):
+            self.table.add_column(heading, width=width)
         self.table.add_rows(row.cells for row in rows)
         position = next(
             (n for n, row in enumerate(rows) if chosen and row[:2] == chosen[:2]), position

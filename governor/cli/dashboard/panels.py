@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from governor.batch.job import number_of
+from governor.cli.common import describe_memory
 from governor.core import text
 
 View = dict[str, Any]
@@ -22,8 +23,9 @@ COLOURS = {
 }
 JOBS_PER_BUILD = 40
 MAX_BUILDS = 100
-BAR_WIDTH = 12
-PROGRESS_WIDTH = 24
+BAR_WIDTH = 10
+NOTABLE_PRESSURE = 0.05
+HEADINGS = ("ID", "USER", "STATE", "LOAD", "AGE", "COMMAND", "WAITING BECAUSE")
 PROGRESS_COLOURS = {"done": "green", "failed": "red", "running": "yellow"}
 
 
@@ -33,16 +35,33 @@ class Row(NamedTuple):
     cells: tuple[Text, ...]
 
 
+def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Text:
+    """Draw amounts side by side, each with its character and style."""
+    total, bar, drawn = sum(amount for amount, _, _ in parts) or 1, Text(), 0.0
+    for amount, character, style in parts:
+        drawn += amount
+        bar.append(character * (round(width * drawn / total) - len(bar)), style)
+    return bar.append("·" * (width - len(bar)), "dim")
+
+
 def summary(status: View) -> Text:
-    line = Text.assemble(
-        (f"load {status['load']:.1f}", "bold"),
-        f" of {status['limit']:g}   {text.size(status['memory_free'])} free   pressure: memory "
-        f"{status['memory_pressure']:.0%}, I/O {status['io_pressure']:.0%}   ",
+    """One line for the load and the jobs, and one for memory."""
+    load, limit = status["load"], status["limit"]
+    used = [(min(load, limit), "█", "green"), (max(load - limit, 0), "█", "red")]
+    lines = Text.assemble(
+        ("load   ", "bold"),
+        _bar([*used, (max(limit - load, 0), "·", "dim")], BAR_WIDTH),
+        f" {load:.1f} of {limit:g}  ",
+        *((f"{n} {state}  ", COLOURS[state]) for state, n in status["jobs"].items() if n),
+        no_wrap=True,
     )
-    for state, count in status["jobs"].items():
-        if count:
-            line.append(f"{count} {state}  ", COLOURS.get(state, ""))
-    return line
+    for kind, name in (("memory", "memory"), ("io", "I/O")):
+        if (pressure := status[f"{kind}_pressure"]) >= NOTABLE_PRESSURE:
+            lines.append(f"{name} pressure {pressure:.0%}  ", "red")
+    held, reserved = status.get("memory_held", 0), status.get("memory_reserved", 0)
+    free = max(status["memory_free"] - reserved, 0)
+    memory = _bar([(held, "█", "green"), (reserved, "▒", "yellow"), (free, "·", "dim")], BAR_WIDTH)
+    return lines + Text.assemble(("\nmemory ", "bold"), memory, f" {describe_memory(status)}")
 
 
 def chart(loads: Sequence[float], limit: float, width: int, height: int) -> Text:
@@ -77,7 +96,7 @@ def shares(jobs: list[View]) -> Text:
     lines = [
         Text.assemble(
             f"{text.printable(user)[:9]:9} ",
-            ("█" * round(BAR_WIDTH * load / total)).ljust(BAR_WIDTH, "·"),
+            _bar([(load, "█", ""), (total - load, "·", "dim")], BAR_WIDTH),
             f" {load / total:4.0%} {waiting[user]:4} waiting",
         )
         for user, load in sorted(loads.items(), key=lambda item: -item[1])
@@ -86,33 +105,35 @@ def shares(jobs: list[View]) -> Text:
 
 
 def _cells(*words: object, style: str = "") -> tuple[Text, ...]:
-    return tuple(Text(text.printable(str(word))[:200], style) for word in words)
+    return tuple(
+        Text(text.printable(str(word))[:200], style, no_wrap=True, overflow="ellipsis")
+        for word in words
+    )
 
 
 def progress(figures: dict[str, int], line: str) -> Text:
     """A bar of the batch jobs that are done, unsuccessful, running and waiting."""
-    total, bar, counted = sum(figures.values()), Text(), 0
-    for name, count in figures.items():
-        counted += count
-        width = round(PROGRESS_WIDTH * counted / total) - len(bar)
-        bar.append(("·" if name == "waiting" else "█") * width, PROGRESS_COLOURS.get(name, "dim"))
-    return Text.assemble(("batch ", "bold"), bar, f" {line}")
+    parts = [
+        (count, "·" if name == "waiting" else "█", PROGRESS_COLOURS.get(name, "dim"))
+        for name, count in figures.items()
+    ]
+    return Text.assemble(("batch  ", "bold"), _bar(parts, BAR_WIDTH), f" {line}")
 
 
 def output(lines: list[str]) -> Text:
     return Text("\n".join(map(text.printable, lines)), no_wrap=True, overflow="ellipsis")
 
 
-def _job_row(kind: str, number: int, job: View) -> Row:
+def _job_row(kind: str, number: int, job: View, in_build: bool = False) -> Row:
     running = job["state"] == "running"
     cells = _cells(
-        f"  {job['id']}",
-        "",
+        f"  {job['id']}" if in_build else job["id"],
+        "" if in_build else job["user"],
         job["state"],
         f"{job['load']:.1f}" if running else "",
         text.duration(max(0, time.time() - job["started"])),
-        "" if running else job["reason"],
         text.title(job),
+        "" if running else job["reason"],
     )
     cells[2].style = COLOURS.get(job["state"], "")
     return Row(kind, number, cells)
@@ -134,6 +155,9 @@ def rows(jobs: list[View], unlisted: int = 0) -> Iterator[Row]:
     yield from _more(-1, unlisted)
     for build, members in sorted(builds.items())[:MAX_BUILDS]:
         first = members[0]
+        if len(members) == 1:
+            yield _job_row("job", first["id"], first)
+            continue
         load = f"{sum(job['load'] for job in members):.1f}"
         heading = (
             f"build {build}",
@@ -141,14 +165,25 @@ def rows(jobs: list[View], unlisted: int = 0) -> Iterator[Row]:
             text.count(len(members), "job"),
             load,
             "",
-            "",
             first["folder"] or "",
+            "",
         )
         yield Row("build", build, _cells(*heading, style="bold"))
         for job in members[:JOBS_PER_BUILD]:
-            yield _job_row("job", job["id"], job)
+            yield _job_row("job", job["id"], job, in_build=True)
         yield from _more(build, len(members) - JOBS_PER_BUILD)
     if len(builds) > MAX_BUILDS:
         yield Row(
             "more", 0, _cells(f"and {len(builds) - MAX_BUILDS} builds", *[""] * 6, style="dim")
         )
+
+
+def column_widths(listed: list[Row], width: int) -> list[int]:
+    """Fit the table to the screen. The last two columns share what the others leave."""
+    *fixed, command, reason = (
+        max([len(heading), *(row.cells[n].cell_len for row in listed)])
+        for n, heading in enumerate(HEADINGS)
+    )
+    room = max(width - sum(fixed) - len(HEADINGS) * 2, 2)
+    reason = min(reason, max(room - command, room * 3 // 5))
+    return [*fixed, room - reason, reason]

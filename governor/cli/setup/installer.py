@@ -9,9 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
-from governor.cli import shims
+from governor.cli import completion, shims
 from governor.cli.setup import manual, trust, units
 from governor.config import paths
 from governor.core import text
@@ -171,10 +170,7 @@ class Installer:
         self._put(self.share / "man/man1/governor.1", commands_page)
         self._put(self.share / "man/man5/governor.toml.5", manual.config_page())
         for shell, path in COMPLETIONS.items():
-            script = get_completion_script(
-                prog_name="governor", complete_var="_GOVERNOR_COMPLETE", shell=shell
-            )
-            self._put(self.share / path, script + "\n")
+            self._put(self.share / path, completion.script(shell) + "\n")
         self._put(self.units / SERVICE, unit)
         self._put(
             self.units / f"{units.target(self.for_user)}.wants" / SERVICE, self.units / SERVICE

@@ -41,14 +41,16 @@ def _describe(command: Any, context: Any, path: str) -> Iterator[str]:
             yield from _describe(child, context, f"{path} {name}")
             continue
         usage = " ".join([path, name, *child.collect_usage_pieces(context)])
-        yield f'.SS "{_roff(usage)}"\n{_roff(child.help)}\n'
+        about, _, examples = child.help.partition("\b\n")
+        yield f'.SS "{_roff(usage)}"\n{_roff(" ".join(about.split()))}\n.PP\n.nf\n'
+        yield "".join(f"{_roff(line)}\n" for line in examples.splitlines()) + ".fi\n"
         for record in filter(None, (each.get_help_record(context) for each in child.params)):
             yield f".TP\n\\fB{_roff(record[0])}\\fR\n{_roff(record[1])}\n"
 
 
 def commands_page(context: Any) -> str:
     """Return governor(1), given typer's context for the top-level command."""
-    heading = _heading("governor", 1, "keep a machine responsive and fully used")
+    heading = _heading("governor", 1, "keep a machine responsive and within its memory")
     commands = "".join(_describe(context.command, context, "governor"))
     return (
         f"{heading}.SH DESCRIPTION\n{_roff(context.command.help)}\n.SH COMMANDS\n{commands}{ENDING}"

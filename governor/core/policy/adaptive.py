@@ -10,8 +10,8 @@ from governor.core.estimates import Estimates
 from governor.core.job import CpuPool, Job, State
 from governor.core.policy.base import Policy
 from governor.core.policy.demand import Demand, Load, OtherWork
-from governor.core.policy.memory import Memory
-from governor.core.policy.model import Action, Sample
+from governor.core.policy.memory import Memory, Room
+from governor.core.policy.model import MACHINE, Action, Sample
 from governor.core.policy.pressure import Stalls
 from governor.core.policy.rules import STALL_S, Decision
 from governor.core.policy.shares import Shares
@@ -191,6 +191,14 @@ class Adaptive(Policy):
         """Changes nothing, so the caller may carry out the actions in its own time."""
         overdue = self._overdue(now) if now - self.overdue_at >= self.limits.interval else []
         return Decision(self, now).make(overdue)
+
+    def memory_use(self) -> tuple[int, int]:
+        if MACHINE not in self.memory.free:
+            return 0, 0
+        room = Room(self.memory, MACHINE, self.active)
+        for job in sorted(self.memory.claiming, key=self.memory.size, reverse=True):
+            room.take(job)
+        return self.memory.held[MACHINE], round(min(room.claimed + room.guessed, max(room.free, 0)))
 
     def _reasons(self, jobs: list[Job], now: float) -> dict[Job, str]:
         decision = Decision(self, now)

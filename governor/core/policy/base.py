@@ -131,6 +131,10 @@ class Policy(ABC):
             return reasons | dict.fromkeys(ready, "the limit is 0")
         return reasons | self._reasons(ready, now)
 
+    def memory_use(self) -> tuple[int, int]:
+        """Return the bytes that started jobs hold, and those kept free for them to grow into."""
+        return 0, 0
+
     @abstractmethod
     def observe(self, sample: Sample) -> None: ...
 

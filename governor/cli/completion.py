@@ -1,0 +1,56 @@
+"""Shell completion: the script for each shell, and the job ids that it offers."""
+
+from contextlib import suppress
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from typer.completion import get_completion_script  # type: ignore[attr-defined]
+
+from governor.batch.directory import Directory
+from governor.core.errors import Problem
+
+
+class Shell(StrEnum):
+    bash = "bash"
+    zsh = "zsh"
+    fish = "fish"
+
+
+def script(shell: str) -> str:
+    return get_completion_script(
+        prog_name="governor", complete_var="_GOVERNOR_COMPLETE", shell=shell
+    )
+
+
+def completion(shell: Annotated[Shell, typer.Argument(metavar="bash|zsh|fish")]) -> None:
+    """Print the script that makes Tab complete commands and job ids.
+
+    \b
+    Examples:
+      governor completion bash >> ~/.bashrc
+      governor completion zsh >> ~/.zshrc
+      governor completion fish > ~/.config/fish/completions/governor.fish
+    """
+    print(script(shell.value))
+
+
+def job_ids() -> list[str]:
+    """Return the ids of the jobs that are waiting or running."""
+    from governor.cli import queue
+
+    with suppress(Problem, OSError):
+        return [str(job["id"]) for job in queue.listed(limit=-1)[0]]
+    return []
+
+
+def batch_ids() -> list[str]:
+    """Return the ids of the user's batch jobs, with those that have ended."""
+    from governor.batch import views
+
+    with suppress(Problem, OSError):
+        directory = Directory()
+        return [
+            job["id"] for job in (*views.history(directory, []), *views.queue(directory, []).jobs)
+        ]
+    return []
