@@ -20,10 +20,10 @@ def await_weight(login, expected: int) -> None:
     until(lambda: weight(login) == expected, f"a weight of {expected} on {login.scope}")
 
 
-def fill_the_cpus(login) -> list[int]:
-    pids = [login.start(f"governor-run sh {PROGRAMS}/spin") for _ in range(2)]
+def fill_the_cpus(login, count: int = 2) -> list[int]:
+    pids = [login.start(f"governor-run sh {PROGRAMS}/spin") for _ in range(count)]
     started = " && ".join(f"grep -qx sh /proc/{pid}/comm" for pid in pids)
-    until(lambda: login.guest.succeeds(started), "both jobs to start")
+    until(lambda: login.guest.succeeds(started), "the jobs to start")
     return pids
 
 
@@ -90,7 +90,7 @@ def test_a_scope_is_not_lowered_while_it_has_a_bystander(guest):
     guest.configure(limit=LIMIT)
     shared, alone = guest.log_in(), guest.log_in()
     editor = shared.start_editor()
-    fill_the_cpus(shared)
+    fill_the_cpus(shared, count=1)  # two would be a full machine, which jobs do not yield to
     fill_the_cpus(alone)
 
     await_weight(alone, LOWEST_WEIGHT)  # by now the daemon has seen the earlier jobs too

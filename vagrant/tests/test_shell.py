@@ -9,9 +9,9 @@ pytestmark = pytest.mark.usefixtures("no_root_daemon")
 def queue_a_compile(login, observer) -> dict:
     """In the foreground, since that is where signals can stop a compiler safely."""
     login.type(COMPILE)
-    (job,) = until(lambda: observer.governor("queue"), "the compile to be queued")
-    assert job["state"] == "queued"
-    return job
+    jobs = until(lambda: observer.governor("queue"), "the compile to be queued")
+    assert [(job["program"], job["state"]) for job in jobs] == [("c++", "queued")], jobs
+    return jobs[0]
 
 
 def assert_compiles_once_there_is_room(login, observer) -> None:
