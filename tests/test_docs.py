@@ -1,17 +1,20 @@
-"""Runs the docs' examples. A `console` block installs on the machine itself, so it is not run."""
+"""Runs the docs' examples. A `console` block shows output or needs root, and is not run."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
+from governor.cli.app import app
 from governor.config import loading
 from governor.core.settings import Settings
 from tests.conftest import need_programs
 from tests.installation import CHECKOUT
 from tests.machine import ROOMY
 
-PAGES = sorted((CHECKOUT / "docs").glob("*.md"))
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 PROJECT = {
     "a.c": "int main(void) { return 0; }\n",
     "Makefile": "a: a.o\nclean:\n\trm -f a a.o\n",
@@ -38,13 +41,24 @@ def test_a_shell_example_runs(plain, script):
     assert "governor:" not in plain.run("bash", "-ec", script, patience=2).stderr
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_that_are_only_shown_exist(page):
+    for line in re.findall(r"(?m)^\$ (?:sudo )?governor (.*)", page.read_text()):
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context("governor", words).args == []
+
+
 @pytest.mark.parametrize("content", list(examples("toml")))
 def test_a_config_example_loads(tmp_path, content):
     (tmp_path / "config.toml").write_text(content)
     assert loading.load(tmp_path / "config.toml", True, {}) != Settings()
 
 
-@pytest.mark.parametrize("page", [*CHECKOUT.glob("*.md"), *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sorted({*CHECKOUT.glob("*.md"), *PAGES}), ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / target).exists()

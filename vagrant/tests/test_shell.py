@@ -9,7 +9,11 @@ pytestmark = pytest.mark.usefixtures("no_root_daemon")
 def queue_a_compile(login, observer) -> dict:
     """In the foreground, since that is where signals can stop a compiler safely."""
     login.type(COMPILE)
-    jobs = until(lambda: observer.governor("queue"), "the compile to be queued")
+
+    def named_jobs() -> list[dict]:  # in an emulated machine, even make can be heavy
+        return [job for job in observer.governor("queue") if not job["heavy"]]
+
+    jobs = until(named_jobs, "the compile to be queued")
     assert [(job["program"], job["state"]) for job in jobs] == [("c++", "queued")], jobs
     return jobs[0]
 
