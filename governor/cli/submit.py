@@ -83,7 +83,7 @@ def submit(
     from governor.batch.job import Options, number_of
 
     if bool(command) == (file is not None):
-        raise Problem("give a command or --file, and not both", status=2)
+        raise Problem("give either a command or --file", status=2)
     if name is not None:
         if len(name) > MAX_NAME:
             raise Problem(f"--name: give at most {MAX_NAME} characters", status=2)

@@ -216,7 +216,7 @@ def test_a_job_whose_directory_or_program_has_gone_fails_with_that_reason(plain,
     ("arguments", "status", "cause"),
     [
         ("submit", 2, "give a command"),
-        ("submit --file long true", 2, "not both"),
+        ("submit --file long true", 2, "either"),
         ("submit nonesuch", 127, "not found"),
         ("submit ./long", 126, "not an executable"),
         ("submit --after b7 true", 1, "there is no job b7"),

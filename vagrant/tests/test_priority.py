@@ -20,8 +20,8 @@ def await_weight(login, expected: int) -> None:
     until(lambda: weight(login) == expected, f"a weight of {expected} on {login.scope}")
 
 
-def fill_the_cpus(login, count: int = 2) -> list[int]:
-    pids = [login.start(f"governor-run sh {PROGRAMS}/spin") for _ in range(count)]
+def fill_the_cpus(login) -> list[int]:
+    pids = [login.start(f"governor-run sh {PROGRAMS}/spin") for _ in range(2)]
     started = " && ".join(f"grep -qx sh /proc/{pid}/comm" for pid in pids)
     until(lambda: login.guest.succeeds(started), "the jobs to start")
     return pids
@@ -88,13 +88,15 @@ def test_the_weight_is_restored_when_the_daemon_is_killed(guest, no_restart):
 
 def test_a_scope_is_not_lowered_while_it_has_a_bystander(guest):
     guest.configure(limit=LIMIT)
-    shared, alone = guest.log_in(), guest.log_in()
-    editor = shared.start_editor()
-    fill_the_cpus(shared, count=1)  # two would be a full machine, which jobs do not yield to
-    fill_the_cpus(alone)
+    login = guest.log_in()
+    fill_the_cpus(login)
+    await_weight(login, LOWEST_WEIGHT)
 
-    await_weight(alone, LOWEST_WEIGHT)  # by now the daemon has seen the earlier jobs too
-    assert weight(shared) == NORMAL_WEIGHT
+    editor = login.start_editor()
+    await_weight(login, NORMAL_WEIGHT)
+    later = guest.queue()[0]["ran"] + 10  # the load of the editor's start has passed by then
+    until(lambda: guest.queue()[0]["ran"] > later, "the jobs to run on")
+    assert weight(login) == NORMAL_WEIGHT
 
     guest.run(f"kill {editor}")
-    await_weight(shared, LOWEST_WEIGHT)
+    await_weight(login, LOWEST_WEIGHT)
