@@ -135,13 +135,14 @@ class Intake:
 
     def may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
         """Whether a process that has not asked may be made a job."""
-        is_ours = os.getpid() in (process.pid, process.parent)  # the daemon, or its guardian
+        ancestors = self.ancestors(process)
+        is_ours = any(each.pid == os.getpid() for each in (process, *ancestors))  # as the guardian
         if process.is_kernel or process.pid == 1 or is_ours:
             return False
         if os.geteuid() not in (0, who.effective) or self.is_over_quota(who.effective):
             return False
         # On a Slurm node it has had its wait, on the machine that it overflowed from.
-        in_slurm = any(ancestor.name == "slurmstepd" for ancestor in self.ancestors(process))
+        in_slurm = any(ancestor.name == "slurmstepd" for ancestor in ancestors)
         return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
 
     def job_around(self, process: proc.Process) -> Job | None:

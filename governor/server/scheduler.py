@@ -24,7 +24,7 @@ class Scheduler:
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
         self.latest = Sample(now=0.0)
-        self.paused = True  # until the spool's jobs are restored
+        self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
         self.policy: Policy = Adaptive(self.settings.limits(sensors.cpus), estimates)
         self.on_sample: list[Callable[[], None]] = []
@@ -89,6 +89,8 @@ class Scheduler:
     def _measure(self, ours: int) -> None:
         self.latest = self.sensors.sample(self.settings.memory_reserve, time.monotonic(), ours)
         self.policy.observe(self.latest)
+        if self.paused:  # at the end, the jobs are no longer ours to change
+            return
         for job in self.sensors.jobs.absent:
             self.registry.notice_departure(job)
         for observer in self.on_sample:

@@ -178,3 +178,12 @@ def test_an_idle_shell_does_not_wake_its_daemon(plain):
     plain.start("unshare", "--mount", "sh", "-c", f"{script}; exec {inner}")
     until(plain.log.exists)
     assert_falls_idle(plain.ask("status")["pid"])
+
+
+def test_the_guardians_own_shell_is_never_a_job(plain):
+    plain.start("governor", "shell", "-L", 0, "--wrap", "sh,cc", "/bin/sleep", "999")
+    until(lambda: plain.governor("status", status=None).returncode == 0)
+    *_, understudy = plain.daemon_and_helpers()
+    plain.start("governor", "shell", "env", stand_in(plain, "cc"), "-c", WAIT)
+    until(lambda: "cc" in programs(plain))
+    assert understudy.pid not in plain.jobs()
