@@ -215,7 +215,7 @@ def test_a_job_whose_directory_or_program_has_gone_fails_with_that_reason(plain,
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ("submit", 2, "give a command"),
+        ("submit", 2, "either"),
         ("submit --file long true", 2, "either"),
         ("submit nonesuch", 127, "not found"),
         ("submit ./long", 126, "not an executable"),
