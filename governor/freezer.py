@@ -7,7 +7,6 @@ from collections.abc import Callable
 from governor.core.job import Job
 from governor.kernel import job_cgroups, proc
 from governor.kernel.job_processes import JobProcesses
-from governor.shim import files
 
 
 class CgroupFreezer:
@@ -15,7 +14,7 @@ class CgroupFreezer:
         job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"1")
 
     def is_frozen(self, job: Job) -> bool:
-        return b"frozen 1" in files.read(f"{job.cgroup}/cgroup.events")
+        return job_cgroups.is_frozen(str(job.cgroup))
 
     def thaw(self, job: Job) -> None:
         job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"0")

@@ -16,12 +16,13 @@ from governor.batch.context import Context
 from governor.batch.directory import Directory
 from governor.batch.job import FAILURES, PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
+from governor.core.job import KILL_AFTER_S
 from governor.jobs import api
 from governor.kernel import proc
 
 POLL_S = 0.02
 WITHDRAWAL_S = 2.0  # for a withdrawn job's process to leave the daemon's queue
-REMOVAL_S = process_tree.KILL_AFTER_S + process_tree.GIVE_UP_S + 3
+REMOVAL_S = KILL_AFTER_S + process_tree.GIVE_UP_S + 3
 
 
 def _until(is_done: Callable[[], bool], seconds: float) -> None:

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-KILL_AFTER_S = 5.0  # as for any job that is removed
+from governor.core.job import KILL_AFTER_S
+
 GIVE_UP_S = 2.0  # on a process that is stuck in the kernel, or runs as another user
 POLL_S = 0.05
 SERVERS = (["-m", "governor", "runner"], ["-m", "governor", "daemon"])

@@ -25,8 +25,8 @@ from governor.batch.launch import Launch, Offer
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
-from governor.kernel import proc
-from governor.shim import cgroup, files, protocol
+from governor.kernel import job_cgroups, proc
+from governor.shim import cgroup, protocol
 
 REMOVE = signal.SIGUSR1  # from `governor rm`
 SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, REMOVE}
@@ -56,7 +56,7 @@ def _is_paused(pid: int, mount: tuple[bytes, bytes] | None) -> bool:
     # A process whose child was stopped just after a vfork cannot act on its own SIGSTOP.
     if (process and process.stopped) or proc.pending_signals(pid) & proc.bit(signal.SIGSTOP):
         return True
-    return directory is not None and b"frozen 1" in files.read(directory + b"/cgroup.events")
+    return directory is not None and job_cgroups.is_frozen(os.fsdecode(directory))
 
 
 class Supervisor:

@@ -65,10 +65,15 @@ def say(line: str) -> None:
     print(f"governor: {text.printable(line)}", file=sys.stderr)
 
 
-def describe_memory(status: dict[str, Any]) -> str:
+def memory_parts(status: dict[str, Any]) -> tuple[int, int, int]:
+    """Return the bytes that jobs hold, those reserved for their growth, and those left."""
     held, reserved = status.get("memory_held", 0), status.get("memory_reserved", 0)
-    free = text.size(max(status["memory_free"] - reserved, 0))
-    return f"{text.size(held)} in jobs, {text.size(reserved)} reserved for growth, {free} free"
+    return held, reserved, max(status["memory_free"] - reserved, 0)
+
+
+def describe_memory(status: dict[str, Any]) -> str:
+    held, reserved, free = map(text.size, memory_parts(status))
+    return f"{held} in jobs, {reserved} reserved for growth, {free} free"
 
 
 def print_json(value: object) -> None:

@@ -12,6 +12,7 @@ Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
 
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
+KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 BATCH_LABEL = re.compile(r"b[0-9]+\.[0-9a-f]+")  # a batch job's id, and which attempt this is
 BATCH_SESSION = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
 

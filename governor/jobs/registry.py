@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from governor.core.job import Event, Job, Slot, State, Terms
+from governor.core.job import KILL_AFTER_S, Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
@@ -23,7 +23,6 @@ from governor.shim import protocol
 
 # A frozen process has to be polled for signals. Further shims only sleep, which needs no polling.
 MAX_FROZEN_SHIMS = 256
-KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 COMPLAIN_EVERY_S = 60.0
 SPARE_S = 1.0
 PAGE_OUT_AFTER_S = 0.5  # a shorter freeze is not worth the disk's work

@@ -119,3 +119,7 @@ def of_spool(spool: Path) -> Iterator[tuple[str, int, int]]:
         name = os.path.basename(directory)
         if found := re.fullmatch(rf"{prefix}(\d{{1,9}})-(\d+)", name, re.ASCII):
             yield directory, int(found[1]), int(found[2])
+
+
+def is_frozen(directory: str) -> bool:
+    return b"frozen 1" in files.read(f"{directory}/cgroup.events")

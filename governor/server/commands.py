@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from governor.core.job import Job, Slot, State
+from governor.core.job import KILL_AFTER_S, Job, Slot, State
 from governor.jobs.api import Reply, Request
-from governor.jobs.registry import KILL_AFTER_S, Registry
+from governor.jobs.registry import Registry
 
 CONFIRM_S = 2.0
 POLL_S = 0.005

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from governor.batch.job import number_of
-from governor.cli.common import describe_memory
+from governor.cli.common import describe_memory, memory_parts
 from governor.core import text
 
 View = dict[str, Any]
@@ -58,8 +58,7 @@ def summary(status: View) -> Text:
     for kind, name in (("memory", "memory"), ("io", "I/O")):
         if (pressure := status[f"{kind}_pressure"]) >= NOTABLE_PRESSURE:
             lines.append(f"{name} pressure {pressure:.0%}  ", "red")
-    held, reserved = status.get("memory_held", 0), status.get("memory_reserved", 0)
-    free = max(status["memory_free"] - reserved, 0)
+    held, reserved, free = memory_parts(status)
     memory = _bar([(held, "█", "green"), (reserved, "▒", "yellow"), (free, "·", "dim")], BAR_WIDTH)
     return lines + Text.assemble(("\nmemory ", "bold"), memory, f" {describe_memory(status)}")
 
