@@ -13,6 +13,7 @@ from governor.kernel import pidfd
 from governor.shim.files import read
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 PF_KTHREAD = 0x00200000
 MAX_DEPTH = 64  # of ancestors looked at, so that a deep chain cannot make one request slow
 
@@ -32,6 +33,7 @@ class Process(NamedTuple):
     nice: int
     threads: int
     start: int
+    rss: int  # bytes, with mapped files
     image: int  # changes at an exec
     ignored: int  # a mask of signals
 
@@ -73,6 +75,7 @@ def find(pid: int, start: int | None = None) -> Process | None:
         int(f[16]),
         int(f[17]),
         int(f[19]),
+        int(f[21]) * PAGE_SIZE,
         int(f[23]) ^ int(f[24]) ^ int(f[25]),
         int(f[30]),
     )

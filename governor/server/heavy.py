@@ -39,6 +39,10 @@ class Member:
     has_alarm: bool = False
 
 
+def _is_big(process: proc.Process) -> bool:
+    return process.rss >= HEAVY_MEMORY and job_memory.resident(process.pid) >= HEAVY_MEMORY
+
+
 class HeavyFinder:
     def __init__(self, intake: Intake, shells: Shells, registry: Registry) -> None:
         self.intake = intake
@@ -133,9 +137,11 @@ class HeavyFinder:
         if not (wants_cpu or used >= WORKING_ABOVE * elapsed):
             member.cpu_before_work = process.own_cpu
         is_busy = process.own_cpu - member.cpu_before_work >= HEAVY_CPU_S - 1e-6
-        if not job and (is_busy or (used and job_memory.resident(process.pid) >= HEAVY_MEMORY)):
+        if not job and (is_busy or _is_big(process)):
             self._take(member)
-        if not used and process.state != "R" and age > YOUNG_S:
+        # CPU time is counted in ticks, and a process can grow by tens of megabytes within one.
+        is_asleep = not used and process.rss <= before.rss and process.state != "R"
+        if is_asleep and age > YOUNG_S:
             member.has_alarm = self.alarms.set(process.pid)
         return None if member.has_alarm else pause
 

@@ -50,10 +50,13 @@ def test_workers_are_named_after_the_script_that_started_them(plain):
     assert until(lambda: running(plain)) == ["suite"]
 
 
-def test_a_process_that_holds_much_memory_is_a_job(plain):
+@pytest.mark.parametrize(("first_mib", "steps"), [(210, 0), (188, 100)], ids=["at once", "slowly"])
+def test_a_process_that_holds_much_memory_is_a_job(plain, first_mib, steps):
+    """The slow one passes the mark with less CPU time than the kernel's counters show."""
     plain.start_daemon()
-    grow = "held = []\nfor _ in range(30): held.append(b'x' * 2**23); time.sleep(0.03)"
-    python_script(plain, "big", f"import time\n{grow}\ntime.sleep(999)")
+    grow = f"for _ in range({steps}): held.append(b'x' * 2**17); time.sleep(0.02)"
+    begin = f"import time\nheld = [b'x' * {first_mib} * 2**20]"
+    python_script(plain, "big", f"{begin}\n{grow}\ntime.sleep(999)")
     shell(plain, "./big")
     assert until(lambda: running(plain)) == ["big"]
 
