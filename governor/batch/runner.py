@@ -36,11 +36,7 @@ Connect = Callable[[], tuple[api.Client, dict[str, Any]]]
 def _join() -> tuple[api.Client, dict[str, Any]]:
     """Join a daemon as a governed shell does, but start none."""
     client = api.Client()
-    reply = client.ask(api.Request("shell"))
-    if reply.problems:  # it is just ending
-        client.close()
-        raise Problem(reply.problems[0])
-    return client, reply.result
+    return client, client.join(api.Request("shell"))
 
 
 class Runner:

@@ -51,13 +51,12 @@ class DaemonLink:
                     locate.check_spool(bytes(client.spool))
                 except locate.UnusableSpool as problem:
                     raise Problem(str(problem)) from None
-                reply = client.ask(self.request)
-                if not reply.problems:  # else it is just ending
-                    if starting and starting.stderr:
-                        starting.stderr.close()
-                        if starting.pid != reply.result["pid"]:  # another shell's won the race
-                            starting.terminate()
-                    return client, reply.result
+                status = client.join(self.request)
+                if starting and starting.stderr:
+                    starting.stderr.close()
+                    if starting.pid != status["pid"]:  # another shell's won the race
+                        starting.terminate()
+                return client, status
             if starting is None:
                 starting = self.started = self._start(self.spools[-1])
             elif starting.poll() is not None:
@@ -126,8 +125,7 @@ class DaemonLink:
         while not self.leaving:
             with suppress(api.NoDaemon):
                 client = Client(self.spools)
-                if not (reply := client.ask(self.request)).problems:
-                    return client, reply.result
+                return client, client.join(self.request)
             time.sleep(0.5)
         raise Problem("the shell has ended")
 

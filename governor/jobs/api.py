@@ -89,6 +89,14 @@ class Client:
             self.connection.sendall(msgspec.json.encode(request) + b"\n")
         return self.read()
 
+    def join(self, request: Request) -> dict[str, Any]:
+        """Send a `shell` request, which keeps the daemon alive, and return its status."""
+        reply = self.ask(request)
+        if reply.problems:  # it is just ending
+            self.close()
+            raise NoDaemon(reply.problems[0])
+        return dict(reply.result)
+
     def read(self) -> Reply:
         try:
             return msgspec.json.decode(self.lines.readline(), type=Reply)
