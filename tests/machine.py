@@ -117,11 +117,8 @@ class Machine:
         def enter():
             for directory in filter(None, (self.cgroup, *cgroups)):
                 (directory / "cgroup.procs").write_text("0")
-            for number in (
-                signal.SIGINT,
-                signal.SIGQUIT,
-                signal.SIGHUP,
-            ):  # nohup and `&` ignore them
+            # nohup and `&` ignore these.
+            for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
                 signal.signal(number, signal.SIG_DFL)
             if uid is not None:
                 os.setgroups(groups)

@@ -48,8 +48,8 @@ NOT_RESUMING = (
     "install",
     "uninstall",
     "completion",
-    "submit",
-)  # `submit` does it itself
+    "submit",  # it does that itself
+)
 
 
 def _show_version(wanted: bool) -> None:

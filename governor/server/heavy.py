@@ -169,9 +169,8 @@ class HeavyFinder:
     def _named_argv(self, process: proc.Process) -> list[bytes]:
         """Return a process's arguments, beginning with the most useful name for it."""
         argv = proc.arguments(process.pid, protocol.MAX_MESSAGE)
-        if not any(argv[1:]) and not argv[0].startswith(
-            b"/"
-        ):  # npm writes a title over its arguments
+        # npm writes a title over its arguments.
+        if not any(argv[1:]) and not argv[0].startswith(b"/"):
             argv = argv[0].split()
         if not any(argv[:1]):
             return [os.fsencode(process.name)]

@@ -117,9 +117,8 @@ class Priorities:
                 self.busy_at[group] = now
             if group in self.lowered:
                 starved_since = min(starved_since, demand.fed[0])
-        if (
-            policy.awake
-        ):  # a build that waits is lowered ahead of its turn, since changes are rationed
+        # A build that waits is lowered ahead of its turn, since changes are rationed.
+        if policy.awake:
             for job in islice(policy.waiting, MAX_AHEAD):
                 if (group := self.group_of[job]) and len(self.members[group]) > 1:
                     self.busy_at[group] = now

@@ -93,9 +93,7 @@ class Submission:
         if not self.pid:
             try:
                 os.setsid()  # the terminal's signals are for us to pass on
-                libc.prctl(
-                    PR_SET_PDEATHSIG, signal.SIGTERM
-                )  # a shim that is killed cancels its job
+                libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # a killed shim cancels its job
                 os.dup2(input_end, 0)
                 os.dup2(output_end, 1)
                 for name in filter(STREAM_SETTINGS.fullmatch, os.environ):

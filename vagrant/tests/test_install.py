@@ -86,9 +86,8 @@ def test_a_user_installs_a_service_of_their_own_without_root(guest):
     assert login.run("command -v c++") == "/usr/bin/c++"
     assert login.governor("ctl status")["uid"] == login.uid
     login.run("governor ctl set -L 0")
-    make = login.start(
-        f"{COMPILE} CXX='governor-run c++'"
-    )  # signals cannot stop one in the background
+    # A shim, since signals cannot stop a compiler that is caught in the background.
+    make = login.start(f"{COMPILE} CXX='governor-run c++'")
     until(lambda: login.governor("queue"), "the compile to be queued")
 
     login.run("governor uninstall --user")
