@@ -30,6 +30,7 @@ def test_a_slow_disk_holds_back_only_the_program_that_waits_for_it(guest):
     login.run(f"{SLOW_READ} count=1")  # from now on the programs themselves are cached
     login.confine("IOReadBandwidthMax='/ 4K'")
     # A CPU counts as stalled only while nothing runs on it, so all else keeps to the other one.
+    guest.run(f"taskset --all-tasks --pid --cpu-list 0 {guest.service('MainPID')}")
     login.run("taskset --pid --cpu-list 0 $$")
     login.start(f"taskset --cpu-list 1 {SLOW_READ}")
     until(lambda: login.governor("ctl status")["io_pressure"] > 0.3, "I/O pressure")
