@@ -63,7 +63,9 @@ def plain(prefix):
     machine = Machine(prefix)
     yield machine
     errors = machine.errors() if (machine.spool / "errors").is_file() else ""
-    with suppress(OSError):  # pytest shows it if the test has failed
+    # pytest shows these if the test has failed.
+    print("the log:", errors, "the processes:", *machine.describe_survivors(), sep="\n")
+    with suppress(OSError):
         print("the queue:", (machine.spool / "list").read_text(), sep="\n")
     machine.close()
     assert "Traceback" not in errors, errors

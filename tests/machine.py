@@ -302,6 +302,13 @@ class Machine:
         name = self.directory.name
         return [p.pid for p in processes if (p.info["environ"] or {}).get("TEST_MACHINE") == name]
 
+    def describe_survivors(self):
+        for pid in self.survivors()[:20]:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                state = "frozen" if is_frozen(pid) else process.status()
+                yield f"{pid} {state} {shlex.join(process.cmdline())[:200]!a}"
+
     def close(self):
         def is_gone():
             survivors = self.survivors()
