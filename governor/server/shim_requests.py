@@ -64,9 +64,7 @@ class ShimRequests:
             self._reply(peer, job, request)
         elif peer.pid in self.intake.moving:  # it has hung up, and asks again
             self._answer(peer, protocol.POLL)
-        elif request.report.startswith(protocol.STARTED) or self.shells.runs_as_interpreter(
-            process, programs.name_of(request.argv)
-        ):  # a guardian has let it go since
+        elif self._is_no_job(process, request):
             self._answer(peer, protocol.RUN, b"0")
         elif self.intake.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"
@@ -79,6 +77,11 @@ class ShimRequests:
                 is_wanted=lambda: peer in self.answered,
                 then=lambda moved: self._reply(peer, new, request, moved),
             )
+
+    def _is_no_job(self, process: proc.Process, request: protocol.Request) -> bool:
+        was_let_go = request.report.startswith(protocol.STARTED)  # by a guardian, while in Slurm
+        name = programs.name_of(request.argv)
+        return was_let_go or self.shells.runs_as_interpreter(process, name)
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
         # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.
