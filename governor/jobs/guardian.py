@@ -23,6 +23,7 @@ from governor.jobs import recovery
 from governor.jobs.spool import Spool, log
 from governor.kernel import proc
 from governor.kernel.cpu_groups import Group
+from governor.shim import rescue
 
 MODULE = "governor.jobs.guardian"
 POLL_S = 0.1
@@ -63,6 +64,14 @@ class Guardian:
     def take_calls(self) -> None:
         with suppress(OSError):
             self.inputs.append(self.spool.open_guardian_fifo())
+
+    def is_relieved(self) -> bool:
+        """Wait for the daemon to start another guardian. Returns False if it dies first."""
+        while proc.find(*self.daemon):
+            if rescue.call_guardian(bytes(self.spool.path)):
+                return True
+            time.sleep(POLL_S)
+        return False
 
     def _brief_understudy(self) -> None:
         """Keep a small process ready that becomes a guardian, in case we die with the daemon."""
@@ -121,10 +130,14 @@ class Guardian:
                 else:
                     self.noted[message.pid] = message.job
 
+    def _has_new_daemon(self) -> bool:
+        """Ours keeps the lock, even after SIGKILL, for as long as it waits for a disk."""
+        return self.spool.signer() not in (None, self.daemon[0])
+
     def is_replaced(self, grace: float) -> bool:
         """Wait for a new daemon, and return whether one took over in time."""
         died_at = time.monotonic()
-        while self.spool.signer() in (None, self.daemon[0]):
+        while not self._has_new_daemon():
             if self.terminated_at > died_at - MIN_HANG_S or time.monotonic() >= died_at + grace:
                 return False
             time.sleep(POLL_S)
@@ -141,7 +154,7 @@ class Guardian:
             if not replaced:
                 self.spool.check()
                 # The lock keeps a new daemon from adopting jobs while we let them go.
-                replaced = not self.spool.lock(MIN_HANG_S) and self.spool.signer() is not None
+                replaced = not self.spool.lock(MIN_HANG_S) and self._has_new_daemon()
         except (OSError, Problem):  # deleted, read-only, or no longer ours
             pass
         if not replaced:
@@ -176,8 +189,8 @@ def main() -> None:
     guardian = Guardian(spool, (int(pid), int(start)))
     if not grace:
         guardian.take_calls()
-    elif proc.find(*guardian.daemon):
-        return  # it starts a new guardian itself
+    elif guardian.is_relieved():
+        return
     else:
         guardian.pulse = Pulse(float(grace[0]), armed=False, lowered=spool.lowered())
     try:

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import signal
@@ -48,9 +49,9 @@ def test_the_guardian_thaws_everything_when_the_daemon_dies_or_hangs(machine, st
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_guardian_is_replaced(machine, stranded, number):
     all_run = stranded(grace=0.2)
-    first = guardian(machine)
-    os.kill(first, number)
-    until(lambda: guardian(machine) != first)
+    _, first, understudy = machine.daemon_and_helpers()
+    first.send_signal(number)
+    until(lambda: guardian(machine) != first.pid and not is_alive(understudy.pid))
     machine.kill_daemon()
     assert all_run()
 
@@ -78,6 +79,29 @@ def test_jobs_are_thawed_after_all_that_is_called_governor_is_killed(machine, st
     kill_together(named)
     assert all_run()
     until(lambda: not any(is_alive(each.pid) for each in helpers))
+
+
+def test_jobs_are_thawed_if_the_daemon_takes_longer_to_die_than_its_guardian(machine, stranded):
+    all_run = stranded(grace=0.2)
+    daemon, first, understudy = machine.daemon_and_helpers()
+    daemon.suspend()  # as one that is waiting for a disk when SIGKILL comes
+    pauses = understudy.num_ctx_switches().voluntary
+    first.kill()
+    until(lambda: understudy.num_ctx_switches().voluntary > pauses + 5, "it to keep looking")
+    machine.kill_daemon()
+    assert all_run()
+
+
+def test_a_dying_daemon_that_still_has_the_lock_is_not_taken_for_a_new_one(machine, stranded):
+    all_run = stranded(grace=0.2)
+    daemon, first, _ = machine.daemon_and_helpers()
+    daemon.suspend()
+    first.suspend()
+    machine.kill_daemon()
+    with open(machine.spool / "lock") as lock:  # it has the daemon's pid in it
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        first.resume()
+        assert all_run()
 
 
 @pytest.mark.parametrize("command", ["ctl thaw --all", "run true", "queue", "--version"])
