@@ -179,13 +179,14 @@ class Guardian:
 def main() -> None:
     """Takes the daemon's pid and start, and from an understudy the grace. A rescue takes none."""
     spool = Spool(Path(os.environ["GOVERNOR_SPOOL"]))
+    spool.start_log()
     if not sys.argv[1:]:
         with suppress(Problem):  # a daemon has come back
-            recovery.thaw_without_daemon(spool.path, patience=0)
+            if count := recovery.thaw_without_daemon(spool.path, patience=0):
+                log.warning("the daemon and its guardian are gone, so %d jobs are let go", count)
         return
     pid, start, *grace = sys.argv[1:]
     proc.shield_from_oom_killer()
-    spool.start_log()
     guardian = Guardian(spool, (int(pid), int(start)))
     if not grace:
         guardian.take_calls()

@@ -81,10 +81,15 @@ class GuardianLink:
         os.set_blocking(self.pipe, False)
         self.unsent.clear()
         self._send(self.pulse)
+        # It inherits its FIFO, or a caller would find no guardian while it starts.
+        fifo = []
+        with suppress(OSError):
+            fifo.append(self.spool.open_guardian_fifo())
         try:
             self.process = subprocess.Popen(
                 command,
                 stdin=reader,
+                pass_fds=fifo,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
@@ -96,7 +101,8 @@ class GuardianLink:
             asyncio.get_running_loop().call_later(RESPAWN_PAUSE_S, self._respawn)
             return
         finally:
-            os.close(reader)
+            for descriptor in (reader, *fifo):
+                os.close(descriptor)
         handle = pidfd.open_process(self.process.pid)
         asyncio.get_running_loop().add_reader(handle, self._died, handle, time.monotonic())
         for job in list(self.noted):
