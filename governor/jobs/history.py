@@ -61,7 +61,7 @@ def outcome(job: Job) -> str:
         return "removed"
     if job.released:
         return "left alone"
-    if job.oom_killed:
+    if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size
         return "out of memory"
     if job.state is State.RUNNING:
         return {0: "finished", None: "ended"}.get(job.exit_status, "failed")

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from governor.core.job import Event, Job
 from governor.jobs import history
 from tests.machine import ROOMY, makes_progress, until
 
@@ -76,6 +77,16 @@ def test_the_status_of_a_collected_job_is_given_only_where_the_kernel_keeps_it(p
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     expected = ("failed", 3) if kernel >= (6, 15) else ("ended", None)
     assert (entry["outcome"], entry["exit_status"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"), [(0, "finished"), (-9, "out of memory"), (None, "out of memory")]
+)
+def test_a_job_that_succeeded_was_not_the_oom_killers_victim(status, expected):
+    job = Job(pid=1, start=1, uid=0, argv=["cc"], build=1, seniority=(1, 1), since=0.0)
+    job.apply(Event.ADMIT, 0.0)
+    job.oom_killed, job.exit_status = True, status
+    assert history.outcome(job) == expected
 
 
 def test_history_hides_others_arguments(plain, users):
