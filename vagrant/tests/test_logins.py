@@ -17,7 +17,10 @@ def test_two_users_share_equally_however_wide_their_builds(guest):
     narrow.start(f"make -f {PROGRAMS}/compile.mk -j3 COUNT=200")
     until(lambda: objects(narrow), "the narrow build to get going")
 
-    assert {job["user"] for job in guest.queue() if job["state"] == "queued"} == set(USERS)
+    def both_wait() -> bool:  # between two compiles, the narrow build may have none in the queue
+        return {job["user"] for job in guest.queue() if job["state"] == "queued"} == set(USERS)
+
+    until(both_wait, "both builds to have a job queued")
     before = objects(wide), objects(narrow)
     until(lambda: objects(narrow) >= before[1] + COMPILES, "the narrow build", 3 * WAIT_S)
     # First come, first served would give the wide build four compiles for each of the other's.
