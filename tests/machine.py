@@ -276,9 +276,14 @@ class Machine:
         job = self.burner(prelude)
         self.ask("set", limit=0)
         until(lambda: self.state(job) == "frozen" and is_frozen(job.pid), "the job to freeze")
-        pinned.kill()
-        until(lambda: not self.state(pinned))
+        self.kill(pinned)
         return job
+
+    def kill(self, *jobs):
+        """Kill jobs, and wait until the daemon has seen them end."""
+        for job in jobs:
+            job.kill()
+        until(lambda: self.jobs().keys().isdisjoint(job.pid for job in jobs), "the jobs to end")
 
     def finish(self, *jobs):
         return [job.wait(PATIENCE_S) for job in jobs]

@@ -56,7 +56,7 @@ def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
     old.start_daemon(config=config)
     hog = old.start("governor", "run", "python", "-c", HOG)
     until(lambda: old.jobs().get(hog.pid, {}).get("peak_memory", 0) > 200 * 2**20)
-    hog.kill()
+    old.kill(hog)
     running, held = old.submit("exec sleep 1000"), old.burner()
     old.ask("freeze", held)
     old.ask("thaw", old.burner())

@@ -11,7 +11,7 @@ import pytest
 
 from tests import installation
 from tests.batch.conftest import GATE
-from tests.machine import ROOMY, is_alive, lines, until
+from tests.machine import ROOMY, is_alive, kill_together, lines, until
 
 CRASHING_RUNNER = (Path(__file__).parent / "crashing_runner.py").read_text()
 CRASHING_DAEMON = (Path(__file__).parent.parent / "crashing_daemon.py").read_text()
@@ -134,7 +134,7 @@ def test_after_a_reboot_waiting_jobs_run_and_a_running_one_is_interrupted(plain,
     queue.pid("b2", "queued")
     until(lambda: lines(plain.log))
     processes = runner_and_all_below(queue)
-    kill_all([plain.ask("status")["guardian"], plain.daemon.pid])
+    kill_together(plain.daemon_and_helpers())
     plain.governor("ctl", "thaw", "--all")
     kill_all(processes, number)
     shutil.rmtree(plain.spool)

@@ -16,9 +16,10 @@ from tests.machine import ROOMY, is_alive, is_frozen, lines, until
 
 
 def test_a_job_runs_with_no_set_up_and_its_result_outlasts_runner_and_daemon(plain, queue):
-    script = "echo out; echo err >&2; exit 3"
+    script = f"{GATE}; echo out; echo err >&2; exit 3"
     assert queue("submit", "--name", "trial", "sh", "-c", script) == "b1\n"
     daemon, runner = queue.json("ctl", "status")["pid"], queue.runner()
+    queue.open_gate()
     assert "exit status 3" in queue.refusal("wait", "b1", status=3)
     until(lambda: not (is_alive(daemon) or is_alive(runner)), "both to end")
     assert queue("log", "b1") == "out\nerr\n"

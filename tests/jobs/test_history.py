@@ -13,9 +13,10 @@ from tests.machine import ROOMY, makes_progress, until
 def test_history_tells_how_each_job_spent_its_time_and_how_it_ended(machine):
     machine.start_daemon(limit=0)
     killed, removed = machine.marker("killed"), machine.marker("removed")
-    killed.kill()
+    machine.kill(killed)
     machine.ask("rm", removed)
     machine.governor("run", "--timeout", 0, "true", status=125)
+    until(lambda: not machine.jobs())
     hog = machine.submit('exec python -c "$0"', "x = b'x' * 2**26\nwhile True: pass")
     machine.ask("thaw", hog)
     until(
@@ -26,8 +27,7 @@ def test_history_tells_how_each_job_spent_its_time_and_how_it_ended(machine):
     machine.ask("freeze", hog)
     machine.ask("thaw", hog)
     makes_progress(hog.pid)
-    hog.kill()
-    until(lambda: not machine.jobs())
+    machine.kill(hog)
 
     report = machine.json("history")
     outcomes = [job["outcome"] for job in report["jobs"]]

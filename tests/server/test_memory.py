@@ -36,8 +36,7 @@ def start_python(machine, script, *arguments, options=(), **more):
 def run_until_measured(machine, script, size):
     job = start_python(machine, script)
     until(lambda: machine.jobs().get(job.pid, {}).get("peak_memory", 0) > size * MIB)
-    job.kill()
-    until(lambda: not machine.state(job))
+    machine.kill(job)
 
 
 @pytest.fixture
@@ -118,7 +117,7 @@ def test_stated_needs_replace_the_estimate_and_too_much_runs_alone(machine):
     until(lambda: len(machine.in_state("queued")) == 2)
     assert "needs 40 CPUs" in machine.jobs()[wide.pid]["reason"]
     assert "of memory" in machine.jobs()[huge.pid]["reason"]
-    wide.kill()
+    machine.kill(wide)
     small.kill()
     until(lambda: machine.state(huge) == "running")
     assert machine.state(machine.start("governor", "run", "true")) != "running"

@@ -262,8 +262,7 @@ def test_it_asks_for_the_memory_that_the_program_has_been_seen_to_need(lab):
     job = machine.submit('exec python -c "$0"', "x = b'x' * 200 * 2**20\nwhile True: pass")
     until(lambda: machine.jobs()[job.pid]["peak_memory"] > 200 * 2**20)
     makes_progress(job.pid)
-    job.kill()
-    until(lambda: not machine.jobs())
+    machine.kill(job)
     machine.ask("set", limit=0)
     cores, memory = machine.governor(
         "run", "sh", "-c", "squeue -h -j $SLURM_JOB_ID -o '%c %m'"
