@@ -133,6 +133,10 @@ def test_configure_gives_the_same_results_when_some_calls_are_queued(plain):
     )
     (plain.work / "Makefile.am").touch()
     plain.run("autoreconf", "--install", patience=4)
+    # libtool compares a probe's stderr with that of an earlier call, so only some may be queued.
+    set_limit = "governor ctl set > /dev/null 2>&1 -L"
+    queue_it = f"{set_limit} 0; trap '{set_limit} {ROOMY}' EXIT"
+    plain.env["CC"] = str(plain.script("cc", f'case $* in *-fPIC*) {queue_it}; esac; gcc "$@"'))
     expected = plain.run("./configure", patience=4).stdout
     assert "PIC flag -fPIC -DPIC works... yes" in expected
 
@@ -140,17 +144,13 @@ def test_configure_gives_the_same_results_when_some_calls_are_queued(plain):
     plain.start_daemon()
     with open(plain.work / "output", "w") as output:
         configure = plain.start("./configure", stdout=output)
-    # libtool compares a probe's stderr with that of an earlier call, so only some may be queued.
     queued = []
 
     def is_done():
-        late = (
-            "static flag" not in (text := (plain.work / "output").read_text()) and "objdir" in text
-        )
-        plain.ask("set", limit=0 if late else ROOMY)
-        for pid in plain.in_state("queued"):
-            queued.append(plain.jobs().get(pid, {}).get("argv", []))
-            plain.ask("thaw", everything=True)
+        for job in plain.jobs().values():
+            if job["reason"] == "the limit is 0":
+                queued.append(job["argv"])
+                plain.ask("thaw", job["id"])
         return configure.poll() is not None
 
     until(is_done)

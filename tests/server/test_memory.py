@@ -99,7 +99,7 @@ def test_a_commands_size_outlives_the_spool_and_its_arguments_are_not_kept(plain
     stored = (plain.state_directory / "estimates").read_text()
     assert "s3cret" not in stored and json.loads(stored)["version"] == 1
 
-    start_with_room(plain, 500)
+    start_with_room(plain, 100)
     first = start_python(plain, script)
     until(lambda: plain.state(first))
     second = start_python(plain, script)

@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 from tests.conftest import need_programs, need_root
 from tests.machine import ROOMY, is_frozen, lines, until
 
 WAIT = "until [ -e end ]; do sleep 0.02; done; :"
+# A daemon keeps looking while any process starts, so this hides the rest of the machine from it.
+ALONE = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 
 
 def stand_in(machine, path):
@@ -151,15 +154,17 @@ def test_inotify_goes_on_after_ldconfig_has_replaced_the_cache(plain):
         exec governor shell -L 0 sh -c "cp /etc/ld.so.cache /etc/new; mv /etc/new /etc/ld.so.cache
             echo > log; read line; {stand_in(plain, "cc")} -c '{WAIT}'; :"
     """
-    started = plain.start("unshare", "--mount", "sh", "-c", script, stdin=subprocess.PIPE)
+    started = plain.start(*ALONE, "sh", "-c", script, stdin=subprocess.PIPE)
     until(plain.log.exists)
-    assert_falls_idle(plain.ask("status")["pid"])
+    assert_daemon_falls_idle(started)
     started.stdin.write(b"\n")
     started.stdin.flush()
     assert until(lambda: programs(plain)) == ["cc"]
 
 
-def assert_falls_idle(pid):
+def assert_daemon_falls_idle(started):
+    family = psutil.Process(started.pid).children(recursive=True)
+    [pid] = [process.pid for process in family if "--for-shells" in process.cmdline()]
     numbers = {"aarch64": "22", "x86_64": "232"}  # epoll_pwait and epoll_wait
     call = numbers.get(os.uname().machine) or pytest.skip("system call numbers are not known here")
 
@@ -175,9 +180,9 @@ def test_an_idle_shell_does_not_wake_its_daemon(plain):
     need_root()
     script = "cp -a /etc/ld.so.cache cache; mount --bind cache /etc/ld.so.cache"  # others' execs
     inner = f"governor shell -L {ROOMY} sh -c 'echo > log; sleep 999; :'"
-    plain.start("unshare", "--mount", "sh", "-c", f"{script}; exec {inner}")
+    started = plain.start(*ALONE, "sh", "-c", f"{script}; exec {inner}")
     until(plain.log.exists)
-    assert_falls_idle(plain.ask("status")["pid"])
+    assert_daemon_falls_idle(started)
 
 
 def test_the_guardians_own_shell_is_never_a_job(plain):
