@@ -100,7 +100,10 @@ def test_low_priority_work_is_not_load(plain, how):
     until(lambda: plain.in_state("running") == [job.pid for job in jobs])
 
 
-def test_a_brief_job_does_not_wait_behind_the_long_ones_of_its_build(two_cpus):
+@pytest.mark.parametrize("other_work", [0, 2])
+def test_a_brief_job_does_not_wait_behind_the_long_ones_of_its_build(two_cpus, other_work):
+    for _ in range(other_work):
+        two_cpus.start("sh", "-c", BURN)
     long = f"sh -c '{UNTIL_END}'"
     two_cpus.script("work/later", "until [ -e go ]; do sleep 0.01; done; governor run touch end")
     build = two_cpus.start("sh", "-c", f"governor run {long} & governor run {long} & ./later; wait")

@@ -101,6 +101,11 @@ class Load:
         if self.by_pool[pool] < 1e-6:
             del self.by_pool[pool]
 
+    def is_exceeded_by_jobs(self, pool: CpuPool | None) -> bool:
+        """Whether jobs alone, without other work, want more than the limit or than this pool."""
+        in_pool = self.by_pool.get(pool, 0.0) - pool[1] if pool else 0.0
+        return max(self.governed - self.limit, in_pool) > SLACK
+
     def has_room(self, pool: CpuPool | None = None, cpus: float = 1.0) -> bool:
         """Whether a job of `cpus` fits under the limit, and in its pool."""
         levels = [(self.total, self.limit)]

@@ -20,6 +20,7 @@ OVERTAKE_S = 10.0  # how long smaller jobs may freely pass one that waits for me
 LASTING_S = 5.0  # of overload or waiting, before a long job is frozen for it
 SHORTEST_TURN_S = 1.0
 ALONE_S = 0.1  # by then a parallel build's second job has arrived
+BRIEF_WAIT_S = 1.0  # a job that has waited this long is behind long ones
 # These bound the cost of a decision.
 LOOK_AHEAD = 200  # jobs passed over
 TERMINALS_TRIED = 32
@@ -125,8 +126,6 @@ class Decision:
 
         That is its next job if it has nothing running, and else its only job that may be brief.
         """
-        if terminal in self.with_extra:
-            return None
         if not (self._share(terminal) or self.state.frozen):
             job = next(iter(terminal.waiting))
         elif len(terminal.brief) == 1:
@@ -134,7 +133,12 @@ class Decision:
         else:
             return None
         program, limit = (job.uid, job.program), self.load.limit
-        if terminal.jobs > 1:  # builds leave half of the places to jobs that come one at a time
+        is_behind_long_jobs = terminal.brief == {job} and self.now - job.since >= BRIEF_WAIT_S
+        if is_behind_long_jobs and not self.load.is_exceeded_by_jobs(job.cpu_pool):
+            has_place = True  # any extra jobs are above the limit only because of other work
+        elif terminal in self.with_extra:
+            has_place = False
+        elif terminal.jobs > 1:  # builds leave half of the places to jobs that come one at a time
             has_place = self.extras[program] < limit / 2
         elif self.now - job.since < ALONE_S:
             has_place = self.extras[program] < limit

@@ -45,6 +45,16 @@ def test_many_terminals_start_at_most_twice_the_limit():
     assert Simulation(2, [Build(works(4, 0.5)) for _ in range(8)]).run().most_started == 4
 
 
+@pytest.mark.parametrize("others", [0, 1, 50])
+@pytest.mark.parametrize(("pool", "most"), [(None, 5), (("0,1", 2), 3)])
+def test_long_jobs_that_come_one_by_one_stay_at_most_one_above_the_limit(others, pool, most):
+    build = Build(works(8, 100), jobs=1, cpu_pool=pool)
+    run = Simulation(4, [build], others=lambda now: others)
+    for turn in range(1, 8):
+        run.schedule(build, 2 * turn)
+    assert run.run(until=20).most_started == most
+
+
 def test_long_jobs_from_one_terminal_run_in_order_and_at_most_one_above_the_limit():
     build = Build(works(10, 4))
     run = Simulation(2, [build]).run()
@@ -57,6 +67,17 @@ def test_a_brief_job_does_not_wait_behind_the_long_ones_of_its_build():
     build = Build([Work(11), Work(11), Work(0.1)])
     Simulation(2, [build]).run()
     assert build.works[2].ended < 0.5
+
+
+@pytest.mark.parametrize("others", [1, 50])
+@pytest.mark.parametrize("cpus", [2, 8])
+def test_other_work_does_not_take_a_brief_jobs_place(cpus, others):
+    build = Build([*works(cpus, 30), brief := Work(0.1)], jobs=1)
+    run = Simulation(cpus, [build], others=lambda now: others)
+    for turn in range(1, cpus + 1):
+        run.schedule(build, 2 * turn)
+    run.run()
+    assert brief.began - brief.arrived < 1.2
 
 
 def test_a_job_known_to_be_long_leaves_the_extra_place_to_a_brief_one():
@@ -96,9 +117,10 @@ def test_a_sleeping_job_frees_its_share():
     assert busy.began <= 0.15
 
 
-def test_other_work_takes_at_most_half_of_the_limit():
-    run = Simulation(8, [Build(works(99, 1))], others=lambda now: 50).run(until=10)
-    assert len(run.running()) == 4
+@pytest.mark.parametrize(("jobs", "extras"), [(8, 1), (99, 0)])
+def test_other_work_takes_at_most_half_of_the_limit(jobs, extras):
+    run = Simulation(8, [Build(works(99, 1), jobs=jobs)], others=lambda now: 50).run(until=10)
+    assert len(run.running()) == 4 + extras
 
 
 def test_under_a_strict_limit_all_other_work_counts_but_one_job_runs():
