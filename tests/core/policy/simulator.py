@@ -251,7 +251,9 @@ def check_storm(seed, cpus):
         "first start": max(build.works[0].began - build.at for build in builds),
         "freezes": sum(work.freezes for work in everything),
     }
-    bounds = {"idle": 0.08, "first start": 10, "freezes": 0}
+    # Started jobs are not frozen, so a new build may have to wait for some to end.
+    longest = max(work.ended - work.began for work in everything)
+    bounds = {"idle": 0.08, "first start": 2 * longest, "freezes": 0}
     assert all(figures[name] <= bound for name, bound in bounds.items()), (seed, cpus, figures)
     return figures
 

@@ -26,7 +26,7 @@ def freezes(*builds):
     ("seed", "cpus"), [*((seed, 2) for seed in range(10)), (0, 8), (1, 8), (0, 32), (4, 64)]
 )
 def test_a_storm_leaves_no_core_idle_and_no_job_behind(seed, cpus):
-    assert check_storm(seed, cpus)
+    assert check_storm(seed, cpus)["first start"] < 10
 
 
 # Starting
