@@ -8,12 +8,12 @@ session, so it is always the first job of its terminal.
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
 from benchmarks import report
-from benchmarks.cgroups import join
 from benchmarks.product import install
 from benchmarks.sandbox import Command, Sandbox, sandbox
 
@@ -21,6 +21,13 @@ TARGET_RATIO = 1.5
 TARGET_ANSWER_MS = 150
 ANSWER_ROUNDS = 15
 BASELINES = {"wrapped true": "python -IS -c pass", "governor run true": "python -c pass"}
+JOIN = """
+import os, sys, time
+began = time.perf_counter()
+os.mkdir(sys.argv[1])
+os.write(os.open(sys.argv[1] + "/cgroup.procs", os.O_WRONLY), b"0")
+print(time.perf_counter() - began)
+"""
 
 Probe = Callable[[], float]
 
@@ -38,13 +45,10 @@ def time_command(box: Sandbox, *command: Command) -> float:
 
 
 def time_join(box: Sandbox) -> float:
+    """Uses a new process with one thread, like a shim. Moving one with more is far slower."""
     assert box.cgroup
     cgroup = box.cgroup / "join"
-    began = time.perf_counter()
-    cgroup.mkdir()
-    join(cgroup)
-    took = time.perf_counter() - began
-    join(box.cgroup)
+    took = float(box.run(sys.executable, "-ISc", JOIN, cgroup))
     cgroup.rmdir()
     return took
 
