@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from governor.config import paths
 from governor.core.errors import Problem
 from governor.core.estimates import Estimates
@@ -19,7 +17,6 @@ from governor.core.job import Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.settings import Settings
 from governor.jobs import guardian_link, recovery
-from governor.jobs.api import Reply, Request
 from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.history import History
@@ -31,15 +28,17 @@ from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
 from governor.kernel.survey import Survey
-from governor.server import commands, control, reports, startup
+from governor.server import control, reports, startup
 from governor.server.heavy import HeavyFinder
 from governor.server.intake import Intake
+from governor.server.life import Life
 from governor.server.listener import Peer
 from governor.server.metrics import Metrics
 from governor.server.overflow import Overflow
 from governor.server.priorities import Priorities
+from governor.server.requests import Hooks, Requests
 from governor.server.scheduler import Scheduler
-from governor.server.shells import Shell, Shells
+from governor.server.shells import Shells
 from governor.server.shim_requests import ShimRequests
 from governor.server.watch import Watcher
 
@@ -63,9 +62,7 @@ class Daemon:
         self.settings = settings
         self.for_shells = for_shells  # started by `governor shell`, and ends after the last one
         self.loop = asyncio.get_running_loop()
-        self.ending: asyncio.Future[bool] = self.loop.create_future()  # whether to let jobs go
-        self.ready = asyncio.Event()
-        self.ended = asyncio.Event()
+        self.life = Life()
         self.publish_due = False
         self.saving: asyncio.Task[None] | None = None
 
@@ -93,7 +90,17 @@ class Daemon:
         self.patrol = Patrol(self.registry, self.processes, self.guardian)
         self.reports = reports.Reports(self.registry, self.scheduler)
         self.metrics = Metrics(self.registry, self.reports.figures)
-        self.control = control.Control(self._handle, lambda: self.settings.admin_group)
+        self.requests = Requests(
+            self.life,
+            self.registry,
+            self.scheduler,
+            self.reports,
+            self.history,
+            self.shells,
+            Hooks(self._status, self._set, self._reload),
+        )
+        self.control = control.Control(self.requests.handle, lambda: self.settings.admin_group)
+        self.shells.on_change += [self.watcher.adjust, self._end_if_unused]
         self.patrol.on_round += [self._repair_spool, self.scheduler.decide, self._tell_of_waits]
         self.scheduler.on_sample.append(self._sampled)
         self.priorities.on_survey.append(self._surveyed)
@@ -102,7 +109,7 @@ class Daemon:
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            self.loop.add_signal_handler(number, self.end, False)
+            self.loop.add_signal_handler(number, self.life.end, False)
         self.loop.add_signal_handler(signal.SIGHUP, self._hung_up)
         await self.guardian.wait_until_safe()  # the last one's stays until we sign the lock
         await asyncio.to_thread(self.estimates_file.load, self.estimates)
@@ -114,7 +121,7 @@ class Daemon:
         await self._recover()
         if self.for_shells:
             self.loop.call_later(FIRST_SHELL_S, self._end_if_unused)
-        await self._close(let_go=await self.ending)
+        await self._close(let_go=await self.life.ending)
 
     def _open(self) -> None:
         self.spool.sign_lock()
@@ -137,13 +144,9 @@ class Daemon:
         self.heavy.active = True
         await self.watcher.start()
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
-        self.ready.set()
+        self.life.ready.set()
         systemd.notify("READY=1")
         systemd.feed_watchdog(self.loop)
-
-    def end(self, let_go: bool) -> None:
-        if not self.ending.done():
-            self.ending.set_result(let_go)
 
     async def _close(self, let_go: bool) -> None:
         """Stop. Jobs that are not let go stay as they are, for a new daemon or the guardian."""
@@ -174,13 +177,13 @@ class Daemon:
         await self._save_estimates(after=0)
         await self.metrics.close()
         self.spool.unlock()
-        self.ended.set()
+        self.life.ended.set()
         if self.control.tasks:
             await asyncio.wait(self.control.tasks, timeout=0.2)
 
     def _end_if_unused(self) -> None:
         if self.for_shells and not self.shells.open and not self.registry.jobs:
-            self.end(let_go=True)
+            self.life.end(let_go=True)
 
     # The spool
 
@@ -188,13 +191,13 @@ class Daemon:
         if not self.publish_due:
             self.publish_due = True
             self.loop.call_later(PUBLISH_AFTER_S, self._publish)
-        if self.for_shells and self.ready.is_set():
+        if self.for_shells and self.life.ready.is_set():
             self._end_if_unused()
 
     def _publish(self) -> None:
         self.publish_due = False
         self._repair_spool()
-        if not self.ending.done():
+        if not self.life.is_ending:
             self.history.flush()
             if self.saving is None or self.saving.done():
                 self.saving = asyncio.create_task(self._save_estimates(SAVE_AFTER_S))
@@ -203,7 +206,7 @@ class Daemon:
 
     def _repair_spool(self) -> None:
         """Make a deleted spool again, or nobody could reach the daemon or recover its jobs."""
-        if self.ending.done() or self.spool.is_intact():
+        if self.life.is_ending or self.spool.is_intact():
             return
         try:
             if not self.spool.path.parent.exists():
@@ -218,7 +221,7 @@ class Daemon:
             self._open()
         except (OSError, Problem) as error:
             log.error("the spool was deleted, and cannot be made again: %s; all jobs run", error)
-            self.end(let_go=True)
+            self.life.end(let_go=True)
             return
         log.warning("the spool was deleted, and has been made again")
         for job in self.registry.jobs.values():
@@ -238,19 +241,22 @@ class Daemon:
         self.metrics.configure(settings.metrics_file)
         self.overflow.reconsider()
 
+    def _set(self, changes: dict[str, Any]) -> None:
+        self._configure(dataclasses.replace(self.settings, **changes))
+
     async def _reload(self) -> None:
         try:
             # In a thread: the file may be on NFS, and names are looked up.
             settings = await asyncio.to_thread(self.load_settings)
         except Problem as problem:
             raise Problem(f"{problem}; the old settings stay") from None
-        if not self.ending.done():
+        if not self.life.is_ending:
             self._configure(settings)
             self.scheduler.decide()
 
     def _hung_up(self) -> None:
         async def reload() -> None:
-            await self.ready.wait()
+            await self.life.ready.wait()
             try:
                 await self._reload()
             except Problem as problem:
@@ -273,48 +279,6 @@ class Daemon:
     def _surveyed(self, survey: Survey) -> None:
         self.sensors.background = survey.background
 
-    # Commands
-
-    async def _handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
-        await self.ready.wait()
-        if self.ending.done():
-            raise Problem("the daemon is stopping; start a new one")
-        match request.operation:
-            case "status":
-                return Reply(self._status(peer))
-            case "queue":
-                return Reply(self.reports.queue(viewer))
-            case "history":
-                entries = self.history.of(request.ids)
-                return Reply([reports.as_seen_by(viewer, entry) for entry in entries])
-            case "shell":
-                return await self._keep_shell(request, peer)
-            case "stop":
-                count = len(self.registry.jobs)
-                self.end(let_go=True)
-                await self.ended.wait()
-                return Reply(count)
-            case "set":
-                changes = {
-                    "limit": request.limit,
-                    "max_time": request.max_time,
-                    "interval": request.interval,
-                }
-                given: dict[str, Any] = {
-                    key: value for key, value in changes.items() if value is not None
-                }
-                self._configure(dataclasses.replace(self.settings, **given))
-            case "reload":
-                await self._reload()
-            case "move":
-                self.loop.call_soon(self.scheduler.decide)
-                return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)
-            case operation:
-                self.loop.call_soon(self.scheduler.decide)
-                return await commands.BY_OPERATION[operation](self.registry, request, viewer)
-        self.scheduler.decide()
-        return Reply()
-
     def _status(self, peer: Peer) -> dict[str, Any]:
         return self.reports.figures() | {
             "pid": os.getpid(),
@@ -336,36 +300,6 @@ class Daemon:
 
     def _tell_of_waits(self) -> None:
         self.shells.tell_of_waits(self.reports.reason)
-
-    async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
-        """Serve a governed shell until it half closes its connection to ask for its counts."""
-
-        def tell(line: str) -> None:
-            with suppress(OSError):  # it has stopped reading
-                peer.connection.send(msgspec.json.encode(Reply({"notice": line})) + b"\n")
-
-        shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
-        self.shells.add(shell)
-        self.watcher.adjust()
-        try:
-            await control.send(peer, Reply(self._status(peer)))
-            shell.tell = tell if request.tell_waits else None
-            waits = [
-                asyncio.ensure_future(self.loop.sock_recv(peer.connection, 1)),
-                asyncio.ensure_future(self.ended.wait()),
-            ]
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            for wait in waits:
-                wait.cancel()
-            await asyncio.gather(*waits, return_exceptions=True)
-        finally:
-            self.shells.remove(shell)
-            self.watcher.adjust()
-        self._end_if_unused()
-        stopped = self.ending.done() and self.ending.result()
-        if self.ending.done():
-            await self.ended.wait()
-        return Reply({**shell.counts(), "stopped": stopped})
 
 
 def serve(

@@ -40,6 +40,7 @@ class Shells:
         self.logins = logins  # whether `governor install` has made every login a governed shell
         self.open: dict[str, Shell] = {}
         self.names: tuple[str, ...] = ()  # of all of them
+        self.on_change: list[Callable[[], None]] = []  # called when a shell has opened or closed
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
@@ -48,18 +49,20 @@ class Shells:
 
     def add(self, shell: Shell) -> None:
         self.open[shell.id] = shell
-        self._gather_names()
+        self._opened_or_closed()
 
     def remove(self, shell: Shell) -> None:
         self.open.pop(shell.id, None)
-        self._gather_names()
         # When the shell exits, the kernel would hang up on a process group with a stopped member.
         for job in shell.waiting.keys() & self.registry.paused:
             if not job.cgroup and job.state is not State.HELD:
                 self.registry.admit(job, "its shell has ended", pin=True)
+        self._opened_or_closed()
 
-    def _gather_names(self) -> None:
+    def _opened_or_closed(self) -> None:
         self.names = tuple({name: None for shell in self.open.values() for name in shell.names})
+        for observer in self.on_change:
+            observer()
 
     def around(self, pid: int, uid: int, ancestors: list[proc.Process]) -> Shell | None:
         """Return the shell that a process counts for, unless it has `LOAD=off`.

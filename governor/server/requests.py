@@ -1,0 +1,99 @@
+"""Answering each operation of the control socket."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from governor.core.errors import Problem
+from governor.jobs.api import Reply, Request
+from governor.jobs.history import History
+from governor.jobs.registry import Registry
+from governor.server import commands, control
+from governor.server.life import Life
+from governor.server.listener import Peer
+from governor.server.reports import Reports, as_seen_by
+from governor.server.scheduler import Scheduler
+from governor.server.shells import Shell, Shells
+
+
+class Hooks(NamedTuple):
+    """The operations that involve every part of the daemon."""
+
+    status: Callable[[Peer], dict[str, Any]]
+    set: Callable[[dict[str, Any]], None]
+    reload: Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Requests:
+    life: Life
+    registry: Registry
+    scheduler: Scheduler
+    reports: Reports
+    history: History
+    shells: Shells
+    hooks: Hooks
+
+    async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        await self.life.ready.wait()
+        if self.life.is_ending:
+            raise Problem("the daemon is stopping; start a new one")
+        loop = asyncio.get_running_loop()
+        match request.operation:
+            case "status":
+                return Reply(self.hooks.status(peer))
+            case "queue":
+                return Reply(self.reports.queue(viewer))
+            case "history":
+                return Reply([as_seen_by(viewer, entry) for entry in self.history.of(request.ids)])
+            case "shell":
+                return await self._keep_shell(request, peer)
+            case "stop":
+                count = len(self.registry.jobs)
+                self.life.end(let_go=True)
+                await self.life.ended.wait()
+                return Reply(count)
+            case "set":
+                given = {key: getattr(request, key) for key in ("limit", "max_time", "interval")}
+                self.hooks.set({key: value for key, value in given.items() if value is not None})
+            case "reload":
+                await self.hooks.reload()
+            case "move":
+                loop.call_soon(self.scheduler.decide)
+                return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)
+            case operation:
+                loop.call_soon(self.scheduler.decide)
+                return await commands.BY_OPERATION[operation](self.registry, request, viewer)
+        self.scheduler.decide()
+        return Reply()
+
+    async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
+        """Serve a governed shell until it half closes its connection to ask for its counts."""
+
+        def tell(line: str) -> None:
+            with suppress(OSError):  # it has stopped reading
+                peer.connection.send(msgspec.json.encode(Reply({"notice": line})) + b"\n")
+
+        shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
+        self.shells.add(shell)
+        try:
+            await control.send(peer, Reply(self.hooks.status(peer)))
+            shell.tell = tell if request.tell_waits else None
+            waits = [
+                asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),
+                asyncio.ensure_future(self.life.ended.wait()),
+            ]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)
+        finally:
+            self.shells.remove(shell)
+        stopped = self.life.is_ending and self.life.ending.result()
+        if self.life.is_ending:
+            await self.life.ended.wait()
+        return Reply({**shell.counts(), "stopped": stopped})
