@@ -36,6 +36,7 @@ class Options(Struct, omit_defaults=True):
     cpus: float | None = None
     memory: int | None = None  # bytes
     time_limit: float | None = None  # seconds
+    shell: bytes | None = None  # for the lines of a file: the bash that runs them in place of sh
 
 
 class Result(Struct, omit_defaults=True):
@@ -94,6 +95,11 @@ class BatchJob(Struct):
     @property
     def argv(self) -> list[bytes]:
         return self.command.split(b"\0")
+
+    @property
+    def argv_to_run(self) -> list[bytes]:
+        # Without --norc, Debian's bash reads ~/.bashrc if its variables say that ssh started it.
+        return [self.options.shell, b"--norc", *self.argv[1:]] if self.options.shell else self.argv
 
 
 def number_of(word: str) -> int:

@@ -1,6 +1,8 @@
 """Reading the commands of `submit --file`."""
 
 import io
+import os
+import shutil
 from typing import BinaryIO
 
 from governor.core.errors import Problem
@@ -10,15 +12,23 @@ MAX_BYTES = 64 * 2**20
 MAX_LINE = 128 * 1024 - 1  # bytes: the kernel's limit for one argument
 
 
+def bash() -> bytes | None:
+    """Return the path of bash, which is what people write their command lines for."""
+    found = shutil.which("/bin/bash") or shutil.which("bash")
+    return os.fsencode(os.path.abspath(found)) if found else None
+
+
 def commands(file: BinaryIO, name: str) -> list[list[bytes]]:
     """Return a command for each line that is not blank or a comment."""
     content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise Problem(f"{name} is larger than {MAX_BYTES >> 20} MiB; split it")
+    if b"\n" not in content and b"\r" in content.rstrip(b"\r"):
+        raise Problem(f"the lines of {name} end in CR alone; save it with Unix line endings")
     found = []
-    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape")
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape", newline="\n")
     for number, line in enumerate(lines, 1):
-        script = line.removesuffix("\n").encode(errors="surrogateescape")
+        script = line.rstrip("\r\n").encode(errors="surrogateescape")
         if number > MAX_LINES:
             raise Problem(f"{name} has more than {MAX_LINES:,} lines; split it")
         if b"\0" in script:

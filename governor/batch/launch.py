@@ -50,25 +50,19 @@ class Launch(wrapper.Turn):
         self.supervisor = supervisor
         self.in_line: int | None = in_line  # closing it tells the runner to offer the next job
         self.verdict = b""
-        self._take_streams()
         self._take_context()
         self._enter_directory()
-        name, *arguments = offer.job.argv
+        name, *arguments = offer.job.argv_to_run
         try:
             argv = [find_program(name), *arguments]
         except program.CannotRun as problem:
             self.refuse(str(problem), problem.status)
         options = offer.job.options
+        self.argv = argv
         super().__init__(argv, {b"--memory": options.memory or 0, b"--cpus": options.cpus or 0})
+        if options.shell:  # rules know the lines of a file as `sh`, whichever shell runs them
+            self.request.argv = offer.job.argv
         self.request.shell = offer.job.label.encode()
-
-    def _take_streams(self) -> None:
-        self.offer.directory.outputs.mkdir(0o700, exist_ok=True)  # its user may have cleared it
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        output = os.open(self.offer.directory.output(self.offer.job.number), flags, 0o600)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
 
     def _take_context(self) -> None:
         if limit := limits.escaped_by(os.getpid(), self.offer.context.limits):
@@ -95,7 +89,7 @@ class Launch(wrapper.Turn):
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         self.offer.context.set_resource_limits()
-        problem = program.become(self.request.argv)
+        problem = program.become(self.argv)
         self.refuse(str(problem), problem.status)
 
     def _claim(self) -> None:
@@ -125,7 +119,9 @@ class Launch(wrapper.Turn):
     def overflow(self, terms: bytes) -> bytes:
         self._enter_directory()
         self._claim()
+        shown, self.request.argv = self.request.argv, self.argv
         report = super().overflow(terms)
+        self.request.argv = shown
         self.offer.attempt.erase(Start)  # Slurm has not started it, and now never will
         return report
 

@@ -4,7 +4,6 @@ Each job has its own, forked from the runner, so that the runner's death loses n
 """
 
 import ctypes
-import errno
 import math
 import os
 import resource
@@ -22,6 +21,7 @@ from governor.batch.attempt import Refusal, Start
 from governor.batch.directory import LOOK
 from governor.batch.job import Result, State
 from governor.batch.launch import Launch, Offer
+from governor.batch.output import DISK_FULL, Output
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -29,9 +29,11 @@ from governor.kernel import job_cgroups, proc
 from governor.shim import cgroup, protocol
 
 REMOVE = signal.SIGUSR1  # from `governor rm`
-SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, REMOVE}
+STOPS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
+SIGNALS = {signal.SIGCHLD, signal.SIGALRM, REMOVE, *STOPS}
 PR_SET_CHILD_SUBREAPER = 36
 WATCH_S = 0.2  # between looks at a job that waits, or has a time limit
+LONGEST_STEP_S = 1.0  # after a longer gap between two looks, the job may have been paused with us
 REVIVE_S = 2.0  # between checks that there is a runner
 SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
@@ -71,24 +73,40 @@ class Supervisor:
         # Orphans then stay below us, so that the whole tree can be ended.
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor = os.getpid()
-        self.pid = fork(lambda: self._launch(supervisor, in_line))
+        try:
+            self.output = Output(self.offer.directory.output(self.offer.job.number))
+            self.pid = fork(lambda: self._launch(supervisor, in_line))
+        except OSError as error:
+            self._cannot_start(error)
+            return
         os.close(in_line)
-        status, usage = self._watch()
+        self.output.start()
+        result = self._result(*self._watch())
+        while not self.output.finish(WATCH_S):
+            if REMOVE in signal.sigpending():
+                self.output.is_unwanted.set()
+        if self.output.error and not result.reason:
+            result.reason = f"some of its output was lost: {self.output.error}"
         if self.ended_as or not self.attempt.withdraw():
-            self._record(self._result(status, usage))
+            self._record(result)
         self._wake_runner()
 
     def _launch(self, supervisor: int, in_line: int) -> None:
         os.setsid()  # or a script's `kill 0` would reach other jobs
+        os.dup2(self.output.writer, 1)
+        os.dup2(self.output.writer, 2)
         close_all_but(in_line)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         try:
             Launch(self.offer, supervisor, in_line).run()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # then it is queued again
-                with suppress(OSError):  # it has been withdrawn
-                    reason = f"it could not be started: {error.strerror}"
-                    self.attempt.write(Refusal(State.FAILED, reason))
+            self._cannot_start(error)
+
+    def _cannot_start(self, error: OSError) -> None:
+        if error.errno not in DISK_FULL and not isinstance(error, BlockingIOError):
+            with suppress(OSError):  # it has been withdrawn
+                reason = f"it could not be started: {error.strerror}"
+                self.attempt.write(Refusal(State.FAILED, reason))
 
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
@@ -101,8 +119,9 @@ class Supervisor:
                 if ended[0] == self.pid:
                     return os.waitstatus_to_exitcode(ended[1]), ended[2]
             pause = REVIVE_S if has_started and limit is None else WATCH_S
-            if received := signal.sigtimedwait(SIGNALS, pause):
-                self._hear(received.si_signo)
+            # Not sigtimedwait, which in Python 3.11 returns garbage after we have been stopped.
+            signal.setitimer(signal.ITIMER_REAL, pause)
+            self._hear(signal.sigwait(SIGNALS))
             now, had_started = time.monotonic(), has_started
             has_started = self.attempt.has_started()
             if not (had_started or has_started or self.attempt.path.exists()):
@@ -110,7 +129,7 @@ class Supervisor:
             if not has_started:
                 ran = 0.0
             elif limit is not None and had_started and not _is_paused(self.pid, mount):
-                ran += now - looked
+                ran += min(now - looked, LONGEST_STEP_S)
                 if ran >= limit:
                     self._end(State.TIMED_OUT)
             looked = now
@@ -121,17 +140,22 @@ class Supervisor:
     def _hear(self, number: int) -> None:
         if number == REMOVE:
             self._end(State.REMOVED)
-        elif number != signal.SIGCHLD:
+        elif number in STOPS:
             self.told_to_stop = time.monotonic()
 
     def _end(self, state: State) -> None:
         if self.ended_as is None and proc.find(self.pid):
             self.ended_as = state
-            process_tree.end(lambda: process_tree.below(psutil.Process(), self.pid))
+            self.output.is_unwanted.set()
+            process_tree.end(self._processes)
+
+    def _processes(self) -> list[psutil.Process]:
+        below = process_tree.below(psutil.Process(), self.pid)
+        return [process for process in below if process.pid != self.output.standby]
 
     def _is_shutting_down(self) -> bool:
-        if signal.sigtimedwait([signal.SIGTERM], 0):
-            self._hear(signal.SIGTERM)
+        if pending := signal.sigpending() & STOPS:
+            self._hear(signal.sigwait(pending))
         return time.monotonic() - self.told_to_stop < SHUTDOWN_S
 
     def _wake_runner(self, message: bytes = LOOK) -> None:
@@ -164,7 +188,7 @@ class Supervisor:
         result.peak_memory = max(entry.get("peak_memory", 0), largest if is_the_programs else 0)
         if self.ended_as:
             result.state = self.ended_as
-        elif self._is_shutting_down():
+        elif -status in (*STOPS, signal.SIGKILL) and self._is_shutting_down():
             result.state, result.reason = State.INTERRUPTED, "a shutdown or logout ended it"
         elif status and entry.get("outcome") in (State.REMOVED, State.OUT_OF_MEMORY):
             result.state = State(entry["outcome"])
@@ -183,7 +207,7 @@ class Supervisor:
 
 def close_all_but(*kept: int) -> None:
     """Close every descriptor but these and the standard three."""
-    low = 3
-    for descriptor in (*sorted(kept), os.sysconf("SC_OPEN_MAX")):
-        os.closerange(low, descriptor)
-        low = descriptor + 1
+    # Some builds of Python close a range one by one, and the limit can be 2**30.
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
+        with suppress(OSError):  # that of the listing itself
+            os.close(descriptor)

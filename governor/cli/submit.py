@@ -49,7 +49,7 @@ def submit(
     ] = None,
     file: Annotated[
         str | None,
-        typer.Option("--file", metavar="FILE", help="A job for each line, run by sh; - is stdin."),
+        typer.Option("--file", metavar="FILE", help="A job for each line, for bash; - is stdin."),
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name to list it under.")
@@ -78,7 +78,7 @@ def submit(
       governor submit --after b1 --time-limit 1h -- make check
       governor submit --file commands.txt
     """
-    from governor.batch import store, submission
+    from governor.batch import job_file, store, submission
     from governor.batch.context import Context
     from governor.batch.job import Options, number_of
 
@@ -90,7 +90,8 @@ def submit(
         name = os.fsencode(name).decode(errors="backslashreplace")
     needs = [number_of(word) for words in after or [] for word in values.names(words) or [words]]
     commands = [_checked(command)] if command else _read_file(file or "")
-    options, context = Options(name, cpus, memory, time_limit), Context.of_this_process()
+    options = Options(name, cpus, memory, time_limit, None if command else job_file.bash())
+    context = Context.of_this_process()
     directory = Directory()
     submission.check_limits(directory)
     with store.opened(directory, create=True) as jobs:

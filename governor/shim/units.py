@@ -1,27 +1,36 @@
 """Reading times and sizes as people type them. Built-in modules only."""
 
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+TIME_UNITS = (
+    (("ms",), 0.001),
+    (("s", "sec", "secs", "second", "seconds"), 1),
+    (("m", "min", "mins", "minute", "minutes"), 60),
+    (("h", "hr", "hrs", "hour", "hours"), 3600),
+    (("d", "day", "days"), 86400),
+)
+
 
 def _split(text: str) -> tuple[str, str]:
     """Return the number, or nothing if there is none, and the unit."""
     text = text.strip().lower()
-    number = text.rstrip("abcdefghijklmnopqrstuvwxyz")
+    number = text.rstrip(LETTERS)
     is_number = number.strip().replace(".", "", 1).isdecimal()
     return number.strip() if is_number else "", text[len(number) :]
 
 
 def seconds(text: str) -> float:
-    """Read a time such as `1.5`, `90s`, `15 min` or `4 H`."""
-    number, unit = _split(text)
-    for names, length in (
-        (("", "s", "sec", "secs", "second", "seconds"), 1),
-        (("ms",), 0.001),
-        (("m", "min", "mins", "minute", "minutes"), 60),
-        (("h", "hr", "hrs", "hour", "hours"), 3600),
-        (("d", "day", "days"), 86400),
-    ):
+    """Read a time such as `1.5`, `90s`, `15 min`, `4 H` or `1h30m`."""
+    rest, total = text.strip().lower(), 0.0
+    if not any(letter in rest for letter in LETTERS):
+        rest += "s"
+    for names, length in TIME_UNITS:  # from the right, so each unit is larger than the last
+        before = rest.rstrip(LETTERS).rstrip().rstrip("0123456789.")
+        number, unit = _split(rest[len(before) :])
         if unit in names and number:
-            return min(float(number) * length, 1e9)  # the kernel's timers overflow far above this
-    raise ValueError(f"{text!r} is not a time; give seconds, or a time such as 90s, 15m or 4h")
+            rest, total = before.rstrip(), total + float(number) * length
+    if not rest:
+        return min(total, 1e9)  # the kernel's timers overflow far above this
+    raise ValueError(f"{text!r} is not a time; give seconds, or a time such as 90s, 15m or 1h30m")
 
 
 def size(text: str) -> int:

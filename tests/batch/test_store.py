@@ -121,7 +121,7 @@ def read(content):
 @given(
     scripts=st.lists(st.from_regex(rb"\A[a-z][^\0\r\n]{0,9}\Z"), min_size=1, max_size=5),
     mark=st.sampled_from([b"", b"\xef\xbb\xbf"]),
-    ending=st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    ending=st.sampled_from([b"\n", b"\r\n"]),
     filler=st.lists(st.sampled_from([b"", b" \t", b"# note", b"  #"]), max_size=2),
     is_ended=st.booleans(),
 )
@@ -130,10 +130,18 @@ def test_an_untidy_file_reads_like_a_clean_one(scripts, mark, ending, filler, is
     assert read(mark + ending.join(rows) + ending * is_ended) == scripts
 
 
+def test_a_lone_carriage_return_does_not_split_a_line():
+    assert read(b"printf 'a\rb'\r\n# no\rrm x\n") == [b"printf 'a\rb'"]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("true\n".encode("utf-16"), "line 1 .* UTF-8"), (b"\n" + b"x" * 2**17, "line 2 .* 128 KiB")],
-    ids=["UTF-16", "long line"],
+    [
+        ("true\n".encode("utf-16"), "line 1 .* UTF-8"),
+        (b"\n" + b"x" * 2**17, "line 2 .* 128 KiB"),
+        (b"true\rfalse\r", "CR alone"),
+    ],
+    ids=["UTF-16", "long line", "classic Mac"],
 )
 def test_a_line_that_cannot_be_a_command_is_refused(content, cause):
     with pytest.raises(Problem, match=cause):

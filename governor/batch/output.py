@@ -1,0 +1,69 @@
+"""Carrying a job's output to its log.
+
+The job writes to a pipe. If it had the file itself, `echo x > /dev/stderr` would open that again,
+and empty it. A thread of the supervisor copies the pipe to the log. A small shell stands by, and
+takes over when the supervisor is killed, or has ended before something that the job left behind.
+"""
+
+import errno
+import fcntl
+import os
+import select
+import threading
+from pathlib import Path
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+RETRY_S = 1.0  # while the disk is full; the job waits once the pipe is full too
+STANDBY = "trap '' HUP INT TERM; read line <&2; cat 2>/dev/null || cat >/dev/null"
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(0o700, exist_ok=True)  # its user may have cleared it
+        self.log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        self.reader, self.writer = os.pipe()
+        self.error: str | None = None  # why some of the output is not in the log
+        self.is_unwanted = threading.Event()  # set it to stop waiting for room on the disk
+        # The shell's `read` returns when this process ends, since nothing else has the other end.
+        lifeline, _ = os.pipe()
+        streams = enumerate((self.reader, self.log, lifeline))
+        self.standby = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", STANDBY],
+            {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}", "LOAD": "off"},
+            file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in streams],
+        )
+        os.close(lifeline)
+
+    def start(self) -> None:
+        """Begin to copy. Call this once the job's process has been forked."""
+        os.close(self.writer)
+        self._job_ended = os.eventfd(0)
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def finish(self, seconds: float) -> bool:
+        """Wait for the last output of a job that has ended, and return whether it is in the log."""
+        os.eventfd_write(self._job_ended, 1)
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _copy(self) -> None:
+        is_last = False
+        while not is_last:
+            ready = select.select([self.reader, self._job_ended], [], [])[0]
+            is_last = self._job_ended in ready
+            if select.select([self.reader], [], [], 0)[0]:
+                chunk = os.read(self.reader, fcntl.fcntl(self.reader, fcntl.F_GETPIPE_SZ))
+                if not chunk:
+                    return
+                self._write(chunk)
+
+    def _write(self, chunk: bytes) -> None:
+        while chunk:
+            try:
+                chunk = chunk[os.write(self.log, chunk) :]
+            except OSError as error:
+                if error.errno not in DISK_FULL or self.is_unwanted.wait(RETRY_S):
+                    self.error = error.strerror
+                    return

@@ -1,0 +1,92 @@
+"""A job's outcome and its log are what it really did."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.batch.conftest import GATE
+from tests.conftest import need_programs
+from tests.machine import is_alive, is_stopped, lines, until
+
+
+def supervisor_of(plain, queue, id_):
+    until((plain.work / "began").exists)
+    return psutil.Process(queue.pid(id_, "running")).parent()
+
+
+def test_the_lines_of_a_file_are_run_by_bash_and_rules_know_them_as_sh(plain, queue):
+    need_programs("bash")
+    plain.start_daemon(config="[[rule]]\nprogram = 'sh'\nat_once = 1")
+    (plain.work / "activate").write_text("NAME=venv")
+    (plain.directory / "home").mkdir(exist_ok=True)
+    (plain.directory / "home/.bashrc").write_text("echo bashrc")
+    plain.env["SSH_CLIENT"] = "::1 1 22"
+    queue.submit_lines(f"sh -c '{GATE}; exit 3' &> out", "source ./activate; echo $NAME")
+    until(lambda: "a rule allows 1" in queue.listed()["b2"]["reason"])
+    queue.open_gate()
+    queue("wait", "b1", status=3)
+    queue("wait", "b2")
+    assert queue("log", "b2") == "venv\n"
+
+
+def test_a_job_that_opens_its_own_streams_again_keeps_all_its_output(plain, queue):
+    queue.submit("seq 50000; echo x > /dev/stderr; echo y | tee /dev/stdout; echo z")
+    queue("wait")
+    assert queue("log", "b1").split() == [*map(str, range(1, 50001)), *"xyyz"]
+
+
+def test_output_is_kept_when_the_supervisor_is_killed(plain, queue):
+    queue.submit(f": > began; {GATE}; seq 50000")
+    supervisor = supervisor_of(plain, queue, "b1")
+    supervisor.kill()
+    until(lambda: not is_alive(supervisor.pid))
+    queue.open_gate()
+    until(lambda: len(lines(queue.directory.output(1))) == 50000)
+
+
+def test_what_a_job_leaves_behind_does_not_delay_its_end_and_can_still_write(plain, queue):
+    queue.submit(f"({GATE}; echo late) & echo early")
+    queue("wait")
+    assert queue("log", "b1") == "early\n"
+    queue.open_gate()
+    until(lambda: queue("log", "b1") == "early\nlate\n")
+
+
+def test_a_pause_of_the_supervisor_does_not_change_the_outcome(plain, queue):
+    plain.start_daemon()
+    queue.submit(f": > began; {GATE}", "--time-limit", "1h")
+    supervisor = supervisor_of(plain, queue, "b1")
+    supervisor.suspend()
+    until(lambda: is_stopped(supervisor.pid))
+    ran = queue.listed()["b1"]["ran"]
+    until(lambda: queue.listed()["b1"]["ran"] > ran + 0.5, "its next look to be overdue")
+    supervisor.resume()
+    queue.open_gate()
+    queue("wait", "b1")
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(0, "finished"), (3, "failed")])
+def test_the_exit_status_decides_after_a_stray_signal(plain, queue, status, outcome):
+    queue.submit(f": > began; {GATE}; exit {status}")
+    supervisor_of(plain, queue, "b1").send_signal(signal.SIGTERM)
+    queue.open_gate()
+    queue("wait", "b1", status=status)
+    assert queue.outcomes() == {"b1": outcome}
+
+
+def test_only_descriptors_that_are_open_get_closed():
+    script = """if True:
+        import os
+        from governor.batch.supervisor import close_all_but
+        del os.closerange
+        kept, _ = os.dup2(0, 7), os.dup2(0, 900)
+        close_all_but(kept)
+        print(*(name for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")))
+    """
+    with open(os.devnull) as nothing:
+        listed = subprocess.check_output([sys.executable, "-c", script], stdin=nothing)
+    assert listed.split() == b"0 1 2 7".split()
