@@ -1,5 +1,6 @@
 """What commands have needed in the past."""
 
+import functools
 import hashlib
 import re
 import statistics
@@ -18,6 +19,10 @@ Program = tuple[int, str]  # by user, so that nobody can teach us lies about ano
 _TEMPORARY_FILE = re.compile(rb"/cc[A-Za-z0-9]{6}\.")
 
 
+# The jobs of one sweep differ only in these.
+_NUMBER_OR_URL = re.compile(r"://\S*|[0-9]+")
+
+
 class Run(NamedTuple):
     memory: int  # bytes at its peak
     seconds: float
@@ -30,6 +35,12 @@ def command_key(uid: int, directory: str, argv: list[bytes]) -> str:
     return hashlib.blake2b(_TEMPORARY_FILE.sub(b"/", command), digest_size=10).hexdigest()
 
 
+@functools.lru_cache(maxsize=1024)
+def _similar_key(job: Job) -> str:
+    words = [_NUMBER_OR_URL.sub("0", word).encode() for word in job.argv]
+    return command_key(job.uid, job.directory, [b"", *words])  # no real command starts with ""
+
+
 class Estimates:
     """Both tables have their most recently used entries last, and drop the first when full."""
 
@@ -40,6 +51,10 @@ class Estimates:
 
     def of(self, job: Job) -> Run | None:
         return self.commands.get(job.command)
+
+    def of_similar(self, job: Job) -> Run | None:
+        """Return what batch jobs have needed that differ from this one only in numbers and URLs."""
+        return self.commands.get(_similar_key(job))
 
     def typical_memory(self, job: Job) -> int | None:
         sizes = self.programs.get((job.uid, job.program))
@@ -56,11 +71,17 @@ class Estimates:
     def learn_run(self, job: Job, seconds: float) -> None:
         """Note a run that has ended. Memory rises at once, and all else moves half way."""
         self.learn_size(job)
-        if not job.command:  # a record of the first release has none
-            return
-        new = Run(job.peak_memory, seconds, job.cpu)
-        old = self.commands.pop(job.command, new)
-        self.commands[job.command] = Run(
+        run = Run(job.peak_memory, seconds, job.cpu)
+        if job.command:  # a record of the first release has none
+            self._merge(job.command, run)
+        if job.batch and not (
+            job.exit_status or job.removed
+        ):  # one that failed may have done little
+            self._merge(_similar_key(job), run)
+
+    def _merge(self, key: str, new: Run) -> None:
+        old = self.commands.pop(key, new)
+        self.commands[key] = Run(
             max(new.memory, (old.memory + new.memory) // 2),
             round((old.seconds + new.seconds) / 2, 2),
             round((old.cpu + new.cpu) / 2, 2),

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from governor.core.estimates import Estimates
 from governor.core.job import Event, Job, State
 from governor.core.policy.adaptive import Adaptive
-from governor.core.policy.base import Policy
 from governor.core.policy.classic import Classic
 from governor.core.policy.model import Action, Sample
 from governor.core.settings import Settings
@@ -26,7 +25,7 @@ class Scheduler:
         self.latest = Sample(now=0.0)
         self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
-        self.policy: Policy = Adaptive(self.settings.limits(sensors.cpus), estimates)
+        self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
         self.on_sample: list[Callable[[], None]] = []
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
@@ -54,7 +53,8 @@ class Scheduler:
         self.decide()
 
     def reasons(self, jobs: list[Job]) -> dict[Job, str]:
-        return self.policy.reasons(jobs, time.monotonic())
+        now = time.monotonic()
+        return {job: self.policy.reason(job, now) for job in jobs}
 
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):
@@ -69,22 +69,22 @@ class Scheduler:
             new_pool = not self.sensors.pools.keys() <= self.latest.free.keys()
             if self.policy.waiting and (new_pool or self.policy.is_stale(time.monotonic())):
                 self._measure(ours=2 if newcomer else 1)
-            # A job that its user has stopped leaves the queue, and its turn goes to another.
-            while not all([self._carry_out(a) for a in self.policy.decide(time.monotonic())]):  # noqa: C419
-                pass
+            for action in self.policy.decide(time.monotonic()):
+                self._carry_out(action)
         finally:
             self._set_timer()
 
-    def _carry_out(self, action: Action) -> bool:
+    def _carry_out(self, action: Action) -> None:
         job = action.job
-        if action.event is Event.PREEMPT:
-            self.registry.preempt(job, action.reason, action.page_out)
-        elif self.registry.is_stopped_by_user(job):
-            self.registry.set_suspended(job, True)
-            return False
-        else:
-            self.registry.admit(job, action.reason, action.pin)
-        return True
+        match action.event:
+            case Event.PREEMPT:
+                self.registry.preempt(job, action.reason, action.page_out)
+            case Event.ADMIT if self.registry.is_stopped_by_user(job):
+                self.registry.set_suspended(job, True)  # its turn goes to another job
+            case Event.ADMIT:
+                self.registry.admit(job, action.reason, action.pin)
+            case event:
+                raise NotImplementedError(f"a policy cannot ask for {event}")
 
     def _measure(self, ours: int) -> None:
         self.latest = self.sensors.sample(self.settings.memory_reserve, time.monotonic(), ours)

@@ -1,36 +1,37 @@
-"""How much memory jobs are expected to need, and whether one more fits.
+"""Memory: how much jobs are expected to need, and whether one more fits.
 
 Freezing frees nothing. So each job that is still growing claims what it may grow into, and a job
-runs only if its claim fits beside those of the bigger ones.
+runs only if its claim fits beside those of the bigger ones. Each sample renews the claims.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from governor.core import text
 from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
-from governor.core.policy.model import MACHINE
+from governor.core.policy.activity import Activity
+from governor.core.policy.ledger import Obstacle, Resource
+from governor.core.policy.model import MACHINE, Sample, pools_of
 
 MARGIN = 1.1  # a peak can fall between two readings
 UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
-# A growing job with no known peak may yet reach this multiple of its size. The margin is enough
-# for all but the biggest few, since many are unlikely to be huge together.
-GROWTH = 4
-FEW = 4
-MOST = 0.8  # of a pool, for any claim that is not known; small jobs can run in the rest
-NEGLIGIBLE = 0.01  # of a pool
-TINY = 2**25  # bytes; such a job may use half of the machine's reserve
+GROWTH = 4  # a growing job with no known peak may yet reach this multiple of its size
+MAX_LARGE_CLAIMS = 4  # the margin is enough for the others, since few jobs are huge together
+MAX_SHARE_OF_POOL = 0.8  # for a claim that is not known, so that small jobs can run in the rest
+NEGLIGIBLE_SHARE = 0.01  # of a pool
+TINY_JOB = 2**25  # bytes; such a job may use half of the machine's reserve
 SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
 SETTLED_IDLE_S = 0.5  # the same for an idle job, unless it grew for a shorter time than that
 LAG_S = 0.02  # a job has grown for about this long since it was read
-REACTION_S = 0.1  # of growth, from a reading until a freeze has certainly taken effect
+REACTION_S = 0.1  # from a reading until a freeze has certainly taken effect
 
 
 @dataclass(slots=True)
 class Footprint:
-    """A started job's. Its times count only while the job runs."""
+    """How a started job's memory has grown. Times are seconds of running."""
 
     known: Run | None
     size: int = 0
@@ -41,34 +42,107 @@ class Footprint:
     growing: bool = True
 
 
-def pools_of(job: Job) -> tuple[str, ...]:
-    return (MACHINE, *job.pools)
+class Claim(NamedTuple):
+    growth: float = 0.0  # the bytes that a job has yet to take, on the evidence
+    guess: float = 0.0  # what it may take besides, if it has yet to show its size
+    is_unknown: bool = False
 
 
-class Memory:
-    def __init__(self, estimates: Estimates) -> None:
+NO_CLAIM = Claim()
+
+
+class Room:
+    """The memory of one pool, and the claims on it since the last sample."""
+
+    def __init__(self, pool: str, free: int, held: int, reserve: int) -> None:
+        self.pool = pool
+        self.free = free
+        self.capacity = max(free + held, 0)
+        self.negligible = NEGLIGIBLE_SHARE * self.capacity
+        self.leeway = reserve / 2 if pool == MACHINE else 0
+        self.claims: dict[Job, Claim] = {}
+        self.claimed = self.guessed = 0.0
+        self.unknown_claims = 0
+        self.has_frozen = False  # a started job waits for memory here
+        self.is_kept = False  # a job that has waited long has a claim too
+
+    def put(self, job: Job, claim: Claim) -> None:
+        old = self.claims.pop(job, NO_CLAIM)
+        if claim is not NO_CLAIM:
+            self.claims[job] = claim
+        self.claimed += claim.growth - old.growth
+        self.guessed += claim.guess - old.guess
+        self.unknown_claims += claim.is_unknown - old.is_unknown
+
+
+class Memory(Resource):
+    def __init__(self, activity: Activity, estimates: Estimates) -> None:
+        self.activity = activity
         self.estimates = estimates
-        self.free: dict[str, int] = {}
-        self.reserve = 0
+        self.rooms: dict[str, Room] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Footprint] = {}
-        self.claiming: set[Job] = set()  # started, and expected to grow
+        self.claiming: set[Job] = set()  # the started jobs that are expected to grow
+        self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
+        self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
+        # Running jobs that grow, and could be frozen. They claim again only once they are served.
+        self.unserved: set[Job] = set()
 
-    def start(self, job: Job) -> None:
-        if job not in self.started:
+    # The account
+
+    def update(self, job: Job, now: float) -> None:
+        if job.has_run and job not in self.started:
             self.started[job] = Footprint(self.estimates.of(job))
             self.claiming.add(job)
+        self._forget(job)
+        if job.has_run and job.stated_memory and job.batch:
+            self.keepers.add(job)
+        self._note_if_unpredictable(job)
+        if job in self.keepers or (job in self.claiming and job.state is State.RUNNING):
+            self.serve(job)
 
-    def end(self, job: Job, now: float) -> None:
+    def remove(self, job: Job, now: float) -> None:
+        self._forget(job)
         if footprint := self.started.pop(job, None):
             self.claiming.discard(job)
             for pool in pools_of(job):
                 self.held[pool] -= footprint.size
-                if pool in self.free:
-                    self.free[pool] += footprint.size
+            for room in self._rooms(job):
+                room.free += footprint.size
             self.estimates.learn_run(job, job.time_in(State.RUNNING, now))
 
-    def observe(self, job: Job, size: int, is_idle: bool, now: float) -> None:
+    def _forget(self, job: Job) -> None:
+        for jobs in (self.keepers, self.unpredictable, self.unserved):
+            jobs.discard(job)
+        for room in self._rooms(job):
+            room.put(job, NO_CLAIM)
+
+    def _note_if_unpredictable(self, job: Job) -> None:
+        if job in self.activity.awake and self._known_peak(job) is None:
+            self.unpredictable.add(job)
+        else:
+            self.unpredictable.discard(job)
+
+    def observe(self, sample: Sample) -> None:
+        for job, demand in self.activity.read_in(sample):
+            self._measure(job, demand.usage.memory, sample.now)
+            self._note_if_unpredictable(job)
+        self.rooms = {
+            pool: Room(pool, free, self.held[pool], sample.reserve)
+            for pool, free in sample.free.items()
+        }
+        self.unserved = set()
+        for job in self.claiming:
+            footprint = self.started[job]
+            if job not in self.activity.running:
+                if job in self.keepers:
+                    self.serve(job)
+            elif footprint.growing and footprint.size and self.activity.may_freeze(job, sample.now):
+                self.unserved.add(job)
+            else:
+                self.serve(job)
+
+    def _measure(self, job: Job, size: int, now: float) -> None:
         footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
         for pool in pools_of(job):
             self.held[pool] += size - footprint.size
@@ -76,7 +150,8 @@ class Memory:
         rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001) if had_size else 0
         footprint.size, footprint.read_at = size, ran
         footprint.rate = max(rate, footprint.rate / 2)
-        patience = min(footprint.grew_at, SETTLED_IDLE_S) if is_idle else SETTLED_BUSY_S
+        is_awake = job in self.activity.awake
+        patience = SETTLED_BUSY_S if is_awake else min(footprint.grew_at, SETTLED_IDLE_S)
         if size > footprint.grown_to * 1.05:
             footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
         elif footprint.growing and ran - footprint.grew_at >= patience:
@@ -89,97 +164,118 @@ class Memory:
         else:
             self.claiming.discard(job)
 
+    def serve(self, job: Job) -> None:
+        """Enter a job's claim in each of its pools."""
+        self.unserved.discard(job)
+        for room in self._rooms(job):
+            room.put(job, self._claim(job, room))
+
+    def use(self) -> tuple[int, int]:
+        if (room := self.rooms.get(MACHINE)) is None:
+            return 0, 0
+        return self.held[MACHINE], round(max(min(room.claimed + room.guessed, room.free), 0))
+
+    # What a job is expected to need
+
     def size(self, job: Job) -> int:
         return self.started[job].size if job in self.started else 0
 
-    def is_growing(self, job: Job) -> bool:
-        return self.started[job].growing and self.started[job].size > 0
+    def _rooms(self, job: Job) -> list[Room]:
+        return [self.rooms[pool] for pool in pools_of(job) if pool in self.rooms]
 
-    def known_peak(self, job: Job) -> float | None:
+    def _known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
         known = self.started[job].known if job in self.started else self.estimates.of(job)
         peak = job.stated_memory or (known.memory * MARGIN if known else None)
         return peak if peak is not None and job.peak_memory <= peak else None
 
-
-class Room:
-    """The memory of one pool, as one decision hands it out: to running jobs, the biggest first."""
-
-    def __init__(self, memory: Memory, pool: str, active: set[Job]) -> None:
-        self.memory = memory
-        self.pool = pool
-        self._active = active  # running jobs that make progress, and so may end
-        self.free = memory.free[pool]
-        self.capacity = max(self.free + memory.held[pool], 0)
-        self.negligible = NEGLIGIBLE * self.capacity
-        self.leeway = memory.reserve / 2 if pool == MACHINE else 0
-        self.claims: dict[Job, float] = {}
-        self.claimed = 0.0
-        self.guessed = 0.0  # what jobs that have yet to show their size may take besides
-        self.unknown = 0  # how many claims are not known
-        self.has_frozen = False  # a started job waits for memory here
-        self.is_kept = False  # a job that has waited long has a claim too
-
-    @property
-    def active(self) -> Iterator[Job]:
-        return (job for job in self._active if self.pool in pools_of(job))
-
-    def _guess(self, job: Job) -> float:
-        typical = self.memory.estimates.typical_memory(job)
+    def _guess(self, job: Job, room: Room) -> float:
+        typical = self.estimates.typical_memory(job)
         if typical is None:
-            return min(UNSEEN_NEED, (1 - MOST) * self.capacity)
-        return min(typical * MARGIN, MOST * self.capacity)
+            return min(UNSEEN_NEED, (1 - MAX_SHARE_OF_POOL) * room.capacity)
+        return min(typical * MARGIN, MAX_SHARE_OF_POOL * room.capacity)
 
-    def claim(self, job: Job) -> float:
-        """Return the bytes that a job has yet to take, on the evidence."""
-        peak = self.memory.known_peak(job)
-        if peak is None:
-            rate = self.memory.started[job].rate if job in self.memory.started else 0
-            size = job.peak_memory + rate * LAG_S
-            growth = GROWTH if self.unknown < FEW else MARGIN
-            peak = max(min(size * growth, MOST * self.capacity), job.peak_memory * MARGIN)
-        return max(peak - self.memory.size(job), 0.0)
+    def _claim(self, job: Job, room: Room) -> Claim:
+        size = self.size(job)
+        if (peak := self._known_peak(job)) is not None:
+            return Claim(max(peak - size, 0.0))
+        rate = self.started[job].rate if job in self.started else 0
+        multiple = GROWTH if room.unknown_claims < MAX_LARGE_CLAIMS else MARGIN
+        peak = min((job.peak_memory + rate * LAG_S) * multiple, MAX_SHARE_OF_POOL * room.capacity)
+        growth = max(peak, job.peak_memory * MARGIN, size) - size
+        return Claim(growth, max(self._guess(job, room) - size - growth, 0.0), is_unknown=True)
 
-    def take(self, job: Job) -> None:
-        claim = self.claims[job] = self.claim(job)
-        self.claimed += claim
-        if self.memory.known_peak(job) is None:
-            self.unknown += 1
-            self.guessed += max(self._guess(job) - self.memory.size(job) - claim, 0.0)
+    def _need(self, job: Job, room: Room, claim: Claim) -> float:
+        if not claim.is_unknown:
+            return claim.growth
+        ahead = room.claimed + (0 if job.has_run else room.guessed)
+        is_first = ahead <= room.negligible and not room.has_frozen
+        if not job.has_run:  # with nothing growing, the only way to learn its size is to try it
+            return 0.0 if is_first else claim.guess
+        # With no bigger job growing, it may go on until memory is really short.
+        return min(claim.growth, self.started[job].rate * REACTION_S) if is_first else claim.growth
 
-    def need(self, job: Job) -> float:
-        if self.memory.known_peak(job) is not None:
-            return self.claim(job)
-        ahead = self.claimed + (0 if job.has_run else self.guessed)
-        is_first = ahead <= self.negligible and not self.has_frozen
-        if job.has_run:  # with no bigger job growing, it may go on until memory is really short
-            soon = self.memory.started[job].rate * REACTION_S
-            return min(self.claim(job), soon) if is_first else self.claim(job)
-        # With nothing growing, the only way to learn its size is to try it.
-        return 0.0 if is_first else self._guess(job)
+    # Whether it fits
 
-    def shortage(self, job: Job, outer: list[Job]) -> str | None:
-        """Say why a job must wait. The jobs that it runs inside wait for it, so do not count."""
-        need = self.need(job)
-        spare = self.free - self.claimed + sum(self.claims.get(each, 0.0) for each in outer)
+    def obstacle(self, job: Job, now: float) -> Obstacle | None:
+        for room in self._rooms(job):
+            if shortage := self._shortage(job, room):
+                need, spare = map(text.size, shortage)
+                return Obstacle(self, f"needs {need} of memory, {spare} free")
+        return None
+
+    def _shortage(self, job: Job, room: Room) -> tuple[float, float] | None:
+        """Return what a job needs and what is free, if it must wait.
+
+        The jobs that it runs inside are waiting for it, so their claims are its own.
+        """
+        claim, family = self._claim(job, room), [job, *self.activity.around(job)]
+        need, spare = self._need(job, room, claim), room.free - room.claimed
+        for each in family:
+            spare += room.claims.get(each, NO_CLAIM).growth
         if not job.has_run:
-            spare -= self.guessed
-            if self.has_frozen and self.memory.known_peak(job) is None:
-                spare = min(spare, self.negligible)  # or it would take what the frozen one needs
-        is_tiny = (self.memory.known_peak(job) or job.peak_memory or need) <= TINY
-        if need <= spare + (self.leeway if is_tiny else 0):
+            spare -= room.guessed - room.claims.get(job, NO_CLAIM).guess
+            if room.has_frozen and claim.is_unknown:
+                spare = min(spare, room.negligible)  # or it would take what the frozen one needs
+        if need <= spare:
             return None
-        if not any(self._is_rival(each, job, outer) for each in self.active):
+        is_tiny = (self._known_peak(job) or job.peak_memory or need) <= TINY_JOB
+        if is_tiny and need <= spare + room.leeway:
             return None
-        return f"needs {text.size(need)} of memory, {text.size(spare)} free"
+        # With nothing worth waiting for, a job that does not fit runs alone.
+        for other in self._active_in(room):
+            if other not in family and (
+                not job.has_run or self._stake(other, room) > room.negligible
+            ):
+                return need, spare
+        # A batch job's stated memory is worth waiting for even while it sleeps. But started work
+        # does not wait for it, since two batch jobs could then wait for each other.
+        if not job.has_run and self.keepers.isdisjoint(family):
+            kept = sum(
+                self._stake(each, room) for each in self.keepers if room.pool in pools_of(each)
+            )
+            if kept and (job.stated_memory or need <= spare + kept):
+                return need, spare
+        return None
 
-    def _is_rival(self, other: Job, job: Job, outer: list[Job]) -> bool:
-        """Whether it is worth waiting for a job to end. With no rival, a job runs alone."""
-        if other is job or other in outer:
-            return False
-        at_stake = self.memory.size(other) + self.claims.get(other, 0.0)
-        return not job.has_run or at_stake > self.negligible
+    def _active_in(self, room: Room) -> Iterator[Job]:
+        """Yield the jobs that may end and make room. A job only ever waits for a bigger grower."""
+        for job in self.activity.active:
+            if job not in self.unserved and room.pool in pools_of(job):
+                yield job
 
-    def would_fit_without(self, job: Job, others: set[Job]) -> bool:
-        freed = sum(self.memory.size(each) + self.claims.get(each, 0.0) for each in others)
-        return others.issuperset(self.active) or self.need(job) <= self.free - self.claimed + freed
+    def _stake(self, job: Job, room: Room) -> float:
+        """Return the memory that a job's end would free."""
+        return self.size(job) + room.claims.get(job, NO_CLAIM).growth
+
+    def keep_for(self, job: Job, passed_since: float) -> None:
+        for room in self._rooms(job):
+            room.has_frozen |= job.has_run
+            if room.is_kept or not (shortage := self._shortage(job, room)):
+                continue
+            active = list(self._active_in(room))
+            passers = [each for each in active if each.since > passed_since]
+            freed = sum(self._stake(each, room) for each in passers)
+            if passers and (passers == active or shortage[0] <= room.free - room.claimed + freed):
+                room.put(job, self._claim(job, room))
+                room.is_kept = True

@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from governor.core.job import CpuPool, Event, Job
+from governor.core.job import CpuPool, Event, Job, State
 
 MACHINE = ""  # the memory pool that every job is in; the others are cgroups with a limit
+PAUSED = "the limit is 0"
+
+
+def pools_of(job: Job) -> tuple[str, ...]:
+    return (MACHINE, *job.pools)
+
+
+def is_waiting(job: Job) -> bool:
+    """Whether it is up to the policy to let a job run."""
+    return job.state in (State.QUEUED, State.FROZEN) and not job.suspended
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from governor.core.job import Job, State, Terms
-from governor.core.policy.demand import Demand
+from governor.core.policy.activity import Demand
 from governor.core.policy.model import Usage
 from governor.core.settings import Limits
 from tests.core.policy.simulator import GIB, Build, Simulation, Work, check_storm, works
@@ -229,7 +229,7 @@ def test_jobs_that_stall_under_pressure_go_on_one_at_a_time(kind, name):
     setattr(run, kind, 0.8)
     run.run(until=2.5)
     first = run.policy.order()[0]
-    assert run.policy.reasons([first], run.now) == {first: f"{name} pressure is 80%"}
+    assert run.policy.reason(first, run.now) == f"{name} pressure is 80%"
     while run.jobs:
         assert len(run.running()) == 1
         run.step()
@@ -295,7 +295,7 @@ def test_the_cost_of_a_job_is_flat_in_the_number_that_sleep():
 def test_explaining_the_queue_does_not_cost_waiting_times_running_jobs():
     def cost(cpus):
         run = Simulation(cpus, [Build(works(1000 + cpus, 9))]).run(until=0.1)
-        return calls_in(lambda: run.policy.reasons(run.policy.order(), run.now))
+        return calls_in(lambda: [run.policy.reason(job, run.now) for job in run.policy.order()])
 
     assert cost(64) < 1.5 * cost(2)
 
@@ -335,10 +335,14 @@ def test_any_work_ends_with_every_waiting_job_listed_and_explained(builds, limit
         order = policy.order()
         waiting = [job for job in run.jobs if job.state is not State.RUNNING]
         assert sorted(job.pid for job in order) == sorted(job.pid for job in waiting)
-        assert all(policy.reasons(order, run.now).values())
-        assert policy.decide(run.now) == policy.decide(run.now)
+        assert all(policy.reason(job, run.now) for job in order)
         assert sum(job.launched for job in run.jobs if job.terms.at_once) <= 1
-    assert not (policy.running or policy.by_pool or policy.memory.started or policy.shares.accounts)
+    assert not (
+        policy.running
+        or policy.cpus.governed.by_pool
+        or policy.memory.started
+        or policy.shares.accounts
+    )
 
 
 def test_a_reading_between_two_of_a_jobs_processes_does_not_free_its_share():

@@ -1,0 +1,62 @@
+"""The places that a rule's `at_once` allows. A job has its place from its start to its end."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import islice
+
+from governor.core.job import Job
+from governor.core.policy.ledger import Obstacle, Resource
+from governor.core.policy.line import Line
+from governor.core.policy.model import is_waiting
+
+
+class Quota:
+    """The jobs that share some places."""
+
+    def __init__(self) -> None:
+        self.started: set[Job] = set()
+        self.waiting: Line[Job] = Line()
+        self.allowed: set[Job] = set()  # the first of those waiting, one for each free place
+
+
+class Places(Resource):
+    """Thousands of jobs may wait for a place, so the queue sets them aside until they get one.
+
+    `on_change` is told of each waiting job that gets a place, or loses it to an earlier job.
+    """
+
+    def __init__(self, on_change: Callable[[Job], None]) -> None:
+        self.on_change = on_change
+        self.quotas: defaultdict[int, Quota] = defaultdict(Quota)  # by rule
+        self.quota_of: dict[Job, Quota] = {}
+
+    def allows(self, job: Job) -> bool:
+        return job not in self.quota_of or job.has_run or job in self.quota_of[job].allowed
+
+    def obstacle(self, job: Job, now: float) -> Obstacle | None:
+        if self.allows(job):
+            return None
+        return Obstacle(self, f"a rule allows {job.terms.at_once} such jobs at once")
+
+    def update(self, job: Job, now: float) -> None:
+        self.remove(job, now)
+        if job.terms.at_once is not None:
+            quota = self.quota_of[job] = self.quotas[job.terms.at_once_rule]
+            if job.has_run:
+                quota.started.add(job)
+            elif is_waiting(job):
+                quota.waiting.put(job, job.rank)
+            self._hand_out(quota)
+
+    def remove(self, job: Job, now: float) -> None:
+        if quota := self.quota_of.pop(job, None):
+            quota.started.discard(job)
+            quota.waiting.discard(job)
+            self._hand_out(quota)
+
+    def _hand_out(self, quota: Quota) -> None:
+        first, before = quota.waiting.first(), quota.allowed
+        places = (first and first.terms.at_once) or 0
+        quota.allowed = set(islice(quota.waiting, max(places - len(quota.started), 0)))
+        for job in before ^ quota.allowed:
+            self.on_change(job)
