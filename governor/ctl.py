@@ -55,6 +55,7 @@ def status(as_json: Json = False) -> None:
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
+            *(("backlog", text.backlog(each)) for each in state.get("backlogs", [])),
             *([("watch", state["watch"])] if state["watch"] else []),
             *(("note", note) for note in state["notes"]),
         ],
@@ -76,7 +77,8 @@ def freeze(
     Example:
       governor ctl freeze 4312
     """
-    print_count(carry_out(selection("freeze", ids, everything, user, builds)), "held", as_json)
+    held = carry_out(selection("freeze", ids, everything, user, builds))
+    print_count(len(held), "held", as_json)
 
 
 @app.command()
@@ -104,7 +106,7 @@ def thaw(
 
             count = sum(recovery.thaw_without_daemon(spool) for spool in api.spools())
     try:
-        count += carry_out(selection("thaw", ids, everything, user, builds))
+        count += len(carry_out(selection("thaw", ids, everything, user, builds)))
     except api.NoDaemon:
         if not everything:
             raise
@@ -139,7 +141,7 @@ def move(
     chosen.request.position = position
     if build:
         chosen.request.builds, chosen.request.ids = chosen.request.ids, []
-    print_count(carry_out(chosen), "moved", as_json)
+    print_count(len(carry_out(chosen)), "moved", as_json)
 
 
 @app.command("set")

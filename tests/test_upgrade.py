@@ -3,7 +3,7 @@
 import json
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,30 +15,45 @@ from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.spool import decode_record
 from governor.shim import protocol
 from tests import installation
+from tests.batch.conftest import GATE, Queue
 from tests.conftest import need, need_cgroups, need_programs
 from tests.machine import ROOMY, Machine, is_frozen, lines, makes_progress, until
 
 FIRST_RELEASE = "b374e36"
+FIRST_BATCH_QUEUE = "f119e49"
 STORED = Path(__file__).parent / "stored" / FIRST_RELEASE
 HOG = "x = b'x' * 200 * 2**20\nwhile True: pass"
 
 
-@pytest.fixture(params=["cgroup", "signal"])
-def old(request, prefix):
-    """A machine with the first release installed. It asks for `prefix` for that one's umask."""
-    if request.param == "cgroup":
+@contextmanager
+def machine_with(commit, freezer, also=()):
+    """Yield a machine that has an earlier release installed."""
+    if freezer == "cgroup":
         need_cgroups()
     need_programs("git")
-    command = ["git", "-C", installation.CHECKOUT, "archive", FIRST_RELEASE]
+    command = ["git", "-C", installation.CHECKOUT, "archive", commit]
     archive = subprocess.run(command, capture_output=True)
-    need(archive.returncode == 0, f"needs a clone with commit {FIRST_RELEASE}")
+    need(archive.returncode == 0, f"needs a clone with commit {commit}")
     with tempfile.TemporaryDirectory(prefix="gov-old-") as directory:
         source, installed = Path(directory, "source"), Path(directory, "prefix")
         source.mkdir()
         subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
-        installation.install(installed, source, also=["pydantic"])
-        with closing(Machine(installed, request.param)) as machine:
+        installation.install(installed, source, also)
+        with closing(Machine(installed, freezer)) as machine:
             yield machine
+
+
+@pytest.fixture(params=["cgroup", "signal"])
+def old(request, prefix):
+    """A machine with the first release. It asks for `prefix` for that one's umask."""
+    with machine_with(FIRST_RELEASE, request.param, also=["pydantic"]) as machine:
+        yield machine
+
+
+@pytest.fixture(params=["cgroup", "signal"])
+def with_first_queue(request, prefix):
+    with machine_with(FIRST_BATCH_QUEUE, request.param) as machine:
+        yield machine
 
 
 def assert_knows_what_python_needs(machine):
@@ -91,6 +106,51 @@ def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
     old.ask("stop")
     assert_knows_what_python_needs(old)
     assert old.errors() == ""
+
+
+def test_a_new_release_takes_over_waiting_running_and_ended_batch_jobs(with_first_queue):
+    machine, queue = with_first_queue, Queue(with_first_queue)
+    machine.start_daemon()
+    queue.submit("echo done", "--name", "early")
+    queue.submit("test -e fixed")
+    queue.submit("echo skipped >> log", "--after", "b2")
+    queue("wait", status=1)
+    queue.submit(f"echo before; {GATE}; echo after; exit 3")
+    running = queue.pid("b4", "running")
+    until(lambda: queue("log", "b4"))
+    machine.ask("set", limit=0)
+    waiting = queue.submit_lines(*(f"echo {n} >> log" for n in range(6)))
+    queue.submit("echo dependent >> log", "--after", waiting[-1])
+    queue("ctl", "freeze", waiting[-1])
+    queue.pid("b8", "queued")
+    plain_job = machine.marker("plain")
+    listed, ended = queue.listed(), queue.ended()
+
+    installation.install_package(machine.prefix)
+    machine.kill_daemon(15)
+    machine.start_daemon(limit=0)
+
+    def essentials(jobs):
+        return {id_: (job["state"], job["argv"], job["folder"]) for id_, job in jobs.items()}
+
+    assert essentials(queue.listed()) == essentials(listed)
+    for id_, job in ended.items():
+        assert queue.ended()[id_].items() >= job.items()
+    assert queue.pid("b4", "running") == running and queue("log", "b1") == "done\n"
+    machine.ask("set", limit=ROOMY)
+    queue.open_gate()
+    queue("wait", "b4", status=3)
+    assert queue("log", "b4") == "before\nafter\n"
+    queue("wait", *waiting[:-1])
+    assert machine.finish(plain_job) == [0]
+    assert sorted(lines(machine.log)) == [*"01234", "plain"]
+
+    (machine.work / "fixed").touch()
+    queue("retry", "b2")
+    queue("ctl", "thaw", waiting[-1])
+    queue("wait", "b3", "b11", queue.submit("true"))
+    assert sorted(lines(machine.log)) == [*"012345", "dependent", "plain", "skipped"]
+    assert queue.submit("true") == "b13" and machine.errors() == ""
 
 
 def test_the_first_history_and_peaks_open(plain):

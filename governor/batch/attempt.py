@@ -42,7 +42,13 @@ class Refusal(msgspec.Struct):
     reason: str
 
 
-NOTES: dict[type, str] = {Start: "start", Refusal: "refusal", Result: "result"}
+class Waiter(msgspec.Struct):
+    """A `governor wait` inside the job, which waits for all jobs."""
+
+    process: tuple[int, int]
+
+
+NOTES: dict[type, str] = {Start: "start", Refusal: "refusal", Result: "result", Waiter: "waiter"}
 
 
 class Attempt:
@@ -51,13 +57,13 @@ class Attempt:
 
     def create(self) -> int:
         """Make the directory, and return the lock that its supervisor is to hold."""
-        self.path.mkdir(0o700)
+        self.path.mkdir(0o700, parents=True)
         sync(self.path.parent)
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         return lock
 
-    def write(self, note: Start | Refusal | Result) -> None:
+    def write(self, note: Start | Refusal | Result | Waiter) -> None:
         """Add a note, durably. Raises FileNotFoundError if the attempt has been withdrawn."""
         os.symlink(msgspec.json.encode(note), self._place(type(note)))
         sync(self.path)
@@ -65,11 +71,11 @@ class Attempt:
     def read(self, kind: type[T]) -> T | None:
         try:
             return msgspec.json.decode(os.readlink(bytes(self._place(kind))), type=kind)
-        except FileNotFoundError:
+        except (FileNotFoundError, UnicodeError, msgspec.DecodeError):
             return None
 
     def has_started(self) -> bool:
-        return self.read(Start) is not None
+        return self._place(Start).is_symlink()
 
     def erase(self, kind: type) -> None:
         self._place(kind).unlink(missing_ok=True)

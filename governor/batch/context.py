@@ -4,13 +4,16 @@ import os
 import resource
 from contextlib import suppress
 
+import psutil
 from msgspec import Struct
 
 from governor.batch import limits
 from governor.batch.limits import Limit
+from governor.kernel.inheritance import RESOURCES, Restrictions, unsigned
 from governor.shim import files, program
 
-RESOURCES = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
+PR_SET_NO_NEW_PRIVS = 38
+WITH_LEVELS = (psutil.IOPRIO_CLASS_RT, psutil.IOPRIO_CLASS_BE)
 
 
 def find_program(name: bytes) -> bytes:
@@ -19,17 +22,23 @@ def find_program(name: bytes) -> bytes:
 
 
 class Context(Struct):
+    """The fields with a default were not stored in the first format."""
+
     environment: bytes  # as in /proc/PID/environ
     umask: int
     nice: int
     affinity: list[int]
     resources: dict[int, tuple[int, int]]  # `ulimit`
     limits: list[Limit]
+    scheduling: tuple[int, int] = (os.SCHED_OTHER, 0)  # the policy and its priority
+    io_priority: tuple[int, int] = (0, 0)  # the class and the level
+    restrictions: Restrictions | None = None
 
     @classmethod
     def of_this_process(cls) -> "Context":
         umask = os.umask(0o077)
         os.umask(umask)
+        io_class, io_level = psutil.Process().ionice()
         return cls(
             files.read("/proc/self/environ"),  # Python has added to `os.environ`
             umask,
@@ -37,7 +46,19 @@ class Context(Struct):
             sorted(os.sched_getaffinity(0)),
             {number: resource.getrlimit(number) for number in RESOURCES},
             limits.of(os.getpid()),
+            (os.sched_getscheduler(0), os.sched_getparam(0).sched_priority),
+            (int(io_class), io_level if io_class in WITH_LEVELS else 0),
+            Restrictions.of(os.getpid()),
         )
+
+    def escape(self) -> str | None:
+        """Say how the job would be freer in this process than its submission was."""
+        if limit := limits.escaped_by(os.getpid(), self.limits):
+            return f"it cannot be kept under {limit}"
+        if self.restrictions and self.restrictions.sandbox:
+            part = self.restrictions.sandbox_beyond(Restrictions.of(os.getpid()))
+            return part and f"the {part} of its submission has gone"
+        return None
 
     def enter(self) -> None:
         """Take on what the daemon and Slurm need to see while the job waits."""
@@ -49,13 +70,21 @@ class Context(Struct):
         os.umask(self.umask)
         with suppress(OSError):  # those CPUs have gone
             os.sched_setaffinity(0, self.affinity)
-        with suppress(PermissionError):  # the runner's is higher
+        # These fail only if the job has outlived its own runner, as at a reboot.
+        with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, self.nice)
+        with suppress(OSError):
+            os.sched_setscheduler(0, self.scheduling[0], os.sched_param(self.scheduling[1]))
+        with suppress(psutil.AccessDenied, ValueError):
+            psutil.Process().ionice(*self.io_priority)
+        if self.restrictions and self.restrictions.no_new_privileges:
+            import ctypes
+
+            ctypes.CDLL(None).prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def set_resource_limits(self) -> None:
         """Call this last: the limits may be too tight for Python."""
         for number, wanted in self.resources.items():
             ceiling = resource.getrlimit(number)[1]
-            # No limit is -1, which is the largest value once it is unsigned.
-            soft, hard = (min(each, ceiling, key=lambda n: n % 2**64) for each in wanted)
+            soft, hard = (min(each, ceiling, key=unsigned) for each in wanted)
             resource.setrlimit(number, (soft, hard))

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from governor.batch import process_tree, store, supervisor, views
+from governor.batch import database, process_tree, store, supervisor, views
 from governor.batch.attempt import Attempt, Refusal, Start
 from governor.batch.context import Context
 from governor.batch.directory import Directory
@@ -48,6 +48,7 @@ def _end_started(attempt: Attempt) -> None:
         leader = psutil.Process(start.process[0])
         members = process_tree.below(leader, leader.pid)
         attempt.write(Refusal(State.REMOVED, ""))
+        supervisor.announce_end(leader.pid, State.REMOVED)
         process_tree.end(lambda: [leader, *members])
 
 
@@ -57,7 +58,7 @@ class Control:
     def __init__(self, directory: Directory, numbers: list[int] | None) -> None:
         self.directory = directory
         self.numbers = numbers
-        self.count = 0  # jobs dealt with
+        self.done: list[int] = []  # the numbers of the jobs dealt with
         self.pids: list[int] = []  # jobs that are for the daemon to deal with
         self.problems: list[str] = []
         self.withdrawn: set[str] = set()
@@ -99,7 +100,7 @@ class Control:
         self.directory.resume()
 
     def _remove(self) -> None:
-        with store.opened(self.directory) as jobs:
+        with database.using_reserve(self.directory), store.opened(self.directory) as jobs:
             with jobs.transaction():
                 chosen = self._chosen(jobs)
                 waiting = {job.number: job for job in chosen if jobs.withdraw(job)}
@@ -114,7 +115,8 @@ class Control:
                 for id_, attempt in started.items()
                 if not attempt.is_over()
             ]
-        self.count += len(chosen)
+            jobs.settle()
+        self.done += [job.number for job in chosen]
 
     def _hold(self) -> None:
         with store.opened(self.directory) as jobs, jobs.transaction():
@@ -125,20 +127,19 @@ class Control:
                 else:
                     self._leave_to_daemon(job, jobs.attempt(job))
             jobs.set_state(waiting, State.HELD)
-        self.count += len(waiting)
+        self.done += [job.number for job in waiting]
 
     def _release(self) -> None:
         with store.opened(self.directory) as jobs, jobs.transaction():
             chosen = self._chosen(jobs)
             held = [job for job in chosen if job.state is State.HELD]
-            jobs.set_state(held, State.QUEUED)
-            jobs.review_dependents()
+            jobs.release(held)
             for job in chosen:
                 if job.state is State.OFFERED:
                     self._leave_to_daemon(job, jobs.attempt(job))
                 elif job.state is State.QUEUED and self.numbers:
                     self.problems.append(f"job {job.id} is not held; `ctl move` brings it forward")
-        self.count += len(held)
+        self.done += [job.number for job in held]
 
     def _move(self, position: int) -> None:
         """Put a job at a position among the batch jobs that wait."""
@@ -158,7 +159,7 @@ class Control:
                 jobs.reorder(order)
                 for job in order[first_changed:]:
                     self._withdraw(jobs, job)
-                self.count += 1
+                self.done.append(moving.number)
 
 
 def retry(directory: Directory, numbers: list[int], failed: bool) -> list[BatchJob]:

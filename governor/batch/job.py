@@ -1,8 +1,12 @@
 """A batch job, as the store keeps it."""
 
 import re
+from contextlib import suppress
 from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from governor.core import text
@@ -10,6 +14,7 @@ from governor.core.errors import Problem
 from governor.shim import protocol
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
+NO_POST = "any"  # for a job that any runner may start
 
 
 class State(StrEnum):
@@ -72,16 +77,48 @@ class Result(Struct, omit_defaults=True):
         return f"failed with exit status {self.status}"
 
 
+class Lane(NamedTuple):
+    """What decides whether a job can start. If one job of a lane cannot, nor can the next."""
+
+    post: str  # of the runner that has inherited what its `submit` had
+    name: str
+    program: str
+    cpus: float | None
+    memory: int | None
+
+    @classmethod
+    def of(cls, post: str, options: Options, command: bytes) -> "Lane":
+        program = command.partition(b"\0")[0].rpartition(b"/")[2].decode(errors="replace")
+        return cls(post, options.name or "", program, options.cpus, options.memory)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @staticmethod
+    @lru_cache(1024)
+    def decode(stored: str) -> "Lane":
+        with suppress(TypeError, msgspec.DecodeError):
+            lane = msgspec.json.decode(stored, type=Lane)
+            if lane.post.isalnum():
+                return lane
+        return Lane(NO_POST, "", "", None, None)
+
+
 class BatchJob(Struct):
     state: State
     options: Options
     result: Result | None
+    lane: Lane
     number: int
     submission: int
     token: str | None  # names its attempt, while it is offered
     submitted: float
     command: bytes  # its arguments, with NULs between them
     directory: bytes
+    item: str | None = None  # its value in an array
+    failed_tries: int = 0
+    not_before: float | None = None
+    is_damaged: bool = False
 
     @property
     def id(self) -> str:

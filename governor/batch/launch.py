@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from governor import wrapper
-from governor.batch import limits
 from governor.batch.attempt import Attempt, Refusal, Start
 from governor.batch.context import Context, find_program
 from governor.batch.directory import Directory
@@ -65,8 +64,8 @@ class Launch(wrapper.Turn):
         self.request.shell = offer.job.label.encode()
 
     def _take_context(self) -> None:
-        if limit := limits.escaped_by(os.getpid(), self.offer.context.limits):
-            self.refuse(f"it cannot be kept under {limit}")
+        if escape := self.offer.context.escape():
+            self.refuse(escape)
         self.offer.context.enter()
         # The shim's code reads this copy. The program gets the real environment, which stays.
         posix.environ.update({b"GOVERNOR_SPOOL": bytes(self.offer.spool), b"LOAD": b"quiet"})
@@ -97,7 +96,7 @@ class Launch(wrapper.Turn):
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         identities = _identity(os.getpid()), _identity(self.supervisor)
         self.offer.attempt.write(Start(boot_id(), *identities, time.time(), memory))
-        self.offer.directory.tell_runner()
+        self.offer.directory.tell_runners()
 
     def refuse(
         self, reason: str, status: int = protocol.EXIT_REFUSED, state: State = State.FAILED

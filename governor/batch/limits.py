@@ -8,6 +8,7 @@ from governor.kernel import cgroup_limits
 from governor.kernel.cgroup_limits import Hierarchy
 
 READERS = {"memory": cgroup_limits.memory_limit, "cpu": cgroup_limits.cpu_quota}
+OWN_SLICE = "governor.slice"  # its limit is the daemon's, and binds every job anyway
 UNLIMITED = 2**62  # cgroup v1 shows no limit as a number above this
 
 
@@ -26,7 +27,8 @@ def _enclosing(pid: int) -> list[Limit]:
     for controller, read in READERS.items():
         hierarchy = Hierarchy(controller.encode())
         for each in hierarchy.upwards(hierarchy.directory_of(pid)):
-            found.append(Limit(controller, os.fsencode(each), read(each) or UNLIMITED))
+            if OWN_SLICE not in each.parts:
+                found.append(Limit(controller, os.fsencode(each), read(each) or UNLIMITED))
     return found
 
 

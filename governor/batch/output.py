@@ -39,6 +39,7 @@ class Output:
         """Begin to copy. Call this once the job's process has been forked."""
         os.close(self.writer)
         self._job_ended = os.eventfd(0)
+        threading.stack_size(2**18)  # not by `ulimit -s`, which may be huge
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self._thread.start()
 

@@ -1,4 +1,4 @@
-"""The runner: offers one user's next few jobs to the daemon, and ends when there are none.
+"""A runner: it offers one user's next few jobs to the daemon, and ends when there are none.
 
 It has no threads, and forks only while the store is closed. It may be killed at any step.
 """
@@ -11,16 +11,20 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from governor.batch import store, supervisor
+from governor.batch.backlog import Backlog
+from governor.batch.database import PassingProblem, StoreProblem
 from governor.batch.directory import JOIN_ONLY, START_DAEMON, Directory
-from governor.batch.job import State
+from governor.batch.job import BatchJob, State
 from governor.batch.launch import Offer
+from governor.batch.lineup import Lineup
+from governor.batch.post import Post
 from governor.core.errors import Problem
 from governor.jobs import api
 
-WINDOW = 4  # jobs that wait in the daemon's queue; the rest are only rows
 MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 ROUND_S = 1.0
 IN_LINE_S = 30.0  # for a job's first answer from the daemon
@@ -40,8 +44,12 @@ def _join() -> tuple[api.Client, dict[str, Any]]:
 
 
 class Runner:
-    def __init__(self, directory: Directory, connect: Connect, message: bytes) -> None:
+    def __init__(self, directory: Directory, post: Post, connect: Connect, message: bytes) -> None:
         self.directory = directory
+        self.post = post
+        self.lineup = Lineup(directory, post.key)
+        self.backlog = Backlog(directory)
+        self.has_complained = True  # an earlier runner may have
         self.connect = connect
         self.may_start_daemon = message != JOIN_ONLY
         self.client: api.Client | None = None
@@ -52,67 +60,65 @@ class Runner:
         self.offered_at: dict[int, float] = {}  # by number, for the jobs that were offered lately
 
     def run(self, lock: int) -> None:
-        """Work until the queue is empty. `lock` is the runner's lock, already taken."""
+        """Work until there is no job for this runner. `lock` is its post's, already taken."""
         gc.freeze()  # or each fork would copy the pages that a collection touches
-        held: int | None = lock
-        while held is not None:
-            with suppress(OSError):  # a full disk
-                os.pwrite(held, b"%d" % os.getpid(), 0)
-            self.directory.expect_work()
-            self.pipe = os.open(self.directory.pipe, os.O_RDWR | os.O_NONBLOCK)
-            self._work()
-            os.close(self.pipe)
-            os.close(held)
-            # A job that came just now has found the lock taken, and started no runner.
-            held = self.directory.lock() if self.directory.pipe.exists() else None
-            if not self.directory.exists():
-                return
-
-    def _work(self) -> None:
-        busy_at = time.monotonic()
-        while self.directory.exists():
+        self.post.sign(lock, os.getpid())
+        self.post.open()
+        self.pipe = os.open(self.post.pipe, os.O_RDWR | os.O_NONBLOCK)
+        self.directory.machines.mark_in_use(self.directory.path.name)
+        busy_at = worked_at = time.monotonic()
+        while self.directory.exists() and self.post.is_held_by(lock):
             self._reap()
             try:
+                if time.monotonic() - busy_at >= IDLE_S:
+                    busy_at = time.monotonic()
+                    if self._retire():
+                        return
                 if self._round():
                     busy_at = time.monotonic()
-                elif time.monotonic() - busy_at >= IDLE_S and self._retire():
-                    return
-                self.directory.problem.unlink(missing_ok=True)
-            except store.NewerStore:
-                raise
+                worked_at = time.monotonic()
+                if self.has_complained:
+                    self.has_complained = False
+                    self.directory.problem.unlink(missing_ok=True)
             except (Problem, OSError) as problem:
-                with suppress(OSError):
-                    self.directory.problem.write_text(str(problem), errors="backslashreplace")
+                self._complain(str(problem))
+                is_lasting = type(problem) is not PassingProblem and isinstance(
+                    problem, StoreProblem
+                )
+                if is_lasting and time.monotonic() - worked_at >= IDLE_S:
+                    return  # the post stays open, so the next command tries again
             self._sleep()
 
+    def _complain(self, message: str) -> None:
+        self.has_complained = True
+        with suppress(OSError):
+            self.directory.problem.write_text(message, errors="backslashreplace")
+
     def _round(self) -> bool:
-        """Fill the window. Returns whether there is work."""
+        """Offer the jobs that are due. Returns whether one of this post's own is under way."""
         while True:
             with store.opened(self.directory) as jobs:
-                self._prune(jobs)
-                offered, ready = jobs.in_state(State.OFFERED), jobs.ready(1)
-                waiting = sum(not jobs.attempt(job).has_started() for job in offered)
-                if not (offered or ready):
+                self._tidy(jobs)
+                if not jobs.has_work():
+                    self.backlog.withdraw()
                     return False
                 client = self._daemon()
-                is_full = waiting >= WINDOW or len(offered) >= self.most_offered
-                if is_full or not ready or self._has_just_come_back(ready[0].number):
-                    return True
-                if (taken := jobs.offer_next()) is None:
-                    continue
-                job, lock = taken
-                offer = Offer(self.directory, job, jobs.context(job), client.spool)
-            self._offer(offer, lock)
-            if waiting + 1 == WINDOW:  # a job that starts will wake us
-                return True
+                hindered = self.backlog.report(jobs, client.spool)
+                offered = jobs.in_state(State.OFFERED)
+                has_room = len(offered) < self.most_offered
+                if not (has_room and (taken := jobs.offer(partial(self._choose, jobs, hindered)))):
+                    return any(job.lane.post == self.post.key for job in offered)
+            job, context, lock = taken
+            self._offer(Offer(self.directory, job, context, client.spool), lock)
             if select.select([client.connection], [], [], 0)[0]:  # the daemon has gone
                 return True
 
-    def _has_just_come_back(self, number: int) -> bool:
-        """Whether a job was offered a moment ago. On a full disk it would be so without end."""
+    def _choose(self, jobs: store.Store, hindered: dict[str, api.Hindrance]) -> BatchJob | None:
+        """Pick the next job, unless it has just come back. On a full disk it would without end."""
         now = time.monotonic()
         self.offered_at = {n: at for n, at in self.offered_at.items() if now - at < ROUND_S}
-        return number in self.offered_at
+        job = self.lineup.choose(jobs, hindered)
+        return None if job is None or job.number in self.offered_at else job
 
     def _offer(self, offer: Offer, lock: int) -> None:
         """Start a job's supervisor, and wait until the job is in line, so that jobs keep order."""
@@ -163,21 +169,33 @@ class Runner:
             if "stopped" not in farewell:
                 return
             self.may_start_daemon = self.is_our_daemon and not farewell["stopped"]
+            self.backlog.is_held &= not farewell["stopped"]  # `ctl stop` ends every hold
         except Problem:
             self.may_start_daemon = self.is_our_daemon
         client.close()
         self.client = None
 
     def _retire(self) -> bool:
+        """Close the post if it has no work. A `submit` opens it inside a transaction too."""
         with store.opened(self.directory) as jobs, jobs.transaction():
-            if jobs.in_state(State.OFFERED) or jobs.ready(1):
+            if not jobs.has_work():
+                for post in self.directory.posts():
+                    if post.key != self.post.key and not post.is_attended():
+                        post.close()
+            elif None in (harms := self.lineup.harms(jobs)):
                 return False
-            self.directory.pipe.unlink(missing_ok=True)
+            elif harms:
+                self._complain(
+                    f"the runner had a {harms.pop()} that the jobs should not have; "
+                    "run `governor wait` where you submitted them"
+                )
+            self.post.close()
         return True
 
-    def _prune(self, jobs: store.Store) -> None:
+    def _tidy(self, jobs: store.Store) -> None:
         if time.monotonic() - self.pruned_at >= PRUNE_EVERY_S:
             self.pruned_at = time.monotonic()
+            jobs.fail_stateless()
             jobs.forget(jobs.ended_before(time.time() - KEPT_S))
 
     def _reap(self) -> None:

@@ -1,25 +1,24 @@
 """What `submit` and `retry` do before and after they change the store."""
 
-import os
 import time
 
-from governor.batch import limits
 from governor.batch.directory import START_DAEMON, Directory
+from governor.batch.post import own_key
 from governor.core.errors import Problem
 from governor.jobs import api
 
 DAEMON_S = 20.0  # for a daemon to come up; the jobs are safe whether it does or not
 POLL_S = 0.01
+MOST_RUNNERS = 16  # each takes about 20 MB
 
 
-def check_limits(directory: Directory) -> None:
-    """Refuse jobs that would run under other cgroup limits than this process has."""
-    if (runner := directory.runner()) is None:
-        return
-    if limit := limits.escaped_by(runner, limits.of(os.getpid())):
-        cause = f"your batch jobs run outside {limit}, which binds this command"
-    elif limit := limits.escaped_by(os.getpid(), limits.of(runner)):
-        cause = f"your batch jobs run under {limit}, which does not bind this command"
+def check_place(directory: Directory) -> None:
+    """Refuse jobs that could not be run, and looked after, as this process would run them."""
+    posts = [post for post in directory.posts() if post.is_attended()] if directory.exists() else []
+    if any(post.is_out_of_sight() for post in posts):
+        cause = "your batch jobs run in another pid namespace"
+    elif len(posts) >= MOST_RUNNERS and own_key() not in {post.key for post in posts}:
+        cause = f"your batch jobs run under {len(posts)} other sandboxes or sets of limits"
     else:
         return
     raise Problem(f"{cause}; submit from where you submitted them, or when they have ended")

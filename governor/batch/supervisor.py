@@ -12,12 +12,14 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from governor.batch import process_tree
 from governor.batch.attempt import Refusal, Start
+from governor.batch.clock import Clock
 from governor.batch.directory import LOOK
 from governor.batch.job import Result, State
 from governor.batch.launch import Launch, Offer
@@ -25,15 +27,14 @@ from governor.batch.output import DISK_FULL, Output
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
-from governor.kernel import job_cgroups, proc
-from governor.shim import cgroup, protocol
+from governor.kernel import proc
+from governor.shim import protocol
 
 REMOVE = signal.SIGUSR1  # from `governor rm`
 STOPS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 SIGNALS = {signal.SIGCHLD, signal.SIGALRM, REMOVE, *STOPS}
 PR_SET_CHILD_SUBREAPER = 36
 WATCH_S = 0.2  # between looks at a job that waits, or has a time limit
-LONGEST_STEP_S = 1.0  # after a longer gap between two looks, the job may have been paused with us
 REVIVE_S = 2.0  # between checks that there is a runner
 SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
@@ -53,12 +54,11 @@ def fork(work: Callable[[], object]) -> int:
         os._exit(protocol.EXIT_REFUSED)  # a launch that returns must not look like a success
 
 
-def _is_paused(pid: int, mount: tuple[bytes, bytes] | None) -> bool:
-    process, directory = proc.find(pid), cgroup.directory_of(pid, mount)
-    # A process whose child was stopped just after a vfork cannot act on its own SIGSTOP.
-    if (process and process.stopped) or proc.pending_signals(pid) & proc.bit(signal.SIGSTOP):
-        return True
-    return directory is not None and job_cgroups.is_frozen(os.fsdecode(directory))
+def announce_end(pid: int, state: State, spools: list[Path] | None = None) -> None:
+    """Tell the daemon why a job is about to be killed, or its history would call it a failure."""
+    outcome: api.Ending = "timed out" if state is State.TIMED_OUT else "removed"
+    with suppress(Problem):
+        api.ask(api.Request("ending", ids=[pid], outcome=outcome), spools)
 
 
 class Supervisor:
@@ -111,9 +111,7 @@ class Supervisor:
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
         limit = self.offer.job.options.time_limit
-        mount = None if limit is None else cgroup.mount()
-        ran, has_started = 0.0, False
-        looked = revived = time.monotonic()
+        clock, has_started, revived = Clock(self.pid, self.offer.spool), False, time.monotonic()
         while True:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if ended[0] == self.pid:
@@ -126,13 +124,10 @@ class Supervisor:
             has_started = self.attempt.has_started()
             if not (had_started or has_started or self.attempt.path.exists()):
                 os.kill(self.pid, signal.SIGKILL)  # it has been withdrawn
-            if not has_started:
-                ran = 0.0
-            elif limit is not None and had_started and not _is_paused(self.pid, mount):
-                ran += min(now - looked, LONGEST_STEP_S)
-                if ran >= limit:
-                    self._end(State.TIMED_OUT)
-            looked = now
+            if not (had_started and has_started):
+                clock.reset()
+            elif limit is not None and clock.has_reached(limit):
+                self._end(State.TIMED_OUT)
             if now - revived >= REVIVE_S:
                 revived = now
                 self._wake_runner(b"")
@@ -147,6 +142,7 @@ class Supervisor:
         if self.ended_as is None and proc.find(self.pid):
             self.ended_as = state
             self.output.is_unwanted.set()
+            announce_end(self.pid, state, [self.offer.spool])
             process_tree.end(self._processes)
 
     def _processes(self) -> list[psutil.Process]:

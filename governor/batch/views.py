@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from governor.batch import store
@@ -58,10 +59,13 @@ def by_label(listed: list[View]) -> dict[str, View]:
     return {view["batch"]: view for view in listed if _is_own_batch_job(view)}
 
 
-def progress(jobs: store.Store, numbers: list[int]) -> dict[str, int]:
+def progress(
+    jobs: store.Store, numbers: list[int], without: Collection[int] = ()
+) -> dict[str, int]:
     """Count these jobs or, with none, those of the queue since it was last empty."""
-    counts, wanted = jobs.counts(numbers), set(numbers)
+    counts, wanted = jobs.counts(numbers, without), set(numbers)
     offered = [job for job in jobs.in_state(State.OFFERED) if not wanted or job.number in wanted]
+    offered = [job for job in offered if job.number not in without]
     pending = sum(counts[state] for state in PENDING)
     running = min(sum(jobs.attempt(job).has_started() for job in offered), pending)
     return {

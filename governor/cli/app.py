@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from governor import ctl
+from governor.batch import lock_holders
 from governor.batch.directory import Directory
 from governor.cli import (
     clean,
@@ -121,6 +122,7 @@ def _fail(lines: list[str], status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    lock_holders.accept_nudges()
     try:
         status = app(prog_name="governor", standalone_mode=False)
         if sys.stdout:

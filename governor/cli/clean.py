@@ -1,5 +1,7 @@
 from governor.batch.directory import Directory
-from governor.cli.common import BatchIds, Json, print_count
+from governor.cli.common import BatchIds, Json
+from governor.cli.selection import Touched, print_touched
+from governor.core import text
 from governor.core.errors import Problem
 
 
@@ -12,12 +14,17 @@ def clean(ids: BatchIds = None, as_json: Json = False) -> None:
     Example:
       governor clean b1
     """
-    from governor.batch import store
+    from governor.batch import database, store
     from governor.batch.job import ENDED, number_of
 
-    numbers = {number_of(word) for word in ids or []}
-    with store.opened(Directory()) as jobs:
-        count = jobs.forget(jobs.named(numbers) if numbers else jobs.in_state(*ENDED))
-    if count < len(numbers):
-        raise Problem("a job is kept until it has ended, and while another job comes after it")
-    print_count(count, "deleted", as_json)
+    directory, numbers = Directory(), {number_of(word) for word in ids or []}
+    with database.using_reserve(directory), store.opened(directory) as jobs:
+        deleted = jobs.forget(jobs.named(numbers) if numbers else jobs.in_state(*ENDED))
+    kept = numbers.difference(deleted)
+    if deleted or not kept:
+        print_touched(Touched(deleted), "deleted", as_json)
+    if kept:
+        raise Problem(
+            f"kept {text.batch_ids(kept)}: "
+            "a job is kept until it has ended, and while another job comes after it"
+        )

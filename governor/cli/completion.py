@@ -9,6 +9,7 @@ from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from governor.batch.directory import Directory
 from governor.core.errors import Problem
+from governor.jobs import api
 
 
 class Shell(StrEnum):
@@ -37,11 +38,14 @@ def completion(shell: Annotated[Shell, typer.Argument(metavar="bash|zsh|fish")])
 
 def job_ids() -> list[str]:
     """Return the ids of the jobs that are waiting or running."""
-    from governor.cli import queue
+    from governor.batch import views
 
+    listed = []
     with suppress(Problem, OSError):
-        return [str(job["id"]) for job in queue.listed(limit=-1)[0]]
-    return []
+        listed = api.ask(api.Request("queue"))
+    with suppress(Problem, OSError):
+        listed = views.queue(Directory(), listed).jobs
+    return [str(job["id"]) for job in listed]
 
 
 def batch_ids() -> list[str]:

@@ -1,13 +1,14 @@
 """A governed shell's link to a daemon: joins or starts one, and replaces one that dies."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from governor.core.errors import Problem
 from governor.jobs import api, recovery
 from governor.jobs.api import Client, Request
 from governor.jobs.spool import Spool
+from governor.kernel import inheritance, open_file_locks, proc
 from governor.shim import locate
 
 START_S = 60.0
@@ -22,6 +24,20 @@ POLL_S = 0.01
 LONGEST_PAUSE_S = 5.0  # between two attempts to replace the daemon
 NOT_PASSED_ON = ("NOTIFY_SOCKET", "GOVERNOR_SHELL")  # to a daemon that we start
 COUNTS_S = 5.0
+HANDOVER_S = 15.0  # for one daemon to end and the next to answer
+
+
+def _is_being_replaced(spool: Path) -> bool:
+    """Whether another link is replacing the daemon, so that ours must not get there first."""
+    mark = spool / "handover"
+    return open_file_locks.is_held(mark) and time.time() - mark.stat().st_mtime < HANDOVER_S
+
+
+@contextmanager
+def _replacing(spool: Path) -> Iterator[bool]:
+    """Yield whether this process is the one to replace the daemon."""
+    with (spool / "handover").open("wb") as mark:
+        yield open_file_locks.take(mark.fileno())
 
 
 class DaemonLink:
@@ -42,6 +58,30 @@ class DaemonLink:
         self.spools = [self.client.spool]  # the shims have been told of this one
 
     def _obtain(self) -> tuple[Client, dict[str, Any]]:
+        """Join a daemon. One that has inherited restrictions which we lack is replaced by ours."""
+        client, status = self._join_or_start(may_yield=True)
+        pid = client.daemon_pid()
+        is_ours = status["for_shells"] and client.spool.stat().st_uid == os.geteuid()
+        if not (is_ours and (daemon := proc.find(pid)) and inheritance.is_worse_off(pid)):
+            return client, status
+        with _replacing(client.spool) as is_our_turn:
+            if not is_our_turn:
+                return client, status
+            arguments = proc.arguments(pid, 4096)
+            if b"-L" in arguments and self.limit is None:
+                self.limit = float(arguments[arguments.index(b"-L") + 1])
+            proc.send(pid, daemon.start, signal.SIGTERM)  # it leaves its jobs to the next one
+            with suppress(Problem):
+                client.read()
+            client.close()
+            changed = status.get("changed", {})
+            client, status = self._join_or_start(may_yield=False, limit=changed.get("limit"))
+            api.ask(Request("set", **changed), [client.spool])
+        return client, status
+
+    def _join_or_start(
+        self, may_yield: bool, limit: float | None = None
+    ) -> tuple[Client, dict[str, Any]]:
         deadline = time.monotonic() + START_S
         starting = None
         while time.monotonic() < deadline:
@@ -58,7 +98,9 @@ class DaemonLink:
                         starting.terminate()
                 return client, status
             if starting is None:
-                starting = self.started = self._start(self.spools[-1])
+                if not (may_yield and _is_being_replaced(self.spools[-1])):
+                    chosen = self.limit if limit is None else limit
+                    starting = self.started = self._start(self.spools[-1], chosen)
             elif starting.poll() is not None:
                 complaint = starting.communicate()[1].decode(errors="replace").strip()
                 # Of two shells that start at once, one loses the race for the lock.
@@ -70,12 +112,12 @@ class DaemonLink:
             time.sleep(POLL_S)
         raise Problem(f"no daemon came up at {self.spools[-1]}; see its `errors` file")
 
-    def _start(self, path: Path) -> "subprocess.Popen[bytes]":
+    def _start(self, path: Path, limit: float | None) -> "subprocess.Popen[bytes]":
         spool = Spool(path)
         spool.create()
-        limit = [] if self.limit is None else ["-L", f"{self.limit:f}"]
-        arguments = ["daemon", "--for-shells", "--spool", str(spool.path), *limit]
-        return subprocess.Popen(
+        flags = [] if limit is None else ["-L", f"{limit:f}"]
+        arguments = ["daemon", "--for-shells", "--spool", str(spool.path), *flags]
+        daemon = subprocess.Popen(
             [sys.executable, "-EP", "-m", "governor", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -84,6 +126,8 @@ class DaemonLink:
             env={name: value for name, value in os.environ.items() if name not in NOT_PASSED_ON},
             start_new_session=True,
         )
+        inheritance.relax(daemon.pid)
+        return daemon
 
     def _keep(self) -> None:
         while True:

@@ -132,6 +132,8 @@ def history(
             for job in jobs[max(0, len(jobs) - last) :]
         ),
     )
+    if 0 < last < len(jobs):
+        print(f"these are the last {last} of {len(jobs)} jobs; -n {len(jobs)} lists them all")
     for key, rows in totals.items():
         print()
         print_table(

@@ -1,4 +1,6 @@
+import os
 import time
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +13,7 @@ from governor.jobs import api
 BATCH_ROWS = 20  # of the batch jobs that the daemon has yet to be offered
 
 
-def listed(limit: int) -> tuple[list[dict[str, Any]], str]:
+def _listed(limit: int) -> tuple[list[dict[str, Any]], str]:
     """Return the jobs, and a line about the batch queue."""
     if not (directory := Directory()).exists():
         return api.ask(api.Request("queue")), ""
@@ -29,6 +31,13 @@ def listed(limit: int) -> tuple[list[dict[str, Any]], str]:
     return jobs, f"batch jobs: {views.summary(progress)}{more}"
 
 
+def _others_backlogs() -> list[str]:
+    with suppress(api.NoDaemon):
+        backlogs = api.ask(api.Request("status")).get("backlogs", [])
+        return [text.backlog(each) for each in backlogs if each["uid"] != os.geteuid()]
+    return []
+
+
 def queue(
     as_json: Json = False,
     everything: Annotated[
@@ -41,12 +50,11 @@ def queue(
     Example:
       governor queue --json
     """
-    jobs, footer = listed(-1 if as_json or everything else BATCH_ROWS)
+    jobs, footer = _listed(-1 if as_json or everything else BATCH_ROWS)
     if as_json:
         print_json(jobs)
-    elif not jobs:
-        print("no jobs")
-    else:
+        return
+    if jobs:
         print_table(
             ("ID", "USER", "BUILD", "STATE", "AGE", "REASON", "COMMAND"),
             (
@@ -62,5 +70,6 @@ def queue(
                 for job in jobs
             ),
         )
-        if footer:
-            print(footer)
+    footers = list(filter(None, [footer, *_others_backlogs()]))
+    if footers or not jobs:
+        print("\n".join(footers) or "no jobs")

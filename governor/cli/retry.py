@@ -3,7 +3,8 @@ from typing import Annotated
 import typer
 
 from governor.batch.directory import Directory
-from governor.cli.common import BatchIds, Json, print_count, say
+from governor.cli.common import BatchIds, Json, say
+from governor.cli.selection import Touched, print_touched
 from governor.core.errors import Problem
 
 
@@ -28,8 +29,8 @@ def retry(
     if not (ids or failed):
         raise Problem("no job was named; give ids or --failed", status=2)
     directory = Directory()
-    submission.check_limits(directory)
+    submission.check_place(directory)
     jobs = control.retry(directory, [number_of(word) for word in ids or []], failed)
     for note in submission.start(directory) if jobs else []:
         say(note)
-    print_count(len(jobs), "queued", as_json)
+    print_touched(Touched([job.number for job in jobs]), "queued", as_json)

@@ -1,5 +1,5 @@
-from governor.cli.common import Builds, Everything, Ids, Json, User, print_count
-from governor.cli.selection import carry_out, selection
+from governor.cli.common import Builds, Everything, Ids, Json, User
+from governor.cli.selection import carry_out, print_touched, selection
 
 
 def rm(
@@ -18,4 +18,4 @@ def rm(
       governor rm 4312 b7
       governor rm --all
     """
-    print_count(carry_out(selection("rm", ids, everything, user, builds)), "removed", as_json)
+    print_touched(carry_out(selection("rm", ids, everything, user, builds)), "removed", as_json)

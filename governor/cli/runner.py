@@ -5,12 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from governor.batch import logout, runner
+from governor.batch import lock_holders, logout, runner
 from governor.batch.directory import JOIN_ONLY, Directory
+from governor.batch.post import own_key
 from governor.cli.daemon_link import DaemonLink
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.jobs.spool import Spool
+from governor.kernel import inheritance
 from governor.server import startup
 
 
@@ -20,7 +22,7 @@ def _connect() -> tuple[api.Client, dict[str, Any]]:
 
 
 def main(path: str = "", message: str = "") -> None:
-    """Be the runner of the queue at `path`, whose lock is on standard input.
+    """Be a runner of the queue at `path`. The lock of its post is on standard input.
 
     With no arguments, as at boot, only start a runner if this user's queue needs one.
     """
@@ -30,9 +32,18 @@ def main(path: str = "", message: str = "") -> None:
     lock, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)
     os.close(nothing)
+    directory = Directory(Path(path))
+    post = directory.post(own_key())
+    if not post.is_held_by(lock):  # we took so long to start that the post was given up
+        os.close(lock)
+        if (retaken := post.take()) is None:
+            return
+        lock = retaken
     runner.reset_signals()
+    lock_holders.accept_nudges()
+    inheritance.relax(os.getpid())
     for spool in api.spools():  # a job may have submitted, and we must not be frozen with it
         with suppress(Problem):
             startup.leave_job_cgroup(Spool(spool))
     logout.leave_login()
-    runner.Runner(Directory(Path(path)), _connect, message.encode()).run(lock)
+    runner.Runner(directory, post, _connect, message.encode()).run(lock)

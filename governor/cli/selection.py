@@ -2,9 +2,12 @@
 
 import os
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from governor.batch.directory import Directory
+from governor.cli.common import print_json
+from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.jobs.api import Operation, Request
@@ -14,6 +17,29 @@ from governor.kernel import users
 class Selection(NamedTuple):
     request: Request
     batch: list[int]
+
+
+@dataclass
+class Touched:
+    """The jobs that a command has acted on."""
+
+    batch: list[int] = field(default_factory=list)
+    pids: list[int] = field(default_factory=list)
+    unnamed: int = 0  # the rest, such as those in other users' backlogs
+
+    def __len__(self) -> int:
+        return len(self.batch) + len(self.pids) + self.unnamed
+
+
+def print_touched(touched: Touched, done: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"jobs": len(touched)})
+        return
+    parts = [text.batch_ids(touched.batch), *map(str, touched.pids)]
+    if touched.unnamed and any(parts):
+        parts.append(f"and {touched.unnamed} more")
+    listed = ", ".join(filter(None, parts))
+    print(f"{done} {text.count(len(touched), 'job')}{listed and ': '}{listed}")
 
 
 def selection(
@@ -34,34 +60,34 @@ def selection(
     return chosen
 
 
-def carry_out(chosen: Selection) -> int:
-    """Act on the jobs, and return how many there were."""
+def _ask_daemon(request: Request) -> Touched:
+    reply = api.exchange(request)
+    return Touched([], reply.pids, reply.result - len(reply.pids))
+
+
+def carry_out(chosen: Selection) -> Touched:
     request, directory = chosen.request, Directory()
     all_own = request.uid == os.geteuid() or (request.everything and request.uid is None)
     if not (chosen.batch or (all_own and directory.exists())):
-        return int(api.ask(request))
+        return _ask_daemon(request)
 
     from governor.batch.control import Control
 
-    control = Control(directory, None if all_own else chosen.batch)
-
-    def ask_daemon() -> None:
-        try:
-            control.count += api.ask(request)
-        except Problem as problem:
-            control.problems.append(str(problem))
-
+    control, touched = Control(directory, None if all_own else chosen.batch), Touched()
     is_named = request.ids or request.builds or request.uid not in (None, os.geteuid())
     is_for_daemon = is_named or (all_own and api.answers())
-    if all_own and request.operation == "thaw":
-        if is_for_daemon:  # first: an admin's thaw starts every job that the daemon has
-            ask_daemon()
-        control.carry_out("thaw")
-    else:
+    is_daemon_first = all_own and request.operation == "thaw"  # an admin's starts all that it has
+    if not is_daemon_first:
         control.carry_out(request.operation, request.position)
         request.ids += [] if all_own else control.pids
-        if is_for_daemon or control.pids:
-            ask_daemon()
+    if is_for_daemon or control.pids:
+        try:
+            touched = _ask_daemon(request)
+        except Problem as problem:
+            control.problems.append(str(problem))
+    if is_daemon_first:
+        control.carry_out("thaw")
     if control.problems:
         raise Problem("\n".join(control.problems))
-    return control.count
+    touched.batch = control.done
+    return touched

@@ -93,7 +93,7 @@ def submit(
     options = Options(name, cpus, memory, time_limit, None if command else job_file.bash())
     context = Context.of_this_process()
     directory = Directory()
-    submission.check_limits(directory)
+    submission.check_place(directory)
     with store.opened(directory, create=True) as jobs:
         numbers = jobs.submit(commands, _working_directory(), options, context, needs)
     notes = submission.start(directory)

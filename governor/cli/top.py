@@ -1,5 +1,6 @@
 import sys
 
+from governor.batch import lock_holders
 from governor.batch.directory import Directory
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -19,4 +20,5 @@ def top() -> None:
 
     from governor.cli.dashboard.app import Top
 
-    Top().run()
+    with lock_holders.unstoppable():  # its threads use the store
+        Top().run()

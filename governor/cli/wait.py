@@ -30,19 +30,24 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
-def _await(directory: Directory, numbers: list[int]) -> None:
-    from governor.batch import store, views
+def _await(directory: Directory, numbers: list[int]) -> set[int]:
+    """Wait for jobs, and return the numbers of those that cannot end before this command."""
+    from governor.batch import inside, store, views
 
     message, told = START_DAEMON, ""
+    with store.opened(directory) as jobs:
+        jobs.named(numbers)
+        own = inside.begin_wait(jobs, numbers)
     with _progress_bar() as show:
         while True:
             began = time.process_time()
             with store.opened(directory) as jobs:
-                figures = views.progress(jobs, numbers)
+                behind = inside.behind(jobs, own) if own and not numbers else set()
+                figures = views.progress(jobs, numbers, without=behind)
             total, left = sum(figures.values()), figures["running"] + figures["waiting"]
             show(total - left, total, views.summary(figures))
             if not left:
-                return
+                return behind
             directory.resume(message)
             message = b""
             time.sleep(max(POLL_S, (time.process_time() - began) / POLL_SHARE))
@@ -64,15 +69,14 @@ def wait(ids: BatchIds = None) -> None:
 
     directory, began = Directory(), time.time()
     numbers = [number_of(word) for word in ids or []]
-    with store.opened(directory) as jobs:
-        jobs.named(numbers)
-    _await(directory, numbers)
+    behind = _await(directory, numbers)
     with store.opened(directory) as jobs:
         ended = jobs.named(numbers) if numbers else jobs.in_state(*ENDED)
     # A job that was removed before is no longer one of "all of yours".
     results = {
         job.id: job.result
         for job in ended
+        if job.number not in behind
         if job.result and (numbers or job.state is not State.REMOVED or job.result.ended >= began)
     }
     bad = [(id_, result) for id_, result in results.items() if result.state is not State.FINISHED]

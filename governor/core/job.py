@@ -118,6 +118,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     pinned: bool = False  # runs whatever the load
     spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
+    ended_as: str = ""  # the outcome of a batch job that its owner's side is ending
     released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states

@@ -47,3 +47,20 @@ def size(count: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def batch_ids(numbers: Iterable[int]) -> str:
+    """List batch jobs in short, as in `b1-b3, b7`."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return ", ".join("-".join(f"b{number}" for number in run) for run in runs)
+
+
+def backlog(entry: Mapping[str, Any]) -> str:
+    """Describe a user's batch jobs that have yet to reach the daemon."""
+    held = ", held by an admin" if entry["held"] else ""
+    return printable(f"{entry['user']} has {count(entry['jobs'], 'more batch job')}{held}")

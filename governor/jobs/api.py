@@ -15,11 +15,31 @@ TIMEOUT_S = 20.0
 MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
 
 Operation = Literal[
-    "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell"
-]
+    "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
+    "backlog", "ending", "inner_waits",
+]  # fmt: skip
+Ending = Literal["removed", "timed out"]
+Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU
 MAX_NAMES = 100
 Name = Annotated[str, msgspec.Meta(max_length=255)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Backlog(msgspec.Struct):
+    """A runner's report of the batch jobs that it has yet to offer."""
+
+    store: Name  # the runners of one store report the same jobs
+    jobs: Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+    is_held: bool = False  # a new daemon learns of an admin's hold from this
+    removed: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None  # as it was last told to
+
+
+class Orders(msgspec.Struct):
+    """The daemon's answer to a `Backlog`."""
+
+    hindered: dict[str, Hindrance] = {}  # by label
+    is_held: bool = False
+    remove_before: float | None = None  # an admin has removed the jobs submitted until then
 
 
 class Request(msgspec.Struct, omit_defaults=True):
@@ -34,11 +54,14 @@ class Request(msgspec.Struct, omit_defaults=True):
     limit: Amount | None = None
     max_time: Amount | None = None
     interval: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    backlog: Backlog | None = None
+    outcome: Ending = "removed"
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
     result: Any = None
     problems: list[str] = []
+    pids: list[int] = []  # of the jobs that were removed
 
 
 class NoDaemon(Problem):
@@ -84,6 +107,11 @@ class Client:
             f"no daemon answers at {places}; start one with `governor shell` or `governor daemon`"
         )
 
+    def daemon_pid(self) -> int:
+        """Return the daemon's pid as this process knows it, or 0 if it is out of sight."""
+        peer = self.connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return memoryview(peer).cast("i")[0]
+
     def ask(self, request: Request) -> Reply:
         with suppress(OSError):  # `read` says what is wrong
             self.connection.sendall(msgspec.json.encode(request) + b"\n")
@@ -123,8 +151,8 @@ def answers() -> bool:
     return True
 
 
-def ask(request: Request, among: list[Path] | None = None) -> Any:
-    """The result of one request."""
+def exchange(request: Request, among: list[Path] | None = None) -> Reply:
+    """Send one request, and return the reply unless it has problems."""
     client = Client(among)
     try:
         reply = client.ask(request)
@@ -132,4 +160,8 @@ def ask(request: Request, among: list[Path] | None = None) -> Any:
         client.close()
     if reply.problems:
         raise Problem("\n".join(reply.problems))
-    return reply.result
+    return reply
+
+
+def ask(request: Request, among: list[Path] | None = None) -> Any:
+    return exchange(request, among).result

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from governor.config import paths
+from governor.config.machine import Machines
 from governor.core.job import Job, State
 from governor.jobs.spool import replace
 from governor.kernel import proc, users
@@ -59,6 +60,8 @@ def outcome(job: Job) -> str:
     """Say how a job ended. The daemon is not its parent, so may not know its exit status."""
     if job.removed:
         return "removed"
+    if job.ended_as:
+        return job.ended_as
     if job.released:
         return "left alone"
     if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size
@@ -70,6 +73,11 @@ def outcome(job: Job) -> str:
     if job.has_timeout and not job.launched:
         return "gave up while waiting"
     return f"killed while {job.state}"
+
+
+def has_gone_back(job: Job) -> bool:
+    """Whether a job has left the daemon only to wait in its user's batch queue again."""
+    return bool(job.batch) and not (job.launched or job.slurm_id or job.removed or job.ended_as)
 
 
 def _shortened(argv: list[str]) -> list[str]:
@@ -84,8 +92,8 @@ def _shortened(argv: list[str]) -> list[str]:
 def copy_of(spool: Path) -> Path:
     """Return where a spool's history outlasts a reboot. Hosts may share a state directory."""
     spool = Path(os.path.realpath(spool))
-    name = f"history-{os.uname().nodename}-{locate.digest(bytes(spool)).decode()}"
-    return paths.state_for(spool) / name
+    state = paths.state_for(spool)
+    return state / f"history-{Machines(state).name()}-{locate.digest(bytes(spool)).decode()}"
 
 
 def find(spool: Path) -> Path | None:
@@ -126,6 +134,8 @@ class HistoryFile:
 class History:
     def __init__(self, spool: Path) -> None:
         self.file, self.copy = HistoryFile(spool / "history"), HistoryFile(copy_of(spool))
+        self.machines = Machines(self.copy.path.parent)
+        self.machine_name = self.machines.name()
         self.copier = ThreadPoolExecutor(1)  # the state directory may be on NFS
         path = find(spool)
         self.entries = deque(read(path) if path else [], maxlen=MAX_ENTRIES)
@@ -137,8 +147,8 @@ class History:
         return [entry for entry in self.entries if not wanted or entry["pid"] in wanted]
 
     def add(self, job: Job) -> None:
-        if job.batch and not (job.launched or job.slurm_id or job.removed):
-            return  # it has gone back to its user's queue
+        if has_gone_back(job):
+            return
         entry = describe(job, time.monotonic()) | exit_fields(job.exit_status)
         entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
         entry["folder"] = job.directory[-MAX_ARGUMENTS:]
@@ -154,4 +164,5 @@ class History:
     def _write_copy(self, entries: list[dict[str, Any]], new: int) -> None:
         with suppress(OSError):
             self.copy.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.machines.claim(self.machine_name)
         self.copy.write(entries, new)

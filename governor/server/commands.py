@@ -55,7 +55,15 @@ async def remove(registry: Registry, request: Request, viewer: int | None) -> Re
         problems.append(
             f"job {job.pid} has not ended; it is in the kernel, or runs as another user"
         )
-    return Reply(len(jobs), problems)
+    return Reply(len(jobs), problems, [job.pid for job in jobs])
+
+
+def note_ending(registry: Registry, request: Request, uid: int) -> None:
+    """Record why the owner's side is about to end a batch job."""
+    for job in filter(None, map(registry.jobs.get, request.ids)):
+        if job.batch and job.uid == uid:
+            job.ended_as = request.outcome
+            registry.record(job)
 
 
 async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:

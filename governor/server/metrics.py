@@ -59,7 +59,8 @@ class Metrics:
             await asyncio.to_thread(_remove, self.path)
 
     def _ended(self, job: Job) -> None:
-        self.ended[job.uid, history.outcome(job)] += 1
+        if not history.has_gone_back(job):
+            self.ended[job.uid, history.outcome(job)] += 1
         self.cpu[job.uid] += job.cpu
         for state in State:
             self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
@@ -72,14 +73,17 @@ class Metrics:
     async def _keep_writing(self) -> None:
         """Write the file for as long as there are jobs, and once more after the last."""
         while self.path:
-            before = self.ended.total(), bool(self.registry.jobs)
+            before = self.ended.total(), self._has_jobs()
             # In a thread, as the file may be on a saturated disk.
             loop = asyncio.get_running_loop()
             self.writing = loop.run_in_executor(None, self._write, self.path, self.render())
             await asyncio.shield(self.writing)
             await asyncio.sleep(WRITE_AFTER_S)
-            if not self.registry.jobs and before == (self.ended.total(), False):
+            if not self._has_jobs() and before == (self.ended.total(), False):
                 return
+
+    def _has_jobs(self) -> bool:
+        return bool(self.registry.jobs or self.status()["backlogs"])
 
     def _write(self, path: str, content: bytes) -> None:
         try:
@@ -104,7 +108,10 @@ class Metrics:
         for state, count in status["jobs"].items():
             by_state.labels(state).set(count)
         by_user = Gauge("user_jobs", "Each user's jobs.", ["user", "state"], **common)
-        for (uid, state), count in Counter((job.uid, job.state) for job in jobs).items():
+        counts = Counter((job.uid, job.state) for job in jobs)
+        for each in status["backlogs"]:
+            counts[each["uid"], State.HELD if each["held"] else State.QUEUED] += each["jobs"]
+        for (uid, state), count in counts.items():
             by_user.labels(users.name(uid), state).set(count)
         waiting = (j for j in jobs if j.state in (State.QUEUED, State.FROZEN) and not j.suspended)
         longest = max((now - job.waiting_since for job in waiting), default=0)

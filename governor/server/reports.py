@@ -10,6 +10,7 @@ from governor.core.policy.model import MACHINE
 from governor.jobs import history
 from governor.jobs.registry import Registry
 from governor.kernel import users
+from governor.server.backlogs import Backlogs
 from governor.server.scheduler import Scheduler
 
 View = dict[str, Any]
@@ -26,6 +27,7 @@ class Reports:
     def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self.registry = registry
         self.scheduler = scheduler
+        self.backlogs = Backlogs()
 
     def _in_order(self) -> list[Job]:
         """List running jobs, waiting ones as they will run, then those that wait for a person."""
@@ -78,6 +80,9 @@ class Reports:
         limits, sample = self.scheduler.policy.limits, self.scheduler.latest
         held, reserved = self.scheduler.policy.memory_use()
         states = Counter(job.state for job in self.registry.jobs.values())
+        backlogs = self.backlogs.listed()
+        for backlog in backlogs:
+            states[State.HELD if backlog["held"] else State.QUEUED] += backlog["jobs"]
         return {
             "limit": limits.load,
             "max_time": limits.max_time,
@@ -89,4 +94,5 @@ class Reports:
             "memory_pressure": round(sample.memory_pressure, 3),
             "io_pressure": round(sample.io_pressure, 3),
             "jobs": {state.value: states[state] for state in State},
+            "backlogs": backlogs,
         }

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from governor.core.errors import Problem
-from governor.jobs.api import Reply, Request
+from governor.jobs.api import Orders, Reply, Request
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
-from governor.server import commands, control
+from governor.server import commands, control, hindrances
+from governor.server.inner_waits import InnerWaits
 from governor.server.life import Life
 from governor.server.listener import Peer
 from governor.server.reports import Reports, as_seen_by
@@ -38,6 +39,10 @@ class Requests:
     shells: Shells
     hooks: Hooks
 
+    def __post_init__(self) -> None:
+        self.inner_waits = InnerWaits(self.registry)
+        self.changed: dict[str, float] = {}  # by `ctl set`
+
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
         if self.life.is_ending:
@@ -59,17 +64,58 @@ class Requests:
                 return Reply(count)
             case "set":
                 given = {key: getattr(request, key) for key in ("limit", "max_time", "interval")}
-                self.hooks.set({key: value for key, value in given.items() if value is not None})
+                changes = {key: value for key, value in given.items() if value is not None}
+                self.hooks.set(changes)
+                self.changed |= changes
             case "reload":
                 await self.hooks.reload()
+                self.changed.clear()
+            case "backlog":
+                return Reply(self._hear_runner(request, peer))
+            case "ending":
+                commands.note_ending(self.registry, request, peer.uid)
+                return Reply()
+            case "inner_waits":
+                return Reply(sum(map(self.inner_waits.of, request.ids)))
             case "move":
                 loop.call_soon(self.scheduler.decide)
                 return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)
-            case operation:
-                loop.call_soon(self.scheduler.decide)
-                return await commands.BY_OPERATION[operation](self.registry, request, viewer)
+            case _:
+                return await self._act(request, peer, viewer)
         self.scheduler.decide()
         return Reply()
+
+    def _hear_runner(self, request: Request, peer: Peer) -> Orders:
+        if request.backlog is None:
+            raise Problem("the request has no backlog")
+        orders = self.reports.backlogs.hear(peer.uid, peer.pid, request.backlog)
+        orders.hindered = hindrances.of_user(peer.uid, self.registry, self.scheduler)
+        return orders
+
+    async def _act(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        """Remove, hold or thaw jobs. An admin's command for whole users includes their backlogs."""
+
+        async def act() -> Reply:
+            asyncio.get_running_loop().call_soon(self.scheduler.decide)
+            return await commands.BY_OPERATION[request.operation](self.registry, request, viewer)
+
+        backlogs = self.reports.backlogs
+        # The admin's own are in a store that the command changes by itself.
+        uids = backlogs.users() - {peer.uid} if viewer is None else set()
+        if request.uid is not None or not request.everything:
+            uids = {uid for uid in uids if uid == request.uid}
+        if not uids:
+            return await act()
+        obeyed = backlogs.order(request.operation, uids)
+        reply = await act()
+        count, problems = await obeyed
+        if request.operation != "thaw":  # a job may have been on its way to us
+            request.ids, request.builds = [], []
+            late = await act()
+            reply.pids += late.pids
+            reply.result = max(reply.result, late.result, len(reply.pids))
+            reply.problems = list(dict.fromkeys(reply.problems + late.problems))
+        return Reply(reply.result + count, reply.problems + problems, reply.pids)
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """Serve a governed shell until it half closes its connection to ask for its counts."""
@@ -81,7 +127,7 @@ class Requests:
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
         try:
-            await control.send(peer, Reply(self.hooks.status(peer)))
+            await control.send(peer, Reply(self.hooks.status(peer) | {"changed": self.changed}))
             shell.tell = tell if request.tell_waits else None
             waits = [
                 asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from governor.batch.directory import Directory
+from governor.batch.post import own_key
 from tests.machine import until
 
 GATE = "until [ -e go ]; do sleep 0.02; done"  # a job's wait for the test
@@ -58,7 +59,19 @@ class Queue:
         return until(look, f"{id_} to be {state}")
 
     def runner(self):
-        return until(self.directory.runner, "the runner")
+        return until(self.runners, "the runner")[0]
+
+    def runners(self):
+        listening = (post.runner() for post in self.directory.posts() if post.tell(b""))
+        return [runner.pid for runner in listening if runner]
+
+    def take_post(self):
+        """Keep `submit` from starting a runner, until the descriptor is closed."""
+        self.directory.create()
+        post = self.directory.post(own_key())
+        lock = until(post.take)
+        post.sign(lock, os.getpid())
+        return lock
 
     def open_gate(self):
         (self.machine.work / "go").touch()

@@ -11,6 +11,7 @@ import pytest
 
 from tests import installation
 from tests.batch.conftest import GATE
+from tests.conftest import need_programs, need_root
 from tests.machine import ROOMY, is_alive, kill_together, lines, until
 
 CRASHING_RUNNER = (Path(__file__).parent / "crashing_runner.py").read_text()
@@ -44,9 +45,8 @@ def assert_ran_once(machine, queue, step, ids):
 
 def test_the_runner_may_be_killed_at_any_step(plain, queue):
     plain.start_daemon()
-    queue.directory.create()
     for step in itertools.count(1):
-        lock = until(queue.directory.lock)  # so that `submit` starts no runner
+        lock = queue.take_post()
         ids = submit_pair(queue, step)
         runner = plain.start("python", "-c", CRASHING_RUNNER, step, stdin=lock)
         os.close(lock)
@@ -55,7 +55,7 @@ def test_the_runner_may_be_killed_at_any_step(plain, queue):
         if status == 0:
             break
         assert status == -signal.SIGKILL
-        kill_all(list(filter(None, [queue.directory.runner()])))
+        kill_all(queue.runners())
     assert step > 15
     assert len(lines(plain.log)) == 2 * step and not any(queue.directory.attempts.iterdir())
 
@@ -150,8 +150,7 @@ def test_after_a_reboot_waiting_jobs_run_and_a_running_one_is_interrupted(plain,
 
 
 def test_the_boot_unit_resumes_the_queue_and_waits_for_the_installed_daemon(plain, queue):
-    queue.directory.create()
-    lock = queue.directory.lock()  # so that `submit` starts no runner
+    lock = queue.take_post()
     plain.start_daemon()
     queue.submit("echo ran >> log")
     plain.ask("stop")
@@ -195,3 +194,24 @@ def test_submissions_at_the_same_moment_get_an_id_and_a_run_each(plain, queue):
     assert sorted(plain.run("sh", "-c", script).stdout.split()) == [f"b{n}" for n in "123456"]
     queue("wait")
     assert sorted(lines(plain.log)) == list("123456")
+
+
+def test_the_queue_and_the_history_outlast_a_change_of_the_host_name(plain, queue):
+    need_root()
+    need_programs("unshare", "hostname")
+    script = f"""
+        set -e; hostname before
+        governor shell -- governor run true earlier 2> /dev/null
+        governor submit sh -c '{GATE}; exit 3'
+        hostname after
+        governor submit true
+        : > go; governor wait b1 || echo $?
+        governor ctl stop; rm -r $GOVERNOR_SPOOL
+        governor history | grep -c earlier
+    """
+    assert plain.run("unshare", "--uts", "sh", "-c", script).stdout.split() == [
+        "b1",
+        "b2",
+        "3",
+        "1",
+    ]

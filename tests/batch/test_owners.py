@@ -103,3 +103,48 @@ def test_a_users_batch_jobs_share_as_one_terminal(plain, own, users):
     batch = [own.pid(id_, "queued") for id_ in ("b1", "b2", "b3")]
     typed, others = (plain.submit("true", uid=uid).pid for uid in users[:2])
     assert plain.in_state("queued") == [batch[0], others, typed, *batch[1:]]
+
+
+def test_a_job_that_its_owner_removes_is_no_failure_to_the_admin(plain, own):
+    plain.start_daemon()
+    own.submit(f": > began; {GATE}")
+    until((plain.work / "began").exists)
+    own("rm", "b1")
+    assert [job["outcome"] for job in until(lambda: plain.ask("history"))] == ["removed"]
+
+
+def test_an_admin_sees_holds_and_removes_a_whole_backlog(plain, own, users):
+    metrics = plain.directory / "governor.prom"
+    plain.start_daemon(limit=0, config=f'metrics_file = "{metrics}"')
+    own.submit_lines(*["echo ran >> log"] * 300)
+    other = Queue(plain, users[1])
+    other.submit_lines(*["true"] * 10)
+    until(lambda: len(plain.jobs()) == 8 and plain.ask("status")["jobs"]["queued"] == 310)
+    for command in ("status", "queue"):
+        assert f"{users[0]} has 296 more batch jobs" in plain.governor(command).stdout
+    sample = f'governor_user_jobs{{state="queued",user="{users[0]}"}} 300.0'
+    until(lambda: metrics.exists() and sample in metrics.read_text())
+
+    assert plain.json("ctl", "freeze", "--user", users[0]) == {"jobs": 300}
+    plain.kill_daemon()
+    plain.start_daemon()
+    other("wait")
+    until(lambda: plain.ask("status")["jobs"]["held"] == 300)
+    assert (
+        "an admin holds" in plain.governor("ctl", "thaw", "--all", status=1, **own.options).stderr
+    )
+    until(lambda: "an admin holds" in own.listed()["b300"]["reason"])
+    assert plain.json("rm", "--user", users[0]) == {"jobs": 300}
+    until(lambda: list(own.outcomes().values()).count("removed") == 300)
+    assert lines(plain.log) == []
+    own("wait", own.submit("true"))
+
+
+def test_an_admin_releases_a_backlog(plain, own, users):
+    plain.start_daemon(limit=0)
+    own.submit_lines(*["true"] * 10)
+    until(lambda: len(plain.jobs()) == 4 and plain.ask("status")["jobs"]["queued"] == 10)
+    assert plain.json("ctl", "freeze", "--all") == {"jobs": 10}
+    plain.ask("set", limit=ROOMY)
+    assert plain.json("ctl", "thaw", "--user", users[0]) == {"jobs": 10}
+    own("wait")

@@ -10,7 +10,9 @@ import pytest
 
 from tests.batch.conftest import GATE
 from tests.conftest import need_programs
-from tests.machine import is_alive, is_stopped, lines, until
+from tests.machine import SLOWNESS, is_alive, is_stopped, lines, until
+
+LIMIT_S = 3 * SLOWNESS
 
 
 def supervisor_of(plain, queue, id_):
@@ -90,3 +92,46 @@ def test_only_descriptors_that_are_open_get_closed():
     with open(os.devnull) as nothing:
         listed = subprocess.check_output([sys.executable, "-c", script], stdin=nothing)
     assert listed.split() == b"0 1 2 7".split()
+
+
+def test_the_time_limit_does_not_count_the_wait_of_a_job_inside(plain, queue):
+    plain.start_daemon(config="[[rule]]\nprogram = 'tail'\nat_once = 1")
+    first = plain.start("governor", "run", "tail", "-f", "/dev/null")
+    until(lambda: plain.state(first) == "running")
+    plain.wrap("tail")
+    queue.submit("tail /dev/null; sleep 1000", "--time-limit", LIMIT_S)
+    [inner] = until(
+        lambda: [pid for pid in plain.in_state("queued") if not plain.jobs()[pid]["batch"]]
+    )
+    until(lambda: plain.jobs()[inner]["waited"] > LIMIT_S + 1)
+    assert queue.listed()["b1"]["state"] == "running"
+    plain.kill(first)
+    queue("wait", "b1", status=124)
+    assert [job["outcome"] for job in plain.ask("history") if job["batch"]] == ["timed out"]
+
+
+def test_wait_inside_a_job_waits_for_the_others_that_can_end(plain, queue):
+    plain.start_daemon()
+    queue.submit(f"{GATE}; echo worker >> log")
+    queue.submit_lines(*["governor wait; echo waiter >> log"] * 2)
+    queue.submit("echo last >> log", "--after", "b2,b3")
+    until(lambda: len(list(queue.directory.attempts.glob("*/wait*"))) == 2)
+    queue.open_gate()
+    queue("wait")
+    assert lines(plain.log) == ["worker", "waiter", "waiter", "last"]
+    queue.submit("governor wait b5")
+    queue("wait", "b5", status=1)
+    assert "b5 cannot end before this command" in queue("log", "b5")
+
+
+def test_commands_say_what_they_touched_and_what_they_left_out(plain, queue):
+    plain.start_daemon()
+    queue.submit_lines(*["false"] * 21, "true", "false")
+    queue("wait", status=1)
+    assert "the last 20 of 22 jobs; -n 22 lists them all" in queue("history", "--failed")
+    assert "the last" not in queue("history", "--failed", "-n", 22)
+    plain.ask("set", limit=0)
+    assert queue("retry", "--failed") == "queued 22 jobs: b1-b21, b23\n"
+    job = plain.marker("x")
+    assert queue("rm", "b2", "b3", job.pid) == f"removed 3 jobs: b2-b3, {job.pid}\n"
+    assert queue("clean") == "deleted 3 jobs: b2-b3, b22\n"

@@ -1,6 +1,7 @@
 """The store and the job file, with no process."""
 
 import io
+import itertools
 import os
 import sqlite3
 import tempfile
@@ -12,11 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from governor.batch import job_file, runner, store
+from governor.batch import job_file, runner, schema, store
 from governor.batch.attempt import Start
 from governor.batch.context import Context
 from governor.batch.directory import Directory
 from governor.batch.job import ENDED, UNSUCCESSFUL, Options, Result, State
+from governor.batch.lineup import Lineup
+from governor.batch.post import own_key
 from governor.core.errors import Problem
 from governor.kernel import proc
 
@@ -26,7 +29,7 @@ VERSION_1 = Path(__file__).parent.parent / "stored/batch-1.sql"
 
 @pytest.fixture
 def directory(tmp_path):
-    return Directory(tmp_path / "batch")
+    return Directory(tmp_path / "batch/host")
 
 
 def submit(jobs, after=()):
@@ -39,7 +42,7 @@ def submit(jobs, after=()):
 def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
     with (
         tempfile.TemporaryDirectory() as scratch,
-        store.opened(Directory(Path(scratch)), create=True) as jobs,
+        store.opened(Directory(Path(scratch, "batch/host")), create=True) as jobs,
     ):
         needs = {submit(jobs): set()}
         for action in data.draw(st.lists(st.sampled_from("ssfxr"), max_size=15)):
@@ -54,6 +57,7 @@ def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
                 elif action == "r" and failed:
                     jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
 
+            assert jobs.backlog() == len(jobs.in_state(State.QUEUED))
             states = {job.number: job.state for job in jobs.named(needs)}
             for number, after in needs.items():
                 is_blocked = any(states[each] in UNSUCCESSFUL for each in after)
@@ -70,14 +74,14 @@ def test_an_attempt_either_starts_or_is_withdrawn(directory):
     with store.opened(directory, create=True) as jobs:
         submit(jobs)
         start = Start("an earlier boot", (os.getpid(), proc.find(os.getpid()).start), (1, 1), 1, 0)
-        job, lock = jobs.offer_next()
+        job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
         assert jobs.attempt(job).withdraw()
         with pytest.raises(FileNotFoundError):
             jobs.attempt(job).write(start)
         os.close(lock)
         jobs.settle()
 
-        job, lock = jobs.offer_next()
+        job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
         jobs.attempt(job).write(start)
         assert not jobs.attempt(job).withdraw()
         os.close(lock)
@@ -93,9 +97,9 @@ def test_old_jobs_are_forgotten_unless_a_remaining_one_comes_after_them(director
             jobs.end(jobs.named([old, needed]), Result(State.FAILED, 1.0))
             jobs.end(jobs.named([recent]), Result(State.FINISHED, time.time()))
         skipped = submit(jobs, [needed])
-        assert jobs.forget(jobs.ended_before(time.time() - runner.KEPT_S)) == 1
+        assert jobs.forget(jobs.ended_before(time.time() - runner.KEPT_S)) == [old]
         assert [job.number for job in jobs.in_state(*ENDED)] == [needed, recent, skipped]
-        assert jobs.forget(jobs.in_state(*ENDED)) == 3
+        assert jobs.forget(jobs.in_state(*ENDED)) == [needed, recent, skipped]
 
 
 def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
@@ -108,10 +112,56 @@ def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
         assert (skipped.state, held.state) == (State.SKIPPED, State.HELD)
         assert jobs.context(held).umask == 0o022 and jobs.unmet() == {2: [1]}
         assert submit(jobs) == 4
+        assert [job.number for job in jobs.ready(9)] == [4]
+        with jobs.transaction():
+            jobs.retry([failed], CONTEXT)
+            jobs.release([held])
+        assert [job.number for job in jobs.ready(9)] == [1, 3, 4] and jobs.backlog() == 4
+        assert jobs.named([1])[0].lane[1:] == ("trial", "sh", 2, 2**30)
     with closing(sqlite3.connect(directory.database)) as connection:
-        connection.execute(f"PRAGMA user_version = {store.VERSION + 1}")
+        connection.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
     with pytest.raises(Problem, match="newer release"), store.opened(directory):
         pass
+
+
+def steps_to(work, directory):
+    """Count SQLite's own instructions, which unlike time do not depend on the machine."""
+    steps = itertools.count()
+    with store.opened(directory) as jobs:
+        jobs._database._connection.set_progress_handler(lambda: next(steps) < 0, 1)
+        work(jobs)
+    return next(steps)
+
+
+def test_the_cost_of_a_job_does_not_grow_with_the_queue(tmp_path):
+    def run_one(jobs):
+        lineup = Lineup(jobs.directory, own_key())
+        assert jobs.has_work() and jobs.backlog() and jobs.lanes()
+        job, _, lock = jobs.offer(lambda: lineup.choose(jobs, {}))
+        os.close(lock)
+        with jobs.transaction():
+            jobs.end([job], Result(State.FAILED, 1.0))
+
+    def clean(jobs):
+        with jobs.transaction():
+            jobs.end(jobs.named([1]), Result(State.FAILED, 1.0))
+        jobs.forget(jobs.in_state(*ENDED))
+        assert not jobs.in_state(*ENDED)
+
+    costs = []
+    for size in (20, 200):
+        directory = Directory(tmp_path / f"batch/{size}")
+        with store.opened(directory, create=True) as jobs:
+            jobs._database.run("PRAGMA synchronous = OFF")
+            first = submit(jobs)
+            with jobs.transaction():
+                jobs.set_state(jobs.named([first]), State.HELD)
+            for number in range(first, size):
+                submit(jobs, [number])
+            jobs.submit([[b"true"]] * size, b"/", Options(), CONTEXT, [])
+        costs.append((steps_to(run_one, directory), steps_to(clean, directory) / size))
+    for small, large in zip(*costs, strict=True):
+        assert large < 1.2 * small
 
 
 def read(content):

@@ -240,7 +240,7 @@ def test_a_job_whose_directory_or_program_has_gone_fails_with_that_reason(plain,
 def test_bad_input_gets_one_line_and_queues_nothing(plain, queue, arguments, status, cause):
     (plain.work / "long").write_text("true\n" * (job_file.MAX_LINES + 1))
     assert cause in queue.refusal(*arguments.split(), status=status)
-    assert not queue.directory.pipe.exists() and queue.ended() == {}
+    assert not queue.directory.posts() and queue.ended() == {}
 
 
 def test_a_full_disk_queues_nothing_and_loses_nothing(plain, queue):
@@ -286,10 +286,10 @@ def test_clean_deletes_ended_jobs_and_their_output_but_no_id_is_used_again(plain
 
 
 def test_a_job_that_cannot_be_started_fails_and_says_why(plain, queue):
-    queue.directory.create()
-    queue.directory.output(1).mkdir()
     queue.submit("true")
-    assert "could not be started: Is a directory" in queue.refusal("wait", "b1", status=125)
+    queue.directory.output(2).mkdir()
+    queue.submit("true")
+    assert "could not be started: Is a directory" in queue.refusal("wait", "b2", status=125)
 
 
 def test_uninstall_keeps_batch_jobs(plain, queue):
@@ -312,22 +312,3 @@ def test_only_its_owner_can_read_a_job(plain, users):
     assert "s3cret" not in str(other.ended())
     for path in (own.directory.path, own.directory.database, own.directory.output(1)):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
-
-
-def test_a_job_keeps_the_cgroup_limits_of_its_submission_or_is_refused(plain, queue, confined):
-    small = confined(b"memory", ("memory.limit_in_bytes", "500M"), ("memory.max", "500M"))
-    plain.start_daemon()
-    queue.submit(f"cat /proc/self/cgroup; {GATE}", cgroups=[small])
-    queue.submit("true", "--after", "b1", cgroups=[small])
-    until(lambda: small.name in queue("log", "b1"))
-    assert "run under the memory limit" in queue.refusal("submit", "true")
-
-    queue("ctl", "freeze", "b2")
-    queue.open_gate()
-    until(lambda: not queue.directory.pipe.exists() and not queue.directory.runner())
-    queue("ctl", "thaw", "b2")
-    assert "cannot be kept under" in queue.refusal("wait", "b2", status=125)
-    queue("retry", "b2")
-    queue.submit("sleep 1000")
-    assert "run outside the memory limit" in queue.refusal("submit", "true", cgroups=[small])
-    queue("wait", "b2")

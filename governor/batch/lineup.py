@@ -1,0 +1,111 @@
+"""Choosing the job that a runner offers next.
+
+Jobs go in order, and only a few wait at the daemon, since each costs processes. But one that waits
+there for a rule or for memory must not hold up others that could start, so those pass it.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from governor.batch.directory import LOOK, Directory
+from governor.batch.job import NO_POST, BatchJob, Lane, State
+from governor.batch.store import Store
+from governor.jobs.api import Hindrance
+from governor.kernel.inheritance import Restrictions
+
+WINDOW = 4  # jobs that wait for a CPU at the daemon, and jobs of one lane that wait for more
+MOST_WAITING = 16  # before no more are tried from a lane that lacks memory
+VACANT_S = 5.0  # a killed runner is replaced sooner, by one with the right inheritance
+PATIENCE_S = 5.0  # with another runner, whose job is next
+
+
+class Lineup:
+    def __init__(self, directory: Directory, post: str) -> None:
+        self.directory = directory
+        self.post = post
+        self.restrictions = Restrictions.of(os.getpid())
+        self.vacant_since: dict[str, float] = {}  # by post
+        self.awaited: dict[str, tuple[int, float]] = {}  # each post's next job, and since when
+
+    def choose(self, jobs: Store, hindered: Mapping[str, Hindrance]) -> BatchJob | None:
+        """Return the job to offer now, if any. `hindered` is the daemon's word, by label."""
+        offered = jobs.in_state(State.OFFERED)
+        waiting = [job for job in offered if not jobs.attempt(job).has_started()]
+        if sum(job.label not in hindered for job in waiting) >= WINDOW:
+            return None
+        tried = set()  # posts
+        for job in self._candidates(jobs, waiting, hindered):
+            if job.lane.post in tried:
+                continue
+            tried.add(job.lane.post)
+            if not self._is_ours(job):
+                if self._should_wait_for(job):
+                    return None
+            elif not self._harm(jobs, job):
+                return job
+        return None
+
+    def _candidates(
+        self, jobs: Store, waiting: list[BatchJob], hindered: Mapping[str, Hindrance]
+    ) -> Iterator[BatchJob]:
+        """Yield the first job of each lane that has room, the best first."""
+        # A lane is full if enough jobs like its own are hindered, whatever their names and posts.
+        ruled = Counter(job.lane.program for job in waiting if hindered.get(job.label) == "rule")
+        needy = Counter(_needs(job.lane) for job in waiting if hindered.get(job.label) == "room")
+
+        def has_room(lane: Lane) -> bool:
+            return max(ruled[lane.program], needy[_needs(lane)]) < WINDOW
+
+        yield from (job for job in jobs.ready(1) if has_room(job.lane))
+        lanes = jobs.lanes()
+        numbers = [number for lane, number in lanes if has_room(lane)]
+        if len(waiting) < MOST_WAITING:  # commands of one program may differ in their estimates
+            numbers += [
+                number
+                for lane, number in lanes
+                if ruled[lane.program] < WINDOW <= needy[lane.program, None, None]
+                and not (lane.cpus or lane.memory)
+            ]
+        for number in numbers:
+            yield from jobs.named([number])
+
+    def harms(self, jobs: Store) -> set[str | None]:
+        """For the jobs that no other runner sees to, say why this one must not. None: it may."""
+        firsts = [number for blocked in (False, True) for _, number in jobs.lanes(blocked)]
+        return {
+            self._harm(jobs, job)
+            for job in (*jobs.in_state(State.OFFERED), *jobs.named(firsts))
+            if job.lane.post == self.post or not self.directory.post(job.lane.post).is_attended()
+        }
+
+    def _is_ours(self, job: BatchJob) -> bool:
+        post = job.lane.post
+        if post in (self.post, NO_POST):
+            return True
+        if self.directory.post(post).is_attended():
+            self.vacant_since.pop(post, None)
+            return False
+        vacant = time.monotonic() - self.vacant_since.setdefault(post, time.monotonic())
+        # A job that has only just come is about to get its own runner.
+        return min(vacant, abs(time.time() - job.submitted)) >= VACANT_S
+
+    def _should_wait_for(self, job: BatchJob) -> bool:
+        """Keep the order between runners, unless the other one does not take its turn."""
+        post = job.lane.post
+        if self.awaited.get(post, (0, 0.0))[0] != job.number:
+            self.awaited[post] = job.number, time.monotonic()
+            self.directory.post(post).tell(LOOK)
+        return time.monotonic() - self.awaited[post][1] < PATIENCE_S
+
+    def _harm(self, jobs: Store, job: BatchJob) -> str | None:
+        """Name a restriction that a job of another post would get from this runner."""
+        context = None if job.lane.post == self.post else jobs.context(job)
+        if context is None or context.restrictions is None:
+            return None
+        return self.restrictions.beyond(context.restrictions)
+
+
+def _needs(lane: Lane) -> tuple[object, ...]:
+    return lane.program, lane.cpus, lane.memory

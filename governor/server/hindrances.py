@@ -1,0 +1,31 @@
+"""Which batch jobs wait for more than a CPU, so that their runner may offer others past them."""
+
+import time
+
+from governor.core.job import Job, State
+from governor.core.policy.adaptive import Adaptive
+from governor.jobs.api import Hindrance
+from governor.jobs.registry import Registry
+from governor.server.scheduler import Scheduler
+
+SETTLED_S = 1.0  # a shorter wait beside a free CPU may only be for the next measurement
+
+
+def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hindrance]:
+    """Return the hindrance of each of a user's batch jobs that has one, by its label."""
+    policy, now = scheduler.policy, time.monotonic()
+
+    def hindrance(job: Job) -> Hindrance | None:
+        if job.state is State.HELD or job.suspended:
+            return "hold"
+        if job.state is not State.QUEUED:
+            return None
+        if job not in policy.queue.ready:
+            return "rule"
+        if not isinstance(policy, Adaptive) or now - job.since < SETTLED_S:
+            return None
+        obstacle = policy.ledger.obstacle(job, now)  # CPUs are asked about before memory
+        return "room" if obstacle and obstacle.resource is not policy.cpus else None
+
+    own = (job for job in registry.jobs.values() if job.uid == uid and not job.has_run)
+    return {label: cause for job in own if (label := job.batch) and (cause := hindrance(job))}
