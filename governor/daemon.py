@@ -17,6 +17,7 @@ from governor.core.job import Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.settings import Settings
 from governor.jobs import guardian_link, recovery
+from governor.jobs.api import Reply, Request
 from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.history import History
@@ -34,12 +35,14 @@ from governor.server.intake import Intake
 from governor.server.life import Life
 from governor.server.listener import Peer
 from governor.server.metrics import Metrics
+from governor.server.mover import Mover
 from governor.server.overflow import Overflow
 from governor.server.priorities import Priorities
 from governor.server.requests import Hooks, Requests
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shells
 from governor.server.shim_requests import ShimRequests
+from governor.server.trees import Trees
 from governor.server.watch import Watcher
 
 PUBLISH_AFTER_S = 1.0
@@ -81,7 +84,9 @@ class Daemon:
         self.shells = Shells(self.registry, paths.governs_logins(spool.path), spool.path)
         self.registry.on_change.append(self.priorities.add)
         self.scheduler = Scheduler(self.registry, self.sensors, self.estimates)
-        self.intake = Intake(spool, self.registry, self.scheduler, placements)
+        self.trees = Trees(spool, self._cgroups_of_shells)
+        self.mover = Mover(spool, placements, self.trees)
+        self.intake = Intake(spool, self.registry, self.scheduler, placements, self.mover)
         self.overflow = Overflow(self.registry, self.history, lambda: self.settings.slurm)
         self.shims = ShimRequests(spool, self.registry, self.intake, self.overflow, self.shells)
         self.heavy = HeavyFinder(self.intake, self.shells, self.registry)
@@ -99,8 +104,8 @@ class Daemon:
             self.shells,
             Hooks(self._status, self._set, self._reload),
         )
-        self.control = control.Control(self.requests.handle, lambda: self.settings.admin_group)
-        self.shells.on_change += [self.watcher.adjust, self._end_if_unused]
+        self.control = control.Control(self._handle, lambda: self.settings.admin_group)
+        self.shells.on_change += [self.watcher.adjust, self.trees.tidy_later, self._end_if_unused]
         self.patrol.on_round += [self._repair_spool, self.scheduler.decide, self._tell_of_waits]
         self.scheduler.on_sample.append(self._sampled)
         self.priorities.on_survey.append(self._surveyed)
@@ -126,7 +131,7 @@ class Daemon:
     def _open(self) -> None:
         self.spool.sign_lock()
         self.spool.save_rescue_command(guardian_link.COMMAND)
-        self.intake.tell_shims()
+        self.mover.tell_shims()
         for_shims, for_control = self.spool.listen()
         self.shims.listen(for_shims)
         self.control.listen(for_control)
@@ -233,6 +238,7 @@ class Daemon:
         self.settings = settings
         self.guardian.set_grace(settings.grace)
         self.scheduler.configure(settings)
+        self.mover.configure("signal" if self.registry.dry_run else settings.freezer)
         self.intake.configure(settings)
         is_adaptive = settings.policy == "adaptive" and not self.registry.dry_run
         self.priorities.enabled = settings.low_priority and is_adaptive
@@ -279,14 +285,26 @@ class Daemon:
     def _surveyed(self, survey: Survey) -> None:
         self.sensors.background = survey.background
 
+    def _cgroups_of_shells(self) -> list[str | None]:
+        return [self.mover.directory_of(int(pid)) for pid in self.shells.open]
+
+    async def _handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        if request.operation == "shell":
+            await self.mover.prepare(peer.pid)
+        reply = await self.requests.handle(request, peer, viewer)
+        if request.operation == "status":
+            freezer, priority, notes = await self.mover.outlook(peer.pid)
+            reply.result["freezer"] = freezer
+            reply.result["priority"] = priority if self.priorities.enabled else "off"
+            reply.result["notes"] += notes
+        return reply
+
     def _status(self, peer: Peer) -> dict[str, Any]:
         return self.reports.figures() | {
             "pid": os.getpid(),
             "uid": os.geteuid(),
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "policy": self.settings.policy,
-            "freezer": self.intake.freezer_name(),
-            "priority": self.priorities.mechanism(peer.pid),
             "freeze_after": self.settings.freeze_after,
             "grace": self.settings.grace,
             "cpus": self.sensors.cpus,
@@ -295,7 +313,7 @@ class Daemon:
             "for_shells": self.for_shells,
             "wrap": self.settings.wrap,
             "watch": self.watcher.method,
-            "notes": self.sensors.missing() + self.intake.notes(),
+            "notes": self.sensors.missing(),
         }
 
     def _tell_of_waits(self) -> None:

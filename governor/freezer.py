@@ -75,7 +75,7 @@ class SignalFreezer:
         for pid, start in reversed(job.stopped_by_us):
             # State first: a SIGSTOP still pending once the process has stopped cannot be ours.
             process, pending = proc.find(pid, start), proc.pending_signals(pid)
-            if process is None or (process.stopped and pending & proc.bit(signal.SIGSTOP)):
+            if process is None or (process.stopped and proc.is_stop_sent(pid)):
                 continue
             # SIGCONT discards a pending Ctrl-Z, so that is sent again.
             stops = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)

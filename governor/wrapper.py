@@ -89,6 +89,7 @@ class Turn:
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: tuple[bytes, bytes] | None = None
+        self.anchor: int | None = None  # a descriptor, which the exec closes
         self.announced = False
 
     def wait(self) -> None:
@@ -150,6 +151,12 @@ class Turn:
         if self.joined is None or not posix.access(self.joined[1], posix.F_OK):
             wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
             self.joined = cgroup.join(spool, again=self.announced) if wanted else None
+            if self.anchor is None and posix.access(
+                spool + b"/" + locate.ANCHOR_COMMAND, posix.F_OK
+            ):
+                from governor.shim import login
+
+                self.anchor = login.anchor(spool)
         connection.send(self.request.encode())
         verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
         if not keep_cgroup:

@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from governor.kernel import cgroup_limits
 from tests import installation
+from tests.desktop import Desktop
 from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -88,6 +89,13 @@ def users(prefix):
     except (OSError, subprocess.CalledProcessError):
         need(False, "other users cannot run this Python")
     return USERS
+
+
+@pytest.fixture
+def desktop(plain, users):
+    need_cgroups()
+    need_programs("systemd-run", "unshare")
+    return Desktop(plain, users[0])
 
 
 @pytest.fixture

@@ -148,3 +148,9 @@ def test_a_dry_run_logs_what_it_would_do_and_holds_nothing_back(plain):
     assert f"would queue job {job.pid} (sh): the limit is 0" in plain.errors()
     assert "dry run" in plain.refusal("ctl", "freeze", job.pid)
     assert plain.is_clean()
+
+
+def test_the_daemon_runs_in_a_directory_whose_name_is_not_utf_8(plain):
+    (odd := plain.work / "caf\udce9").mkdir()
+    plain.start_daemon(cwd=odd)
+    assert plain.finish(plain.marker("x")) == [0] and plain.daemon.poll() is None

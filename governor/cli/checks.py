@@ -18,11 +18,11 @@ from governor.core.errors import Problem
 from governor.core.programs import COMPILER
 from governor.core.settings import Slurm
 from governor.jobs import api, recovery
-from governor.kernel import exec_events, job_cgroups, proc, systemd
+from governor.kernel import exec_events, job_cgroups, proc
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
-from governor.shim import cgroup, locate
+from governor.shim import locate
 
 SLURM_S = 30.0
 PATIENCE_S = 20.0  # for each step of the trial job
@@ -160,8 +160,8 @@ def _await(condition: Callable[[], Any], failure: str) -> Any:
     raise Problem(failure)
 
 
-def _run_trial_job() -> str:
-    """Queue, start, freeze and thaw a job. Returns the freezer that it got.
+def _run_trial_job() -> tuple[str, dict[str, Any]]:
+    """Queue, start, freeze and thaw a job. Returns its freezer, and the daemon's status.
 
     It has a daemon of its own, so anyone may run it and it disturbs nobody.
     """
@@ -209,12 +209,12 @@ def _run_trial_job() -> str:
             raise Problem("the job went on while it was frozen")
         ask("thaw")
         _await(lambda: cpu() > frozen_at, "the job did not go on when it was thawed")
-        return "cgroup" if listed["cgroup"] else "signal"
+        return "cgroup" if listed["cgroup"] else "signal", ask("status")
 
 
 def trial_job() -> Iterator[Finding]:
     try:
-        freezer = _run_trial_job()
+        freezer, status = _run_trial_job()
     except (Problem, OSError) as problem:
         yield Finding(
             "FAIL",
@@ -224,21 +224,28 @@ def trial_job() -> Iterator[Finding]:
         )
         return
     yield Finding("ok", "trial job", f"queued, run, frozen and thawed by the {freezer} freezer")
-    if freezer == "signal":
-        fact, remedy = (
-            "this cgroup is not yours to write to",
-            "a root daemon gets cgroups, and so does a desktop terminal",
-        )
-        mount = cgroup.mount()
-        if mount and systemd.is_oomd_running(mount[0]):
-            fact = "systemd-oomd skips a scope that has a job's cgroup in it"
-            remedy = "nothing needs doing"
-        elif mount is None:
-            fact, remedy = (
-                "cgroup v2 is not mounted",
-                "boot with systemd.unified_cgroup_hierarchy=1",
-            )
-        yield Finding("note", "cgroups", f"{fact}, so fewer started jobs can be frozen", remedy)
+    with suppress(Problem):  # a running daemon may have other rights and settings than the trial's
+        status = api.ask(api.Request("status"))
+    yield from _this_terminal(status)
+
+
+def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
+    """Say what a job gets that starts here."""
+    if status["freezer"] == "cgroup":
+        yield Finding("ok", "cgroups", "each job from this terminal gets one")
+    else:
+        fact = "jobs from this terminal get signals, so fewer started jobs can be frozen"
+        yield Finding("note", "cgroups", fact, "see `governor status` and `freezer` in the config")
+    mechanism = status["priority"]
+    if mechanism == "off":
+        yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
+    else:
+        yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
+    of_the_kernel = Sensors(JobProcesses(), Placements()).missing()  # `measurements` reports them
+    for note in status["notes"]:
+        if note not in of_the_kernel:
+            fact, _, remedy = note.partition("; ")
+            yield Finding("note", "terminal", fact, remedy)
 
 
 def measurements() -> Iterator[Finding]:
@@ -252,21 +259,6 @@ def measurements() -> Iterator[Finding]:
             note,
             "boot with " + ("psi=1" if "PSI" in note else "cgroup_enable=memory"),
         )
-
-
-def priority() -> Iterator[Finding]:
-    try:
-        mechanism = api.ask(api.Request("status")).get("priority", "nice")
-    except Problem:  # `daemon` reports it
-        group = Placements().cpu_group(os.getpid(), 0.0)
-        mechanism = group.mechanism if group else "nice"
-    if mechanism in ("autogroup", "cgroup"):
-        yield Finding("ok", "priority", PRIORITIES[mechanism])
-    elif mechanism == "off":
-        yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
-    else:
-        remedy = "in a login under systemd, a root daemon can do more"
-        yield Finding("note", "priority", PRIORITIES[mechanism], remedy)
 
 
 def connector() -> Iterator[Finding]:
@@ -326,7 +318,6 @@ def run() -> Iterator[Finding]:
         path_order,
         shim_interpreters,
         trial_job,
-        priority,
         measurements,
         connector,
         slurm,

@@ -13,7 +13,7 @@ from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs.api import Client, DaemonHangs, Request
-from governor.shim import exit_status, locate, program, protocol
+from governor.shim import exit_status, locate, login, program, protocol
 
 FORWARDED = {
     signal.SIGHUP,
@@ -134,6 +134,7 @@ def govern(limit: float | None, names: list[str]) -> DaemonLink | None:
             os.environ["LOAD"] = "off"  # or each shim would wait for it too
         return None
     os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.client.spool)
+    login.anchor(os.fsencode(link.client.spool))  # held until we exit
     os.environ[protocol.SHELL_MARK.decode()] = str(os.getpid())
     try:
         if names := [*names, *link.status.get("wrap", [])]:

@@ -39,7 +39,7 @@ MIN_HANG_S = 3.0  # however short the grace, a busy machine must not get its dae
 class Pulse(msgspec.Struct, tag=True):
     grace: float
     armed: bool  # jobs wait, so more pulses are owed
-    restart: list[str] = []  # its directory and command, if nothing else would replace it
+    restart: list[bytes] = []  # its directory and command, if nothing else would replace it
     lowered: list[Group] = []  # while there are any, pulses are owed too
 
 

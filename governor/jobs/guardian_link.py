@@ -29,7 +29,8 @@ class GuardianLink:
         self.pulse = Pulse(grace, armed=False)
         if not for_shells and "NOTIFY_SOCKET" not in os.environ:  # those two restart it themselves
             with suppress(FileNotFoundError):
-                self.pulse.restart = [os.getcwd(), sys.executable, *sys.orig_argv[1:]]
+                words = os.getcwd(), sys.executable, *sys.orig_argv[1:]
+                self.pulse.restart = list(map(os.fsencode, words))
         asyncio.get_running_loop().add_signal_handler(PING, lambda: self._send(self.pulse))
         self.noted: set[Job] = set()
         self.unsent = bytearray()

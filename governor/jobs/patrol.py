@@ -124,6 +124,8 @@ class Patrol:
                 self._confirm(job)
             elif job.launched:
                 self.registry.freeze(job)
+        elif not job.cgroup and job in self.registry.paused and not self.registry.may_stop(job):
+            self.registry.freeze(job)  # which lets it run, unless it is held
 
     def _confirm(self, job: Job) -> None:
         """Freeze again what has been thawed behind our back; roll back a freeze that never ends."""

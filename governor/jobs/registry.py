@@ -30,11 +30,6 @@ PAGE_OUT_AFTER_S = 0.5  # a shorter freeze is not worth the disk's work
 Observer = Callable[[Job], None]
 
 
-def _may_stop(job: Job) -> bool:
-    process = proc.find(job.pid, job.start)
-    return process is None or job_control.may_stop(process, proc.ancestors(process))
-
-
 class Registry:
     def __init__(
         self, spool: Spool, processes: JobProcesses, guardian: GuardianLink, dry_run: bool = False
@@ -85,6 +80,13 @@ class Registry:
             return False
         process = proc.find(job.pid, job.start)
         return process is not None and process.stopped
+
+    def may_stop(self, job: Job) -> bool:
+        """Whether signals can freeze a job and do no harm. That can change while it is frozen."""
+        process = proc.find(job.pid, job.start)
+        if process and not job_control.may_stop(process, proc.ancestors(process)):
+            return False
+        return not any(job_control.is_traced(each.pid) for each in self.processes_of(job))
 
     def needs_polling(self) -> bool:
         """Whether some job could end without our hearing of it."""
@@ -236,8 +238,9 @@ class Registry:
             return
         if proc.find(job.pid, job.start):
             self.unfreeze(job)
-            job.cgroup, job.preemptible = None, _may_stop(job)
+            job.cgroup = None
             self._processes.track(job)
+            job.preemptible = self.may_stop(job)
             self.dissolve(job, directory)
             self.record(job)
 
@@ -326,8 +329,8 @@ class Registry:
         if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
-        if not (job.cgroup or job.state is State.HELD or _may_stop(job)):
-            self._give_way(job, "a shell would see it stop")
+        if not (job.cgroup or job.state is State.HELD or self.may_stop(job)):
+            self._give_way(job, "it is not safe to stop it with a signal")
             return
         self.paused.add(job)
         try:

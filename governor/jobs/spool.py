@@ -22,6 +22,7 @@ from governor.shim import locate
 RECORD_VERSION = 1
 LOG_SIZE = 512 * 1024  # bytes, for `errors` and again for `errors.1`
 BACKLOG = 256  # the kernel queues further callers in order; a longer one only helps a flood
+ANCHOR_COMMAND = [sys.executable, "-EP", "-m", "governor.jobs.anchor"]
 
 log = logging.getLogger("governor")
 
@@ -233,6 +234,13 @@ class Spool:
             marker.unlink(missing_ok=True)
         else:
             marker.touch()
+
+    def ask_for_anchors(self, wanted: bool) -> None:
+        path = self.path / locate.ANCHOR_COMMAND.decode()
+        if wanted:
+            replace(path, os.fsencode("\0".join(ANCHOR_COMMAND)))
+        else:
+            path.unlink(missing_ok=True)
 
     def save_lowered(self, groups: Collection[Group]) -> None:
         replace(self.path / "lowered", msgspec.json.encode((self.boot, list(groups))))

@@ -4,12 +4,12 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from governor.core.job import Job
-from governor.kernel import proc
+from governor.kernel import job_tree, proc
 from governor.shim import cgroup, files
 
 MAX_PASSES = 50  # over a job that forks as fast as we catch up with it
@@ -60,22 +60,33 @@ def cpu_seconds(directory: str) -> float | None:
     return int(words[1]) / 1e6 if words else None  # usage_usec comes first
 
 
-def move_in(job: Job, origin: str, directory: str) -> bool:
-    """Move a job into a new cgroup, with the children that it has. Moves are slow: use a thread."""
+def move_in(
+    job: Job,
+    origin: str,
+    directory: str,
+    alone: bool,
+    move: Callable[[str, int], None] = job_tree.move,
+) -> None:
+    """Move a job into a new cgroup and, unless `alone`, its children too. Moves are slow."""
+    if not proc.find(job.pid, job.start):
+        raise ProcessLookupError(job.pid)
+    with suppress(FileExistsError):
+        os.mkdir(directory, 0o755)
     try:
-        if not proc.find(job.pid, job.start):
-            return False
-        cgroup.enter(os.fsencode(directory), job.pid)
+        files.write(f"{directory}/cgroup.freeze", b"0")
+        move(directory, job.pid)
     except OSError:
-        return False
-    for _ in range(MAX_PASSES if job.launched else 0):
-        children = _children_left_behind(job, origin, directory)
+        remove_if_empty(directory)
+        raise
+    tried: set[int] = set()
+    for _ in range(MAX_PASSES if job.launched and not alone else 0):
+        children = set(_children_left_behind(job, origin, directory)) - tried
         if not children:
             break
+        tried |= children
         for pid in children:
             with suppress(OSError):  # it has ended, or is not ours to move
-                write(directory, "cgroup.procs", b"%d" % pid)
-    return True
+                move(directory, pid)
 
 
 def _children_left_behind(job: Job, origin: str, directory: str) -> list[int]:
@@ -96,12 +107,12 @@ def remove_if_empty(directory: str) -> bool:
 
 
 def dissolve(top: str) -> None:
-    """Thaw a job's cgroup, return what is in it to the parent, and remove it. Moves can be slow."""
+    """Thaw a job's cgroup, send back what is in it, and remove it. Moves can be slow."""
     write(top, "cgroup.freeze", b"0")
     for _ in range(MAX_PASSES):
-        for pid in pids_in(top):
-            with suppress(ProcessLookupError):
-                write(os.path.dirname(top), "cgroup.procs", b"%d" % pid)
+        if pids := pids_in(top):
+            with suppress(FileNotFoundError):  # the parent has gone, and we with it
+                job_tree.send_back(os.path.dirname(top), pids)
         removed = [remove_if_empty(directory) for directory in reversed(_walk(top))]
         if all(removed):
             return

@@ -1,9 +1,13 @@
 """Shells' job control: which typed command a process is part of, and whether it may be stopped."""
 
+import os
 import signal
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import dropwhile, pairwise, takewhile
 
 from governor.kernel import proc
+from governor.shim import files
 
 BUILD_TOOLS = frozenset(
     {"make", "gmake", "ninja", "samu", "cargo", "cmake", "meson", "scons", "bazel", "go", "just"}
@@ -13,6 +17,10 @@ BUILD_TOOLS = frozenset(
 OUTLIVE_CHILDREN = BUILD_TOOLS | {"governor", "configure", "pip", "pip3", "uv", "gradle", "mvn"}
 # These give a command a session of its own, and stop themselves when it stops.
 RELAYS = ("script", "su", "runuser", "sudo")
+SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "mksh", "busybox", "fish", "tcsh", "csh")
+# A shell without job control starts a command that ends in `&` with these ignored.
+IN_BACKGROUND = proc.bit(signal.SIGINT) | proc.bit(signal.SIGQUIT)
+WAITING_FOR_CHILD = (b"do_wait", b"sigsuspend")  # in the name of the function that it sleeps in
 
 
 def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterator[proc.Process]:
@@ -32,31 +40,69 @@ def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     return [process, *_command(process, ancestors)][-1].group
 
 
-def _has_no_job_control(process: proc.Process) -> bool:
-    """Whether no shell would see this process stop.
-
-    A shell with job control takes a stop for the end of the command, and runs the next one. The
-    kernel also sends SIGHUP to a group with a stopped member once that group is orphaned.
-    """
-    if process.group != process.session:
-        return False
-    parent = proc.find(process.parent) if process.pid == process.session else None
-    return parent is None or parent.name not in RELAYS
+def is_traced(pid: int) -> bool:
+    """Whether a debugger would see this process stop, and take that for an event of its own."""
+    return proc.field(files.read(f"/proc/{pid}/status"), b"TracerPid") not in ([], [b"0"])
 
 
 def may_stop(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
-    """Whether SIGSTOP is safe for this process.
+    """Whether SIGSTOP is known to be safe for this process.
 
-    It also is below a build tool, which hides its children's stops from the shell and outlives
-    them. In the foreground, or after Ctrl-Z, a hang-up would reach the tool's group anyway.
+    It can do harm in two ways. A parent that watches for stops takes one for the end of the
+    command. And the kernel sends SIGHUP to a process group with a stopped member when that group
+    is orphaned, which is when it loses its last parent elsewhere in the session.
     """
-    if _has_no_job_control(process):
-        return True
-    command = list(_command(process, ancestors))
-    if command and command[0].name in RELAYS:
+    if is_traced(process.pid):
         return False
-    return any(
-        tool.name in OUTLIVE_CHILDREN
-        and (tool.stopped or tool.group in (tool.foreground_group, tool.session))
-        for tool in command
+    if process.group == process.session:  # this group is an orphan from its start
+        parent = proc.find(process.parent) if process.pid == process.session else None
+        return parent is None or parent.name not in RELAYS
+    above = list(ancestors)
+    command = list(_command(process, above))
+    if not any(each.name in OUTLIVE_CHILDREN for each in command) or command[0].name in RELAYS:
+        return False
+    if command[0].group != process.group:  # as under `set -m`, whose shell watches for stops
+        return command[0].name in BUILD_TOOLS
+    group = [process, *takewhile(lambda each: each.group == process.group, command)]
+    starter = next(iter(above[len(group) - 1 :]), None)
+    return _stay_together(group) and _stays_attached(group[-1], starter)
+
+
+def _stay_together(group: list[proc.Process]) -> bool:
+    """Whether each of a process's ancestors in its group will outlive it."""
+    if any(each.name == "governor" for each in group[1:]):
+        group = list(dropwhile(lambda each: each.name != "governor", group))
+    return not any(
+        child.ignored & IN_BACKGROUND == IN_BACKGROUND != parent.ignored & IN_BACKGROUND
+        for child, parent in pairwise(group)
     )
+
+
+def _stays_attached(top: proc.Process, starter: proc.Process | None) -> bool:
+    """Whether what started a process group will outlive it, or has gone already."""
+    if starter is None or starter.session != top.session:
+        return top.pid == top.group  # else the group has lost this process, and goes on elsewhere
+    # In the foreground, or after Ctrl-Z, a hang-up would reach the group anyway.
+    if top.stopped or top.group == top.foreground_group:
+        return True
+    interpreter = os.path.basename(_link(starter.pid, "exe"))  # a script has its own name
+    return interpreter not in ("", *SHELLS) or _is_waiting_for(starter, top)
+
+
+def _is_waiting_for(shell: proc.Process, child: proc.Process) -> bool:
+    """Whether a shell waits, and has started nothing since but the rest of the child's pipeline."""
+    sleeps_in = files.read(f"/proc/{shell.pid}/wchan")
+    if not any(name in sleeps_in for name in WAITING_FOR_CHILD):
+        return False
+    children = files.read(f"/proc/{shell.pid}/task/{shell.pid}/children").split()  # oldest first
+    if b"%d" % child.pid not in children:
+        return False
+    later = map(int, children[children.index(b"%d" % child.pid) + 1 :])
+    inputs = [_link(pid, "fd/0") for pid in later]
+    return all(each.startswith("pipe:") and each != _link(shell.pid, "fd/0") for each in inputs)
+
+
+def _link(pid: int, name: str) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/{name}")
+    return ""

@@ -65,9 +65,10 @@ class Sizes:
         self.unsure.discard(job)
         if total - largest < SHARING_MATTERS:
             return total
-        if job.cgroup and (stats := files.read(f"{job.cgroup}/memory.stat")):
+        # A cgroup is not charged for what was held before the move, as most of a heavy job was.
+        if job.cgroup and not job.heavy and (stats := files.read(f"{job.cgroup}/memory.stat")):
             counted = re.findall(rb"(?m)^(?:anon|shmem) (\d+)", stats)
-            return max(largest, sum(map(int, counted)))  # it lacks what was there before a move
+            return max(largest, sum(map(int, counted)))
         if job in self.readings and self.readings[job].done():
             self.last[job] = self.readings.pop(job).result()
         last = self.last.get(job, Shared([], 0, 0, now))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from governor.core.job import CpuPool
-from governor.kernel import cgroup_limits, cpu_groups, proc
+from governor.kernel import cgroup_limits, cpu_groups, job_tree, proc
 from governor.kernel.cgroup_limits import Hierarchy
 from governor.kernel.cpu_groups import Group
 
@@ -20,7 +20,7 @@ class Cgroups(NamedTuple):
     memory_pools: tuple[str, ...]  # those whose limit could bind before the machine's memory
     quota: CpuPool | None
     autogroups: bool
-    scope: str | None  # if we may lower it
+    tree: str | None  # the job tree that it is in, if we may lower that
     oom_counter: str  # the file that counts the OOM killer's victims here
 
 
@@ -64,7 +64,7 @@ class Placements:
         """Return the group that can be lowered for this process, if there is one."""
         cgroups = self.cgroups(pid, now)
         if not cgroups.autogroups:
-            return Group(scope=cgroups.scope) if cgroups.scope else None
+            return Group(tree=cgroups.tree) if cgroups.tree else None
         try:
             session = os.getsid(pid)
         except OSError:
@@ -92,6 +92,6 @@ class Placements:
             ),
             quota=self._quota(cpu),
             autogroups=cpu_groups.uses_autogroups(self.cpu, cpu),
-            scope=cpu if cpu and cpu.isprintable() and cpu_groups.may_lower_scope(cpu) else None,
+            tree=job_tree.weighted(cpu),
             oom_counter=next(counters, "/proc/vmstat"),
         )

@@ -4,6 +4,7 @@ psutil would do, at several times the cost; these reads run for every job many t
 """
 
 import os
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -114,6 +115,12 @@ def pending_signals(pid: int) -> int:
     status = read(f"/proc/{pid}/status")
     own, shared = status.find(b"\nSigPnd:\t") + 9, status.find(b"\nShdPnd:\t") + 9
     return int(status[own : own + 16], 16) | int(status[shared : shared + 16], 16) if status else 0
+
+
+def is_stop_sent(pid: int) -> bool:
+    """Whether a SIGSTOP from kill(2) is pending. gdb leaves one too, but for a single thread."""
+    shared = field(read(f"/proc/{pid}/status"), b"ShdPnd")
+    return bool(shared and int(shared[0], 16) & bit(signal.SIGSTOP))
 
 
 def ancestors(process: Process) -> Iterator[Process]:

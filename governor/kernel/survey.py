@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from governor.kernel import cpu_groups, proc, sockets, terminal
+from governor.kernel import proc, sockets, terminal
 from governor.kernel.cpu_groups import Group
 from governor.kernel.job_control import BUILD_TOOLS
 
@@ -43,12 +43,11 @@ class Surveyor:
     def take(self, jobs: set[int], groups: Collection[Group], now: float) -> Survey:
         """Find other work, and the groups where lowering the jobs would slow something else."""
         outside = self._outside(jobs)
-        by_pid = {pid: group for group in groups if group.scope for pid in group.pids()}
         by_session = {group.session: group for group in groups if group.session}
         survey, listeners = Survey(groups), sockets.Listeners()
         runnable = {}
         for pid, process in outside.items():
-            group = by_pid.get(pid) or by_session.get(process.session)
+            group = by_session.get(process.session)  # the job tree has nothing but jobs
             age = proc.age(process.start)
             used = process.own_cpu - self.before.get(pid, process).own_cpu
             if group and (process.name in BUILD_TOOLS or process.stopped):
@@ -70,9 +69,6 @@ class Surveyor:
         self.worked_at = {g: at for g, at in self.worked_at.items() if now - at < BYSTANDER_KEPT_S}
         survey.bystanders.update(self.worked_at)
         self.before, self.before_at, self.runnable = outside, now, runnable
-        for group in groups:
-            if group not in survey.bystanders:
-                cpu_groups.prepare(group)
         return survey
 
     def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:

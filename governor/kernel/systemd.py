@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -33,38 +32,29 @@ def feed_watchdog(loop: "asyncio.AbstractEventLoop") -> None:
 
 
 def enter_own_scope(purpose: str) -> None:
-    """Move this process to a delegated scope of the user's own manager, if there is one."""
-    if not os.path.exists(f"{os.environ.get('XDG_RUNTIME_DIR', '/nonexistent')}/systemd/private"):
+    """Move this process to a scope of the user's own manager, if there is one."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "/nonexistent")
+    if not os.path.exists(f"{runtime}/systemd/private"):
         return
+    from governor.kernel import manager
+
     unit = f"{purpose}-{os.getpid()}-{int(time.time())}.scope"
-    manager = [
-        "org.freedesktop.systemd1",
-        "/org/freedesktop/systemd1",
-        "org.freedesktop.systemd1.Manager",
-    ]
-    properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed"
-    call = ["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", *properties.split(), "0"]
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["busctl", "--user", "call", *manager, *call]
-        subprocess.run(
-            command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=PATIENCE_S
-        )
-        await_scope(os.getpid(), unit)  # the call only queues the move
+    with suppress(OSError):
+        with manager.connect(os.geteuid(), runtime) as connection:
+            # A delegated scope goes on when the OOM killer takes one of its processes.
+            connection.start_scope(unit, [os.getpid()], {"DelegateControllers": ("as", [])}, {})
+        await_scope(os.getpid(), unit)
 
 
-def set_user_property(unit: str, setting: str) -> None:
-    command = ["systemctl", "--user", "set-property", "--runtime", "--", unit, setting]
-    with suppress(OSError, subprocess.SubprocessError):
-        subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=PATIENCE_S)
+def is_oomd_running() -> bool:
+    return os.access("/sys/fs/cgroup/system.slice/systemd-oomd.service", os.F_OK)
 
 
-def is_oomd_running(cgroup_root: bytes) -> bool:
-    return os.access(cgroup_root + b"/system.slice/systemd-oomd.service", os.F_OK)
-
-
-def await_scope(pid: int, unit: str) -> None:
+def await_scope(pid: int, unit: str) -> bool:
+    """Wait until systemd has moved a process, and return whether it has."""
     deadline = time.monotonic() + PATIENCE_S
     while unit.encode() not in proc.cgroups(pid):
         if not proc.find(pid) or time.monotonic() > deadline:
-            return
-        time.sleep(0.01)
+            return False
+        time.sleep(0.002)
+    return True

@@ -1,7 +1,8 @@
 """Making a job of whatever uses much CPU or memory in a governed shell.
 
-A process that someone talks to, through a terminal or a socket, is left alone. It still counts, as
-other work.
+A process that someone talks to through a terminal is left alone, and counts as other work. So is a
+server, except while it computes for seconds on end. It then gives way like a job, but is never
+frozen.
 """
 
 import asyncio
@@ -19,12 +20,14 @@ from governor.server.shells import Shells
 from governor.shim import program, protocol
 
 HEAVY_CPU_S = 0.1  # in one stretch of work
+SERVER_CPU_S = 2.0  # the same for a server; no request that somebody waits for takes this long
 HEAVY_MEMORY = 200 * 2**20  # bytes
 WORKING_ABOVE = 0.5  # CPUs, for a process whose first thread sleeps
 SOONEST_S = 0.04  # between two looks at a process; it grows with the process's age
 LATEST_S = 0.5
 YOUNG_S = 1.0
 CALM_S = 2.0  # a heavy job that idles for this long, and is small, is a job no longer
+SERVER_CALM_S = 0.5  # the same for a server of any size, whose next request may be urgent
 SWEEP_S = 10.0  # between two searches for missed and ended processes, while anything happens
 
 
@@ -37,6 +40,7 @@ class Member:
     read_at: float
     cpu_before_work: float = 0.0  # its CPU time when its present stretch of work began
     has_alarm: bool = False
+    is_server: bool = False
 
 
 def _is_big(process: proc.Process) -> bool:
@@ -64,14 +68,18 @@ class HeavyFinder:
     def stir(self) -> None:
         """Look again soon, since a program has started."""
         soon = self.loop.time() + SOONEST_S
-        if self.active and self.shells and (self.timer is None or self.timer.when() > soon):
+        if self._has_work() and (self.timer is None or self.timer.when() > soon):
             if self.timer:
                 self.timer.cancel()
             self.timer = self.loop.call_at(soon, self._look)
 
+    def _has_work(self) -> bool:
+        return self.active and bool(self.shells or self.jobs)
+
     def _changed(self, job: Job) -> None:
         if job.heavy:
             self.jobs[job] = time.monotonic(), job.cpu
+            self.stir()
 
     def _ended(self, job: Job) -> None:
         self.jobs.pop(job, None)
@@ -84,7 +92,7 @@ class HeavyFinder:
 
     def _look(self) -> None:
         self.timer, now = None, time.monotonic()
-        if not (self.active and self.shells):
+        if not self._has_work():
             return
         for pid in self.new:
             self._meet(pid, now)
@@ -136,8 +144,12 @@ class HeavyFinder:
         wants_cpu = before.state == process.state == "R" and elapsed < 2 * LATEST_S
         if not (wants_cpu or used >= WORKING_ABOVE * elapsed):
             member.cpu_before_work = process.own_cpu
-        is_busy = process.own_cpu - member.cpu_before_work >= HEAVY_CPU_S - 1e-6
-        if not job and (is_busy or _is_big(process)):
+        worked = process.own_cpu - member.cpu_before_work + 1e-6
+        if member.is_server:
+            is_heavy = worked >= SERVER_CPU_S
+        else:
+            is_heavy = worked >= HEAVY_CPU_S or _is_big(process)
+        if is_heavy and not job:
             self._take(member)
         # CPU time is counted in ticks, and a process can grow by tens of megabytes within one.
         is_asleep = not used and process.rss <= before.rss and process.state != "R"
@@ -156,15 +168,21 @@ class HeavyFinder:
             return  # it is part of that job
         if self.intake.move_around(process):
             return
-        if sockets.Listeners().include(process.pid):
-            del self.members[process.pid]
+        if not member.is_server and sockets.Listeners().include(process.pid):
+            member.is_server = True
             return
-        request = protocol.Request(argv, member.shell.encode(), False, False)
+        # A build server outlives its shell, and works for the next one.
+        shell = self.shells.around(process.pid, who.effective, self.intake.ancestors(process))
+        if shell is None:
+            return
+        request = protocol.Request(argv, shell.id.encode(), False, False)
         job = self.intake.describe(process, who, request, is_shim=False, heavy=True)
         if job.terms.exempt:
             del self.members[process.pid]
-        else:
-            self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+            return
+        # A server's children may be terminals or notebooks, which are judged by themselves.
+        job.pinned = member.is_server
+        self.intake.take(job, lambda: self.active, then=lambda _: None, alone=member.is_server)
 
     def _named_argv(self, process: proc.Process) -> list[bytes]:
         """Return a process's arguments, beginning with the most useful name for it."""
@@ -183,19 +201,31 @@ class HeavyFinder:
         return argv
 
     def _review_jobs(self, now: float) -> None:
+        self._let_go_of_orphans()
         listeners = sockets.Listeners()
         for job, (worked_at, cpu) in list(self.jobs.items()):
             if job.state is State.HELD or job.removed:
                 continue
-            processes = self.registry.processes_of(job)
+            processes, member = self.registry.processes_of(job), self.members.get(job.pid)
+            is_server = member is not None and member.is_server
             is_at_work = job.cpu - cpu >= HEAVY_CPU_S * 2 or any(p.state in "RD" for p in processes)
-            if is_at_work or job.state is not State.RUNNING or job.peak_memory >= HEAVY_MEMORY:
+            is_big = job.peak_memory >= HEAVY_MEMORY and not is_server
+            if is_at_work or is_big or job.state is not State.RUNNING:
                 self.jobs[job] = (worked_at := now), job.cpu
-            is_server = any(listeners.include(process.pid) for process in processes)
-            if is_server or now - worked_at >= CALM_S:
+            listening = [p.pid for p in processes if not is_server and listeners.include(p.pid)]
+            if listening or now - worked_at >= (SERVER_CALM_S if is_server else CALM_S):
                 self._release(job)
-            if is_server:
-                self.members.pop(job.pid, None)
+            if listening and member:
+                member.is_server, member.cpu_before_work = True, member.process.own_cpu
+
+    def _let_go_of_orphans(self) -> None:
+        """Release what has outlived its shell. It would be nobody's job, perhaps for days."""
+        for job in list(self.jobs):
+            if self.shells.has_ended(job.shell) and job.state is not State.HELD and not job.removed:
+                self._release(job)
+        for pid, member in list(self.members.items()):
+            if not member.is_server and self.shells.has_ended(member.shell):
+                del self.members[pid]
 
     def _release(self, job: Job) -> None:
         for process in self.registry.processes_of(job):

@@ -7,16 +7,16 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable
 
 from governor.core import estimates
 from governor.core.job import Job, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, job_memory, proc, systemd
+from governor.kernel import job_cgroups, job_control, job_memory, proc
 from governor.kernel.placement import Placements
+from governor.server.mover import Mover
 from governor.server.scheduler import Scheduler
 from governor.shim import cgroup, protocol
 
@@ -25,7 +25,6 @@ ANCESTORS_KEPT_S = 1.0
 LATE_CPU_S = 0.25  # a program that is caught after this much work has started, and does not wait
 MAX_PROGRAM = 300  # characters, from the end of its path
 MAX_ARGUMENTS = 1000
-OOMD_NOTE = "systemd-oomd runs, and needs scopes with no child, so jobs are governed by signals"
 
 
 def _for_display(argv: list[bytes]) -> list[str]:
@@ -54,16 +53,19 @@ def _has_only(directory: str, job: Job) -> bool:
 
 class Intake:
     def __init__(
-        self, spool: Spool, registry: Registry, scheduler: Scheduler, placements: Placements
+        self,
+        spool: Spool,
+        registry: Registry,
+        scheduler: Scheduler,
+        placements: Placements,
+        mover: Mover,
     ) -> None:
-        self._spool = spool
+        self._mover = mover
         self._placements = placements
         self._tag = bytes(spool.path)
         self._registry = registry
         self._scheduler = scheduler
         self._settings = Settings()
-        self._allows_cgroups: bool | None = None
-        self._mount = cgroup.mount()
         self._warned = False
         self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
         self._ancestors_since = 0.0
@@ -72,7 +74,6 @@ class Intake:
     def configure(self, settings: Settings) -> None:
         """Apply new settings, also to the jobs that there are."""
         old, self._settings = self._settings, settings
-        self.tell_shims()
         if old.has_same_terms(settings):
             return
         for job in sorted(self._registry.jobs.values(), key=lambda job: job.rank):
@@ -82,43 +83,6 @@ class Intake:
                 )
             if job.terms.exempt and job.state is not State.HELD:
                 self._registry.admit(job, "a rule exempts it", pin=True)
-
-    # Cgroups or signals
-
-    @property
-    def uses_cgroups(self) -> bool:
-        wanted = self._settings.freezer != "signal" and not self._registry.dry_run
-        return wanted and self._mount is not None and not self._leaves_scopes_to_oomd()
-
-    def _leaves_scopes_to_oomd(self) -> bool:
-        """systemd-oomd skips a scope that has a child with no memory controller, as ours are.
-
-        It would then kill the editor in place of the build.
-        """
-        is_auto = self._settings.freezer == "auto"
-        return is_auto and self._mount is not None and systemd.is_oomd_running(self._mount[0])
-
-    def tell_shims(self) -> None:
-        """Mark in the spool whether a shim should make itself a cgroup."""
-        self._allows_cgroups = self.uses_cgroups
-        with suppress(OSError):
-            self._spool.allow_cgroups(self._allows_cgroups)
-
-    def freezer_name(self) -> str:
-        """Name the freezer that jobs have or, with none, that a job beside us would get."""
-        if self._registry.jobs:
-            has_cgroups = any(job.cgroup for job in self._registry.jobs.values())
-        else:
-            own = cgroup.directory_of(os.getpid(), self._mount) if self.uses_cgroups else None
-            has_cgroups = own is not None and os.access(own + b"/cgroup.procs", os.W_OK)
-        return "cgroup" if has_cgroups else "signal"
-
-    def notes(self) -> list[str]:
-        if self._settings.freezer == "signal":
-            return []
-        if not self._mount:
-            return ["no cgroup v2, so jobs are governed by signals"]
-        return [OOMD_NOTE] if self._leaves_scopes_to_oomd() else []
 
     # Describing a process
 
@@ -212,40 +176,37 @@ class Intake:
 
     # Taking it in
 
-    def take(self, job: Job, is_wanted: Callable[[], bool], then: Callable[[bool], None]) -> None:
+    def take(
+        self,
+        job: Job,
+        is_wanted: Callable[[], bool],
+        then: Callable[[bool], None],
+        alone: bool = False,
+    ) -> None:
         """Give a job its cgroup, register it, and have the policy decide on it.
 
         A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
         """
-        if self.uses_cgroups != self._allows_cgroups:
-            self.tell_shims()
-        current = cgroup.directory_of(job.pid, self._mount) if self._allows_cgroups else None
-        directory = None
-        if current is not None and os.fsdecode(current).isprintable():
-            own = cgroup.job_directory(current, self._tag, job.pid, job.start)
-            if own == current:
-                directory = os.fsdecode(own)
-            elif job.launched or os.geteuid() == 0:  # else the shim has tried, with our rights
-                moving = self._move(job, os.fsdecode(current), os.fsdecode(own), is_wanted, then)
-                self.moving[job.pid] = asyncio.create_task(moving)
-                return
-        self._register(job, directory)
-        then(False)
+        place = self._mover.begin(job, alone)
+        if place is None or isinstance(place, str):
+            self._register(job, place)
+            then(False)
+        else:
+            self.moving[job.pid] = asyncio.create_task(self._move(job, place, is_wanted, then))
 
     async def _move(
         self,
         job: Job,
-        origin: str,
-        directory: str,
+        move: Awaitable[str | None],
         is_wanted: Callable[[], bool],
         then: Callable[[bool], None],
     ) -> None:
         try:
-            moved = await asyncio.to_thread(job_cgroups.move_in, job, origin, directory)
+            directory = await move
             if is_wanted() and proc.find(job.pid, job.start):
-                self._register(job, directory if moved else None)
-                then(moved)
-            if moved and not job.cgroup:
+                self._register(job, directory)
+                then(directory is not None)
+            if directory and not job.cgroup:
                 await self._registry.dissolve(job, directory)
         finally:
             del self.moving[job.pid]
@@ -273,7 +234,7 @@ class Intake:
         registry = self._registry
         registry.add(job)
         processes = registry.processes_of(job) if job.launched else []
-        if not registry.dry_run:
+        if not (registry.dry_run or job.pinned):  # a server is only lent to us
             self._lower(job, [process.pid for process in processes] or [job.pid])
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
         outer = registry.jobs.get(job.outer or 0)

@@ -61,13 +61,6 @@ class Priorities:
                 del self.members[group]
                 self.refused.discard(group)
 
-    def mechanism(self, pid: int) -> str:
-        """Name what lowers the jobs that there are or, with none, a job beside this process."""
-        if not self.enabled:
-            return "off"
-        groups = self.group_of.values() or [self.placements.cpu_group(pid, time.monotonic())]
-        return next((group.mechanism for group in groups if group), "nice")
-
     def follow(self, policy: Adaptive | None) -> None:
         """Call this after each sample. Under `classic` there is nothing to follow."""
         self.policy = policy
@@ -100,8 +93,8 @@ class Priorities:
             pass
         if self.lowered and now - self.pulsed_at >= PULSE_S:  # a hung daemon would starve them
             self.pulsed_at = now
-            # `systemctl daemon-reload` resets a scope's weight; it is then lowered again.
-            self.lowered = {g for g in self.lowered if not (g.scope and cpu_groups.is_normal(g))}
+            # `systemctl daemon-reload` resets the tree's weight; it is then lowered again.
+            self.lowered = {g for g in self.lowered if not (g.tree and cpu_groups.is_normal(g))}
             self.guardian.set_lowered(self.lowered)
 
     def _wanted(self, policy: Adaptive, now: float) -> set[Group]:

@@ -64,6 +64,10 @@ class Shells:
         for observer in self.on_change:
             observer()
 
+    def has_ended(self, shell: str) -> bool:
+        """Whether a shell is gone for good. After a restart, one may have yet to rejoin us."""
+        return shell not in self.open and shell.isdecimal() and not proc.find(int(shell))
+
     def around(self, pid: int, uid: int, ancestors: list[proc.Process]) -> Shell | None:
         """Return the shell that a process counts for, unless it has `LOAD=off`.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from governor.core.errors import Problem
 from governor.jobs import recovery
 from governor.jobs.spool import Spool
+from governor.kernel import job_tree
 from governor.shim import cgroup, files
 
 # The weight of 28 ordinary threads. With an equal share, the very storm that the daemon is there
@@ -35,7 +36,7 @@ def leave_job_cgroup(spool: Spool) -> None:
     outside, inside, _ = directory.partition(b"/" + cgroup.prefix(bytes(spool.path)))
     if inside:
         try:
-            files.write(outside + b"/cgroup.procs", b"0")
+            job_tree.send_back(os.fsdecode(outside), [os.getpid()])
         except OSError as error:
             raise Problem(
                 f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"

@@ -46,15 +46,15 @@ def job_directory(current: bytes, spool: bytes, pid: int, start: int) -> bytes:
     return b"%s/%s%d-%d" % (parent if name.startswith(ours) else current, ours, pid, start)
 
 
-def enter(directory: bytes, pid: int) -> None:
-    """Make the cgroup and move the process into it, or fail and leave nothing behind."""
+def _enter(directory: bytes) -> None:
+    """Make the cgroup and move into it, or fail and leave nothing behind."""
     try:  # noqa: SIM105  (contextlib is not built in)
         posix.mkdir(directory, 0o755)
     except FileExistsError:
         pass
     try:
         write(directory + b"/cgroup.freeze", b"0")  # missing before Linux 5.2
-        write(directory + b"/cgroup.procs", b"%d" % pid)
+        write(directory + b"/cgroup.procs", b"0")
     except OSError:
         posix.rmdir(directory)
         raise
@@ -72,7 +72,7 @@ def join(spool: bytes, again: bool = False) -> tuple[bytes, bytes] | None:
         directory = job_directory(current, spool, pid, start)
         if directory == current:
             return None
-        enter(directory, 0)
+        _enter(directory)
     except OSError:  # not delegated (EACCES), read-only, too deep (EAGAIN), threaded (EOPNOTSUPP)
         return None
     return current, directory

@@ -7,7 +7,8 @@ MESSAGE_SOCKET = b"msgsock"
 CONTROL_SOCKET = b"cntrlsock"
 GUARDIAN_FIFO = b"guardian"  # a byte written to it has the guardian check on the daemon
 RESCUE_COMMAND = b"rescue"  # the command that lets jobs go, its words separated by NULs
-NO_CGROUPS = b"nocgroups"  # present while the daemon wants signals only
+ANCHOR_COMMAND = b"anchor"  # the same for a login's anchor, while the daemon wants those
+NO_CGROUPS = b"nocgroups"  # present while shims are not to make their own cgroups
 MAX_SPOOL_PATH = 107 - len(b"/" + CONTROL_SOCKET)  # sun_path holds 108 bytes with its NUL
 
 

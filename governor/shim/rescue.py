@@ -25,22 +25,31 @@ def free_abandoned_jobs(spool: bytes) -> None:
         is_ours = posix.stat(spool).st_uid == posix.geteuid() == posix.getuid()
         if not (is_ours and posix.listdir(spool + b"/jobs")) or call_guardian(spool):
             return
-        command = files.read(spool + b"/" + locate.RESCUE_COMMAND).split(b"\0")
-        if command[0] and (child := posix.fork()):
-            posix.waitpid(child, 0)
-        elif command[0]:
-            _detach(command, spool)
+        if command := files.read(spool + b"/" + locate.RESCUE_COMMAND):
+            detach(command.split(b"\0"), spool)
     except OSError:
         return
 
 
-def _detach(command: list[bytes], spool: bytes) -> None:
-    """Run a command as nobody's child, with none of our descriptors."""
+def detach(command: list[bytes], spool: bytes, stdin: int | None = None) -> None:
+    """Run a command as nobody's child, with none of our other descriptors."""
+    if child := posix.fork():
+        try:  # noqa: SIM105  (contextlib is not built in)
+            posix.waitpid(child, 0)
+        except ChildProcessError:  # our caller has left SIGCHLD ignored
+            pass
+        return
     try:
         posix.setsid()
         if not posix.fork():
-            posix.closerange(0, 2**16)
-            for _ in range(3):
+            posix.chdir(b"/")
+            if stdin is not None:
+                posix.set_inheritable(posix.dup2(stdin, 0), True)
+            first = 0 if stdin is None else 1
+            for descriptor in map(int, posix.listdir(b"/proc/self/fd")):
+                if descriptor >= first:  # some builds of Python try each number of a range
+                    posix.closerange(descriptor, descriptor + 1)
+            for _ in range(first, 3):
                 posix.set_inheritable(posix.open(b"/dev/null", posix.O_RDWR), True)
             posix.execve(command[0], command, {b"GOVERNOR_SPOOL": spool})
     finally:

@@ -1,7 +1,6 @@
 """What works without governor works with it. The daemon has its default limit, of two CPUs."""
 
 import os
-import subprocess
 
 import psutil
 import pytest
@@ -144,18 +143,3 @@ def test_a_job_that_listens_is_not_frozen_even_after_freeze_after(machine):
     machine.ask("set", limit=0)
     until(lambda: machine.state(other) == "frozen")
     assert machine.state(listening) == "running"
-
-
-def test_a_governed_shell_stays_in_its_callers_cgroup(plain, users):
-    """It once moved under the user's systemd manager, which ends at logout and has other limits."""
-    runtime = plain.work / "run"
-    (runtime / "systemd").mkdir(parents=True)
-    (runtime / "systemd/private").touch()
-    os.chown(runtime, users[0], users[0])
-    busctl = plain.script("bin/busctl", f"echo $PPID >> {plain.log}; exit 1")
-    env = {"PATH": f"{busctl.parent}:{plain.env['PATH']}", "GOVERNOR_SPOOL": None}
-    env |= {"HOME": str(runtime), "XDG_RUNTIME_DIR": str(runtime)}
-    shell = plain.start("governor", "shell", "true", uid=users[0], env=env, stderr=subprocess.PIPE)
-    assert plain.finish(shell) == [0]
-    assert len(lines(plain.log)) == 1, "only the daemon asks for a scope"
-    assert str(shell.pid) not in lines(plain.log)

@@ -1,13 +1,17 @@
 import os
 import shutil
 from pathlib import Path
+from subprocess import PIPE
 
+import psutil
 import pytest
 
+from governor.server.heavy import SERVER_CPU_S
 from tests.machine import BURN, is_alive, lines, makes_progress, until
 
 SPIN = "while True: pass"
 WORK = "import time\nend = time.process_time() + 0.5\nwhile time.process_time() < end: pass\n"
+LISTEN = "import socket; s = socket.create_server(('127.0.0.1', 0))\n"
 MARK = "import os; open('log', 'a').write(f'{os.getpid()} ')\n"
 
 
@@ -81,7 +85,7 @@ def test_a_compiler_and_another_heavy_program_inside_a_heavy_job_are_jobs_too(ma
 
 @pytest.mark.parametrize(
     "then",
-    ["import socket; s = socket.create_server(('127.0.0.1', 0))\n" + SPIN, "time.sleep(999)"],
+    [LISTEN + "while True: sum(range(10**5)); time.sleep(0.01)", "time.sleep(999)"],
     ids=["listens", "calms down"],
 )
 def test_a_process_that_was_busy_at_its_start_is_given_back_as_it_was(machine, then):
@@ -93,6 +97,36 @@ def test_a_process_that_was_busy_at_its_start_is_given_back_as_it_was(machine, t
     until(machine.is_clean)
     assert is_alive(entry["pid"]) and oom_score(entry["pid"]) == oom_score(os.getpid())
     assert os.getpriority(os.PRIO_PROCESS, entry["pid"]) == os.nice(0)
+
+
+def test_a_server_is_a_job_only_while_it_computes_and_its_children_stay_out(machine):
+    machine.start_daemon()
+    child = "import subprocess, time; child = subprocess.Popen(['sleep', '999'])\n"
+    work = "while not os.path.exists('end'): pass\ntime.sleep(999)"
+    python_script(machine, "server", f"{LISTEN}{MARK}{child}{work}")
+    shell(machine, "./server")
+    [job] = until(machine.jobs).values()
+    server = psutil.Process(job["pid"])
+    assert sum(server.cpu_times()[:2]) >= SERVER_CPU_S - 0.1
+    assert oom_score(server.pid) == oom_score(os.getpid())
+    assert "governor-" not in Path(f"/proc/{server.children()[0].pid}/cgroup").read_text()
+    (machine.work / "end").touch()
+    assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == ["left alone"]
+    assert until(machine.is_clean)
+
+
+@pytest.mark.parametrize("other_shells", [0, 1])
+def test_a_heavy_process_that_outlives_its_shell_is_released(machine, other_shells):
+    machine.start_daemon()
+    python_script(machine, "train", SPIN)
+    for _ in range(other_shells):
+        shell(machine, ":")
+    first = machine.start("governor", "shell", "sh", "-c", "./train & read line", stdin=PIPE)
+    [pid] = until(machine.jobs)
+    first.stdin.close()
+    assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == ["left alone"]
+    assert until(machine.is_clean) and makes_progress(pid)
+    assert oom_score(pid) == oom_score(os.getpid()) and not machine.jobs()
 
 
 @pytest.mark.parametrize("reading", ["input()", "import tty; tty.setcbreak(0); os.read(0, 1)"])

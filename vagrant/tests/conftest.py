@@ -13,6 +13,9 @@ pytest.register_assert_rewrite("guest")
 from guest import PROGRAMS, Guest, Login, until  # noqa: E402
 
 HERE = Path(__file__).parent
+LOGIND_CONFIG = "/etc/systemd/logind.conf.d/test.conf"
+SWAP_FILE = "/var/tmp/swap"
+OOMD_CONFIG = "/run/systemd/oomd.conf.d/test.conf"
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +53,29 @@ def no_restart(guest: Guest) -> Iterator[None]:
 @pytest.fixture
 def no_root_daemon(guest: Guest) -> None:
     guest.run("systemctl stop governor")
+
+
+@pytest.fixture
+def kill_at_logout(guest):
+    guest.write(LOGIND_CONFIG, b"[Login]\nKillUserProcesses=yes\n")
+    guest.run("systemctl restart systemd-logind")
+    yield
+    guest.run(f"rm {LOGIND_CONFIG}; rmdir $(dirname {LOGIND_CONFIG}) || true")
+    guest.run("systemctl restart systemd-logind")
+
+
+@pytest.fixture
+def swap(guest):
+    """The reset turns it off again, which is quick once the jobs have gone."""
+    guest.run(f"umask 077; fallocate --length 1G {SWAP_FILE}; mkswap {SWAP_FILE}")
+    guest.run(f"swapon {SWAP_FILE}")
+
+
+@pytest.fixture
+def oomd(guest, swap):
+    guest.write(OOMD_CONFIG, b"[OOM]\nDefaultMemoryPressureDurationSec=2s\n")  # not 30 s
+    guest.run("systemctl unmask systemd-oomd.socket systemd-oomd.service")
+    guest.run("systemctl start systemd-oomd")
 
 
 @dataclass

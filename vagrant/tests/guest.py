@@ -59,6 +59,8 @@ class Login:
         self.uid = int(self.run("echo $UID"))
         self.session = self.run("echo $XDG_SESSION_ID")
         self.slice = f"/sys/fs/cgroup/user.slice/user-{self.uid}.slice"
+        self.manager = f"{self.slice}/user@{self.uid}.service"
+        self.tree = f"{self.manager}/governor.slice"
         self.scope = f"{self.slice}/session-{self.session}.scope"
 
     def screen(self) -> str:
@@ -85,16 +87,16 @@ class Login:
         output = self.run(f"{command} & echo pid=$!")
         return int(re.search(r"pid=(\d+)", output)[1])
 
-    def enter_app_scope(self, name: str, *limits: str) -> None:
+    def enter_app_scope(self, name: str, *limits: str, slice: str = "app.slice") -> None:
         """Move to a scope of the user's manager, where a desktop puts each terminal."""
         options = " ".join([f"--unit={name}", *(f"--property={limit}" for limit in limits)])
-        self.type(f"exec systemd-run --user --quiet --scope --slice=app.slice {options} {BASH}")
-        self.scope = f"{self.slice}/user@{self.uid}.service/app.slice/{name}.scope"
-        assert self.guest.cgroup(int(self.run("echo $$"))) == self.scope
+        self.type(f"exec systemd-run --user --quiet --scope --slice={slice} {options} {BASH}")
+        self.scope = self.guest.cgroup(int(self.run("echo $$")))
+        assert self.scope.startswith(self.manager) and self.scope.endswith(f"/{name}.scope")
 
-    def enter_governed_shell(self, limit: int) -> None:
+    def enter_governed_shell(self, limit: int | None = None) -> None:
         """Start `governor shell`, with a daemon of the user's own."""
-        self.type(f"governor shell -L {limit} -- {BASH}")
+        self.type(f"governor shell {'' if limit is None else f'-L {limit}'} -- {BASH}")
         assert self.run("echo $GOVERNOR_SPOOL")
         assert self.governor("ctl status")["uid"] == self.uid
 
@@ -103,6 +105,19 @@ class Login:
         pid = self.start(f"python3 {PROGRAMS}/editor.py {mib}")
         self.run("until rm ready 2>/dev/null; do sleep 0.5; done")
         return pid
+
+    def start_job(self, command: str, prefix: str = "") -> int:
+        """Start a job in the background, and return its pid once it is the program."""
+        pid = self.start(f"{prefix} governor-run {command}")
+        name = command.split()[0]
+        until(lambda: self.guest.succeeds(f"grep -qx {name} /proc/{pid}/comm"), "the job to start")
+        return pid
+
+    def log_out(self) -> None:
+        """Leave every shell, as by `exit`."""
+        for _ in range(int(self.run("echo $SHLVL"))):
+            self.type("exit")
+        until(lambda: self.ssh.poll() is not None, "the logout")
 
     def queue_job(self, name: str) -> int:
         """A frozen job that has not started, and adds its name to ~/ran when it does."""
@@ -199,6 +214,13 @@ class Guest:
 
     def cgroup(self, pid: int) -> str:
         return self.run(f"sed -n s,^0::,/sys/fs/cgroup,p /proc/{pid}/cgroup")
+
+    def is_in_a_tree(self, pid: int) -> bool:
+        return "/governor-jobs-" in self.cgroup(pid)
+
+    def trees(self) -> list[str]:
+        names = "-name 'governor-jobs-*' -o -name 'governor-released-*' -o -name governor.slice"
+        return self.run(f"find /sys/fs/cgroup/user.slice {names} || true").split()
 
     def job_cgroups(self) -> list[str]:
         return self.run(f"{JOB_CGROUPS} || true").split()  # one may go while find reads it

@@ -29,7 +29,7 @@ def test_two_users_share_equally_however_wide_their_builds(guest):
 
 def assert_gets_a_cgroup_in_its_slice(login) -> None:
     path = login.run("governor-run cat /proc/self/cgroup").rpartition("0::")[2]
-    assert f"/sys/fs/cgroup{path}".startswith(f"{login.scope}/governor-")
+    assert f"/sys/fs/cgroup{path}".startswith(f"{login.slice}/governor-jobs-")
 
 
 def test_a_job_stays_under_its_users_memory_limit(guest):
@@ -58,6 +58,7 @@ def assert_session_is_gone(login) -> None:
     until(lambda: not login.guest.succeeds(f"test -e {login.scope}"), "the session's cgroup to go")
     assert login.guest.job_cgroups() == []
     assert login.guest.queue() == []
+    until(lambda: not login.guest.trees(), "the tree to go")
 
 
 @pytest.mark.parametrize("ending", ["connection drops", "admin ends it"])

@@ -7,8 +7,6 @@ from guest import ESTIMATES, PROGRAMS, WAIT_S, until
 
 BUILD = f"make -f {PROGRAMS}/hungry.mk -j5"
 ROUNDS = int(os.environ.get("TEST_OOM_ROUNDS", "1"))
-SWAP_FILE = "/var/tmp/swap"
-OOMD_CONFIG = "/run/systemd/oomd.conf.d/test.conf"
 
 
 @pytest.mark.parametrize("round_number", range(ROUNDS))  # the reset after each clears the estimates
@@ -27,13 +25,6 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest, round_nu
     login.run(f"{BUILD} PREFIX=governor-run", 3 * WAIT_S)
     assert guest.count("/proc/vmstat", "oom_kill") == kills
     assert guest.service("NRestarts") == "0"
-
-
-@pytest.fixture
-def swap(guest):
-    """The reset turns it off again, which is quick once the jobs have gone."""
-    guest.run(f"umask 077; fallocate --length 1G {SWAP_FILE}; mkswap {SWAP_FILE}")
-    guest.run(f"swapon {SWAP_FILE}")
 
 
 def leave_room_for(guest, mib: int) -> None:
@@ -69,29 +60,56 @@ def test_the_oom_killer_takes_the_job_and_not_a_larger_editor(guest):
     assert until(lambda: guest.outcomes().get(job), "the job's history") == "out of memory"
 
 
-@pytest.fixture
-def oomd(guest, swap):
-    guest.write(OOMD_CONFIG, b"[OOM]\nDefaultMemoryPressureDurationSec=2s\n")  # not 30 s
-    guest.run("systemctl unmask systemd-oomd.socket systemd-oomd.service")
-    guest.run("systemctl start systemd-oomd; governor ctl reload")
+def start_work_beside(guest, terminal, daemon: str) -> tuple[int, int]:
+    """Return the pids of a terminal's shell and of a quiet job in it."""
+    if daemon == "user's":
+        guest.run("systemctl stop governor")
+        terminal.enter_governed_shell(limit=8)
+    else:
+        guest.configure(limit=8)
+    return int(terminal.run("echo $$")), terminal.start_job("sleep 999")
 
 
-def test_systemd_oomd_kills_the_terminal_with_the_job_and_not_the_editor(guest, oomd):
+@pytest.mark.parametrize("daemon", ["root's", "user's"])
+def test_the_oom_killer_takes_a_job_without_its_terminal_or_the_job_beside_it(guest, daemon):
+    terminal = guest.log_in()
+    terminal.enter_app_scope("terminal")
+    policy = terminal.run("systemctl --user show --value --property OOMPolicy terminal.scope")
+    assert "stop" in policy
+    bystanders = start_work_beside(guest, terminal, daemon)
+    terminal.confine("MemoryMax=500M")
+
+    assert terminal.attempt(f"governor-run python3 {PROGRAMS}/work.py 700 0")[0] == 128 + 9
+    terminal.run("systemctl --user is-active terminal.scope")
+    assert all(map(guest.is_alive, bystanders))
+
+
+@pytest.mark.parametrize("daemon", ["root's", "user's"])
+def test_systemd_oomd_kills_one_job_and_nothing_else(guest, oomd, daemon):
     desktop, terminal = guest.log_in(), guest.log_in()
     desktop.enter_app_scope("editor")
-    editor = desktop.start_editor(200)
-    terminal.enter_app_scope("terminal", "MemoryHigh=60M")
-    job = terminal.start(f"governor-run python3 {PROGRAMS}/grow.py 150 0")
-    until(lambda: (job, "running") in guest.states(), "the job to run")
+    terminal.enter_app_scope("terminal")
+    bystanders = [desktop.start_editor(200), *start_work_beside(guest, terminal, daemon)]
+    job = terminal.start_job(f"python3 {PROGRAMS}/grow.py 150 0")
+    directory = guest.cgroup(job)
+    assert guest.is_in_a_tree(job)
 
     watched = "ManagedOOMMemoryPressure=kill ManagedOOMMemoryPressureLimit=5%"
     guest.run(f"systemctl set-property --runtime user@{terminal.uid}.service {watched}")
-    until(lambda: not (guest.is_alive(job) and guest.is_alive(editor)), "systemd-oomd to kill")
-    assert guest.is_alive(editor)
-    killed = f"Killed {terminal.scope.removeprefix('/sys/fs/cgroup')} due to memory pressure"
+    guest.run(f"echo 60M >{directory}/memory.high")  # as a machine that is short of memory would
+    until(lambda: not guest.is_alive(job), "systemd-oomd to kill")
+    killed = f"Killed {directory.removeprefix('/sys/fs/cgroup')} due to memory pressure"
     invocation = guest.run("systemctl show --value --property InvocationID systemd-oomd")
     journal = f"journalctl --output cat _SYSTEMD_INVOCATION_ID={invocation}"
     until(lambda: killed in guest.run(journal), "systemd-oomd to say so")
+    assert all(map(guest.is_alive, bystanders))
+
+
+def test_under_systemd_oomd_a_job_that_must_stay_in_its_scope_gets_no_cgroup(guest, oomd):
+    terminal = guest.log_in()
+    terminal.enter_app_scope("terminal", "MemoryHigh=500M")
+    assert guest.cgroup(terminal.start_job("sleep 999")) == terminal.scope
+    assert terminal.governor("status")["freezer"] == "signal"
 
 
 def test_estimates_survive_a_restart(guest):

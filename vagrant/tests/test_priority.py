@@ -1,4 +1,4 @@
-"""Jobs yield the CPU to their user's other work, because their scope gets the lowest weight."""
+"""Jobs yield the CPU to their user's other work, because their tree gets the lowest weight."""
 
 import re
 
@@ -9,22 +9,28 @@ LOWEST_WEIGHT = 1
 NORMAL_WEIGHT = 100
 NEARLY_ALL = 0.85  # equals get 0.5
 LIMIT = 8  # so that no job waits for a CPU
+# Here `nice` alone would give the foreground most of the CPU, and hide a weight that fails.
+NO_NICE = "mkdir -p .config/governor; echo 'nice = 0' >.config/governor/config.toml"
 
 
-def weight(login) -> int:
-    """A scope has no such file until the CPU controller is turned on for it."""
-    return int(login.guest.run(f"cat {login.scope}/cpu.weight || echo {NORMAL_WEIGHT}"))
+def tree_of(guest, job: int) -> str:
+    scope = guest.cgroup(job).rpartition("/")[0]
+    above = scope.rpartition("/")[0]
+    return above if above.endswith("/governor.slice") else scope
 
 
-def await_weight(login, expected: int) -> None:
-    until(lambda: weight(login) == expected, f"a weight of {expected} on {login.scope}")
+def await_weight(guest, tree: str, expected: int) -> None:
+    def weight() -> int:
+        return int(guest.run(f"cat {tree}/cpu.weight || echo {NORMAL_WEIGHT}"))  # it has gone
+
+    until(lambda: weight() == expected, f"a weight of {expected} on {tree}")
 
 
-def fill_the_cpus(login) -> list[int]:
-    pids = [login.start(f"governor-run sh {PROGRAMS}/spin") for _ in range(2)]
-    started = " && ".join(f"grep -qx sh /proc/{pid}/comm" for pid in pids)
-    until(lambda: login.guest.succeeds(started), "the jobs to start")
-    return pids
+def fill_the_cpus(login) -> tuple[list[int], str]:
+    """Return two busy jobs and their tree, once that has been lowered."""
+    jobs = [login.start_job(f"sh {PROGRAMS}/spin") for _ in range(2)]
+    await_weight(login.guest, tree := tree_of(login.guest, jobs[0]), LOWEST_WEIGHT)
+    return jobs, tree
 
 
 def share(foreground, jobs: list[int]) -> float:
@@ -32,71 +38,77 @@ def share(foreground, jobs: list[int]) -> float:
     return float(re.search(r"share=(\S+)", output)[1])
 
 
-def assert_restored_when_the_jobs_end(login, jobs: list[int]) -> None:
-    await_weight(login, LOWEST_WEIGHT)
-    login.guest.run(f"kill {' '.join(map(str, jobs))}")
-    await_weight(login, NORMAL_WEIGHT)
+@pytest.mark.parametrize("place", ["desktop terminal", "ssh login"])
+def test_under_roots_daemon_jobs_yield_to_their_own_terminal(guest, place):
+    guest.configure(limit=LIMIT, nice=0)
+    login = guest.log_in()
+    if place == "desktop terminal":
+        login.enter_app_scope("terminal")
+    jobs, tree = fill_the_cpus(login)
+
+    assert share(login, jobs) > NEARLY_ALL
+    assert login.governor("status")["priority"] == "cgroup"
+    guest.run(f"kill {' '.join(map(str, jobs))}")
+    await_weight(guest, tree, NORMAL_WEIGHT)
 
 
-def test_under_roots_daemon_jobs_yield_to_the_users_other_login(guest):
-    guest.configure(limit=LIMIT)
-    build, foreground = guest.log_in(), guest.log_in()
-    jobs = fill_the_cpus(build)
-    await_weight(build, LOWEST_WEIGHT)
-
-    assert share(foreground, jobs) > NEARLY_ALL
-    assert guest.status()["priority"] == "cgroup"
-    assert_restored_when_the_jobs_end(build, jobs)
-
-
-def test_without_root_jobs_yield_to_the_desktop(guest, no_root_daemon):
-    build, foreground = guest.log_in(), guest.log_in()
-    build.enter_app_scope("terminal")
-    foreground.enter_app_scope("editor")
-    # Here `nice` alone would give the foreground most of the CPU, and hide a weight that fails.
-    build.run("mkdir -p .config/governor; echo 'nice = 0' >.config/governor/config.toml")
+def test_without_root_jobs_yield_to_the_desktop_and_to_their_own_terminal(guest, no_root_daemon):
+    build, editor = guest.log_in(), guest.log_in()
+    build.enter_app_scope("terminal", slice="app-org.gnome.Terminal.slice")
+    editor.enter_app_scope("editor")
+    build.run(NO_NICE)
     build.enter_governed_shell(LIMIT)
-    jobs = fill_the_cpus(build)
-    await_weight(build, LOWEST_WEIGHT)
+    build.start_editor()
+    jobs, tree = fill_the_cpus(build)
 
-    assert share(foreground, jobs) > NEARLY_ALL
-    assert foreground.governor("ctl status")["priority"] == "cgroup"
-    assert_restored_when_the_jobs_end(build, jobs)
+    assert share(editor, jobs) > NEARLY_ALL
+    assert share(build, jobs) > NEARLY_ALL
+    editor.run("systemctl --user daemon-reload")
+    await_weight(guest, tree, LOWEST_WEIGHT)
+
+
+def test_a_server_yields_while_it_computes(guest, no_root_daemon):
+    build, editor = guest.log_in(), guest.log_in()
+    build.enter_app_scope("terminal")
+    editor.enter_app_scope("editor")
+    build.enter_governed_shell(LIMIT)
+    servers = [build.start_editor() for _ in range(2)]
+
+    guest.run(f"kill -USR1 {servers[0]} {servers[1]}")
+    until(lambda: all(map(guest.is_in_a_tree, servers)), "the servers to become jobs")
+    await_weight(guest, build.tree, LOWEST_WEIGHT)
+    assert share(editor, servers) > NEARLY_ALL
+    guest.run(f"kill -USR1 {servers[0]} {servers[1]}")
+    until(lambda: {guest.cgroup(pid) for pid in servers} == {build.scope}, "them to return")
+
+
+def test_jobs_compete_with_lasting_work_until_it_has_passed(guest):
+    guest.configure(limit=LIMIT)
+    login = guest.log_in()
+    _, tree = fill_the_cpus(login)
+    loops = [login.start(f"LOAD=off sh {PROGRAMS}/spin") for _ in range(2)]
+    await_weight(guest, tree, NORMAL_WEIGHT)
+    guest.run(f"kill {loops[0]} {loops[1]}")
+    await_weight(guest, tree, LOWEST_WEIGHT)
 
 
 def test_with_low_priority_off_jobs_compete_as_equals(guest):
     guest.configure(limit=LIMIT, low_priority=False)
     build, foreground = guest.log_in(), guest.log_in()
-    jobs = fill_the_cpus(build)
+    jobs = [build.start_job(f"sh {PROGRAMS}/spin") for _ in range(2)]
 
     assert share(foreground, jobs) == pytest.approx(0.5, abs=0.15)
-    assert weight(build) == NORMAL_WEIGHT
     assert guest.status()["priority"] == "off"
 
 
-def test_the_weight_is_restored_when_the_daemon_is_killed(guest, no_restart):
-    guest.configure(limit=LIMIT, grace=GRACE_S)
-    build = guest.log_in()
-    jobs = fill_the_cpus(build)
-    await_weight(build, LOWEST_WEIGHT)
+def test_when_the_daemon_is_killed_the_weight_is_restored_and_the_tree_goes(guest, no_restart):
+    guest.configure(limit=LIMIT, grace=10 * GRACE_S)
+    login = guest.log_in()
+    jobs, tree = fill_the_cpus(login)
 
     guest.run(f"kill -KILL {guest.service('MainPID')}")
-    await_weight(build, NORMAL_WEIGHT)
-    assert all(map(guest.is_alive, jobs))
+    await_weight(guest, tree, NORMAL_WEIGHT)
+    assert all(map(guest.is_in_a_tree, jobs))
+    until(lambda: not guest.trees(), "the tree to go")
+    assert {guest.cgroup(job) for job in jobs} == {login.scope}
     assert guest.service("ActiveState") == "failed"
-
-
-def test_a_scope_is_not_lowered_while_it_has_a_bystander(guest):
-    guest.configure(limit=LIMIT)
-    login = guest.log_in()
-    fill_the_cpus(login)
-    await_weight(login, LOWEST_WEIGHT)
-
-    editor = login.start_editor()
-    await_weight(login, NORMAL_WEIGHT)
-    later = guest.queue()[0]["ran"] + 10  # the load of the editor's start has passed by then
-    until(lambda: guest.queue()[0]["ran"] > later, "the jobs to run on")
-    assert weight(login) == NORMAL_WEIGHT
-
-    guest.run(f"kill {editor}")
-    await_weight(login, LOWEST_WEIGHT)

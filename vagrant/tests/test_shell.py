@@ -24,52 +24,50 @@ def assert_compiles_once_there_is_room(login, observer) -> None:
     login.run("test -e 1.o")
 
 
-def test_in_a_desktop_terminal_jobs_get_cgroups_inside_its_scope(guest):
+@pytest.mark.parametrize("place", ["desktop terminal", "ssh login"])
+def test_jobs_get_cgroups_in_the_tree_also_under_systemd_oomd(guest, oomd, place):
     login = guest.log_in()
-    login.enter_app_scope("terminal")
+    if place == "desktop terminal":
+        login.enter_app_scope("terminal")
     login.enter_governed_shell(limit=0)
     observer = guest.log_in()
     job = queue_a_compile(login, observer)
 
-    assert job["cgroup"].startswith(f"{login.scope}/governor-")
+    assert job["cgroup"].startswith(f"{login.tree}/governor-jobs-")
     until(lambda: guest.is_frozen(job["pid"]), "the compile to be frozen")
     assert_compiles_once_there_is_room(login, observer)
-    assert login.governor("ctl status")["freezer"] == "cgroup"
+    status = login.governor("status")
+    assert (status["freezer"], status["priority"]) == ("cgroup", "cgroup")
+    assert any("rank equal" in note for note in status["notes"]) == (place == "ssh login")
+    assert guest.cgroup(int(login.run("echo $$"))) == login.scope
 
 
-@pytest.mark.parametrize("has_manager", [True, False], ids=["user manager", "no user manager"])
-def test_in_an_ssh_login_jobs_stay_in_its_scope_and_get_signals(guest, has_manager):
-    if not has_manager:
+def test_from_a_plain_ssh_login_run_and_submit_use_the_tree(guest):
+    guest.log_in().enter_governed_shell()
+    login = guest.log_in()
+    assert guest.is_in_a_tree(login.start_job("sleep 999"))
+    login.run("governor submit cat /proc/self/cgroup; governor wait")
+    assert "/governor-jobs-" in login.run("governor log b1")
+
+
+@pytest.mark.parametrize("cause", ["no user manager", "KillUserProcesses"])
+def test_where_a_login_keeps_its_jobs_they_get_signals_and_status_says_why(guest, request, cause):
+    if cause == "no user manager":
         guest.run("systemctl mask --runtime user@$(id -u user1).service")
+    else:
+        request.getfixturevalue("kill_at_logout")
     login = guest.log_in("user1")
-    assert guest.succeeds(f"systemctl is-active user@{login.uid}.service") == has_manager
     login.enter_governed_shell(limit=0)
     observer = guest.log_in()
     job = queue_a_compile(login, observer)
 
     assert job["cgroup"] is None
     assert guest.cgroup(job["pid"]) == login.scope
-    assert observer.governor("ctl status")["freezer"] == "signal"
     assert_compiles_once_there_is_room(login, observer)
-
-
-def test_nohup_outlives_the_logout_and_the_users_manager(guest):
-    login = guest.log_in()
-    login.enter_governed_shell(limit=2)
-    plain = login.start("nohup sleep 777")
-    job = login.start("nohup governor-run sleep 777")
-    until(lambda: guest.run("pgrep --count --exact sleep || true") == "2", "both to start")
-
-    login.type("exit")
-    until(lambda: "waited in all" in login.screen(), "the governed shell to end")
-    login.type("exit")
-    until(lambda: login.ssh.poll() is not None, "the logout")
-    # logind would do this 10 s after the login's scope became empty.
-    guest.run(f"systemctl stop user@{login.uid}.service")
-
-    for pid in (plain, job):
-        assert guest.succeeds(f"grep -q '^State:.S' /proc/{pid}/status")
-        assert guest.cgroup(pid) == login.scope
+    status = login.governor("status")
+    assert (status["freezer"], status["priority"]) == ("signal", "nice")
+    said = cause if cause == "KillUserProcesses" else "systemd cannot be asked"
+    assert any(said in note for note in status["notes"])
 
 
 def test_a_job_stays_under_the_limit_of_its_login(guest):
@@ -84,16 +82,15 @@ def test_a_job_stays_under_the_limit_of_its_login(guest):
     until(lambda: len(login.governor("history")["jobs"]) == 2, "both to be recorded as jobs")
 
 
-@pytest.mark.parametrize("freezer", ["cgroup", "signal"])
-def test_a_dropped_connection_leaves_no_job_and_no_daemon(guest, freezer):
+@pytest.mark.parametrize("place", ["desktop terminal", "ssh login"])
+def test_a_dropped_connection_leaves_no_job_and_no_daemon(guest, place):
     login, observer = guest.log_in(), guest.log_in()
-    if freezer == "cgroup":
+    if place == "desktop terminal":
         login.enter_app_scope("terminal")
     login.enter_governed_shell(limit=0)
     login.type(COMPILE)
     (job,) = until(lambda: observer.governor("queue"), "the compile to be queued")
-    if freezer == "cgroup":
-        until(lambda: guest.is_frozen(job["pid"]), "it to be frozen")
+    until(lambda: guest.is_frozen(job["pid"]), "it to be frozen")
 
     login.hang_up()
     observer.hang_up()
