@@ -1,6 +1,5 @@
 """What commands have needed in the past."""
 
-import functools
 import hashlib
 import re
 import statistics
@@ -35,8 +34,8 @@ def command_key(uid: int, directory: str, argv: list[bytes]) -> str:
     return hashlib.blake2b(_TEMPORARY_FILE.sub(b"/", command), digest_size=10).hexdigest()
 
 
-@functools.lru_cache(maxsize=1024)
-def _similar_key(job: Job) -> str:
+def similar_key(job: Job) -> str:
+    """Return a name for all the commands that differ from a job's only in numbers and URLs."""
     words = [_NUMBER_OR_URL.sub("0", word).encode() for word in job.argv]
     return command_key(job.uid, job.directory, [b"", *words])  # no real command starts with ""
 
@@ -51,10 +50,6 @@ class Estimates:
 
     def of(self, job: Job) -> Run | None:
         return self.commands.get(job.command)
-
-    def of_similar(self, job: Job) -> Run | None:
-        """Return what batch jobs have needed that differ from this one only in numbers and URLs."""
-        return self.commands.get(_similar_key(job))
 
     def typical_memory(self, job: Job) -> int | None:
         sizes = self.programs.get((job.uid, job.program))
@@ -74,10 +69,9 @@ class Estimates:
         run = Run(job.peak_memory, seconds, job.cpu)
         if job.command:  # a record of the first release has none
             self._merge(job.command, run)
-        if job.batch and not (
-            job.exit_status or job.removed
-        ):  # one that failed may have done little
-            self._merge(_similar_key(job), run)
+        # A job that failed may have stopped before its real work.
+        if job.batch and not (job.exit_status or job.removed):
+            self._merge(similar_key(job), run)
 
     def _merge(self, key: str, new: Run) -> None:
         old = self.commands.pop(key, new)

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from governor.core.estimates import Estimates
 from governor.core.job import CpuPool, Job, State
-from governor.core.policy.activity import BUSY_ABOVE, Activity, Demand
+from governor.core.policy.activity import BUSY_ABOVE, Activity
+from governor.core.policy.batch_cpus import BatchCpus
 from governor.core.policy.ledger import Obstacle, Resource
-from governor.core.policy.model import PAUSED, Sample, is_waiting
+from governor.core.policy.model import PAUSED, Sample
 from governor.core.policy.shares import LEAST_TURN_S, Shares
 from governor.core.settings import Limits
 
 SLACK = 0.35  # of a CPU; waiting until a whole one is free would leave it idle
 BLIP_S = 0.3  # a page load or a `git status` is over before this
-BATCH_SLEEP_S = 30.0  # a batch job may load its data for this long before it computes
-BURST_S = 1.0  # if all the sleeping batch jobs wake together, they should be done in this time
 
 
 class OtherWork:
@@ -74,17 +73,13 @@ class Cpus(Resource):
         self.limits = limits
         self.activity = activity
         self.shares = shares
-        self.estimates = estimates
+        self.batch = BatchCpus(activity, estimates)
         self.counts: dict[Job, Count] = {}
         self.governed = Load()
         self.heavy = Load()  # heavy jobs never wait for a CPU, so they count as other work
         self.others = OtherWork()
         self.overloaded_since = math.inf
         self.kept_for: Job | None = None
-        # The jobs inside a batch job use the CPUs that it keeps.
-        self.lender: dict[Job, Job] = {}  # the batch job around each of them
-        self.lent: dict[Job, float] = {}  # what the running ones count for, by batch job
-        self.borrowers: dict[Job, dict[Job, None]] = {}  # the waiting ones, by batch job
 
     # Whether a job fits
 
@@ -123,12 +118,16 @@ class Cpus(Resource):
         in_pool = self.governed.by_pool.get(pool, 0.0) - pool[1] if pool else 0.0
         return max(self.governed.total - self.limits.load, in_pool) > SLACK
 
+    def spare_of(self, job: Job) -> float:
+        return self.counts.get(job, NOTHING).spare
+
     def obstacle(self, job: Job, now: float) -> Obstacle | None:
         if self.limits.load == 0:
             return Obstacle(self, PAUSED)
         wanted, spare = job.stated_cpus or 1.0, 0.0
-        if (lender := self.lender.get(job)) and (spare := self.counts.get(lender, NOTHING).spare):
-            if not self.activity.running[lender].busy and self.lent[lender] <= BUSY_ABOVE:
+        if (lender := self.batch.lender[job]) and (spare := self.spare_of(lender)):
+            lent = self.batch.loans[lender].cpus
+            if lent <= BUSY_ABOVE and not self.activity.running[lender].busy:
                 return None  # the batch job may be waiting for this one, however much it wants
         elif self.kept_for not in (None, job):
             return Obstacle(self, "the CPUs are kept for a job that needs several", True)
@@ -150,73 +149,58 @@ class Cpus(Resource):
     # The account
 
     def update(self, job: Job, now: float) -> None:
-        self._leave(job, now, stays=job.state is State.RUNNING)
-        if job.batch:
-            self.lent.setdefault(job, 0.0)
-        elif lender := next((outer for outer in self.activity.around(job) if outer.batch), None):
-            self.lender[job] = lender
-            if is_waiting(job):
-                self.borrowers.setdefault(lender, {})[job] = None
+        self.batch.update(job)
         if job.state is State.RUNNING:
-            self._count(job, self.activity.running[job], now)
-
-    def remove(self, job: Job, now: float) -> None:
-        self._leave(job, now, stays=False)
-        self.lender.pop(job, None)
-        self.lent.pop(job, None)
-
-    def _leave(self, job: Job, now: float, stays: bool) -> None:
+            self._count(job, now)
+        else:
+            self._give_back(job, now)
         if job is self.kept_for:
             self.kept_for = None
-        if (lender := self.lender.get(job)) and lender in self.borrowers:
-            self.borrowers[lender].pop(job, None)
-            if not self.borrowers[lender]:
-                del self.borrowers[lender]
-        if job in self.counts and not stays:
-            self._set(job, NOTHING, 0, now)
-            self.shares.charge(job, job.cpu, now, at_least=LEAST_TURN_S)
+
+    def remove(self, job: Job, now: float) -> None:
+        self._give_back(job, now)
+        self.batch.remove(job)
+        if job is self.kept_for:
+            self.kept_for = None
+
+    def _give_back(self, job: Job, now: float) -> None:
+        if job in self.counts:
+            self._set(job, NOTHING, now)
             del self.counts[job]
+            self.shares.set_share(job, 0)
+            self.shares.charge(job, job.cpu, now, at_least=LEAST_TURN_S)
 
     def observe(self, sample: Sample) -> None:
         now, self.kept_for = sample.now, None
         self.others.observe(sample.others, now)
         for job, demand in self.activity.read_in(sample):
-            self._count(job, demand, now)
+            self._count(job, now)
             self.shares.charge(job, demand.usage.cpu, now)
         is_overloaded = self.total > self.limits.load
         self.overloaded_since = min(self.overloaded_since, now) if is_overloaded else math.inf
 
-    def _count(self, job: Job, demand: Demand, now: float) -> None:
+    def _count(self, job: Job, now: float) -> None:
         """Count what a job uses, or what it keeps if that is more."""
-        used, kept, limit = demand.cpus, 0.0, self.limits.load
-        if job.stated_cpus and demand.busy:  # asleep, it may be waiting for another job
-            used = min(used, job.stated_cpus) if job in self.lent else job.stated_cpus
-        if job in self.lent:
-            kept = min(self._kept_by(job, demand, now), limit) - self.lent[job]
+        demand, loan, limit = (
+            self.activity.running[job],
+            self.batch.loans.get(job),
+            self.limits.load,
+        )
         # A measurement counts for whole CPUs in the shares, so that noise does not reorder them.
-        share = max(used if job.stated_cpus and demand.busy else round(used), kept)
-        count = Count(max(used, kept), max(kept - used, 0.0), demand.usage.cpu_pool)
-        self._set(job, count, min(share, max(limit, 1)), now)
+        used, share = demand.cpus, float(round(demand.cpus))
+        if job.stated_cpus and demand.busy:  # asleep, it may be waiting for another job
+            used = share = min(used, job.stated_cpus) if loan else job.stated_cpus
+        kept = min(self.batch.kept_by(job, now), limit) - loan.cpus if loan else 0.0
+        self._set(job, Count(max(used, kept), max(kept - used, 0.0), demand.usage.cpu_pool), now)
+        self.shares.set_share(job, min(max(share, kept), max(limit, 1)))
 
-    def _kept_by(self, job: Job, demand: Demand, now: float) -> float:
-        """Return the CPUs that a batch job keeps while it sleeps, since many compute only later."""
-        if job.stated_cpus:
-            return job.stated_cpus
-        if now - demand.active_at >= BATCH_SLEEP_S:
-            return 0.0
-        earlier = self.estimates.of_similar(job)
-        if earlier and job.time_in(State.RUNNING, now) < 2 * earlier.seconds:
-            return min(earlier.cpu / BURST_S, 1.0)
-        return 1.0
-
-    def _set(self, job: Job, count: Count, share: float, now: float) -> None:
+    def _set(self, job: Job, count: Count, now: float) -> None:
         old, self.counts[job] = self.counts.get(job, NOTHING), count
-        self.shares.set_share(job, share)
         if count != old:
             load = self.heavy if job.heavy else self.governed
             load.add(old.pool, -old.cpus)
             load.add(count.pool, count.cpus)
-            if (lender := self.lender.get(job)) and lender in self.lent:
-                self.lent[lender] += count.cpus - old.cpus
-                if lender in self.activity.running:
-                    self._count(lender, self.activity.running[lender], now)
+            if (lender := self.batch.lender[job]) in self.batch.loans:
+                self.batch.loans[lender].cpus += count.cpus - old.cpus
+                if lender in self.counts:
+                    self._count(lender, now)

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from governor.core.job import Event, Job, State
 from governor.core.policy.activity import BUSY_ABOVE
-from governor.core.policy.cpus import NOTHING, Cpus
+from governor.core.policy.cpus import Cpus
 from governor.core.policy.extras import Extras
 from governor.core.policy.ledger import Ledger, Obstacle, Resource
 from governor.core.policy.memory import Memory
@@ -106,9 +106,9 @@ class Rules:
     def _start_inner_jobs(self, now: float) -> Iterator[Action]:
         """Start jobs on the CPUs that the batch job around them keeps, whatever the order."""
         cpus = self.cpus
-        for lender in [job for job in cpus.borrowers if cpus.counts.get(job, NOTHING).spare]:
-            for job in list(islice(cpus.borrowers[lender], MAX_JOBS_PASSED)):
-                if not cpus.counts[lender].spare or cpus.obstacle(job, now):
+        for lender in list(filter(cpus.spare_of, cpus.batch.borrowers)):
+            for job in list(islice(cpus.batch.borrowers[lender], MAX_JOBS_PASSED)):
+                if not cpus.spare_of(lender) or cpus.obstacle(job, now):
                     break
                 if self._fits_without_a_cpu(job, now):
                     yield Action(job, Event.ADMIT, "its batch job has a CPU for it")

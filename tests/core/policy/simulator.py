@@ -7,6 +7,7 @@ import heapq
 import itertools
 import math
 import random
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -14,15 +15,21 @@ from governor.core.estimates import Estimates
 from governor.core.job import Event, Job, State, Terms
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.model import MACHINE, Sample, Usage
-from governor.core.settings import Limits
+from governor.core.settings import Limits, Settings
 from governor.kernel.job_usage import SLEEPERS_PER_SAMPLE
 
 STEP_S = 0.025
 SAMPLE_COST_S = 0.0002  # what the daemon takes to read the machine
 READING_COST_S = 0.0001  # and each job
+EVENT_COST_S = 0.00005  # and to decide on an arrival, an exit or a sample
 MIB, GIB = 2**20, 2**30
 
 commands = itertools.count(1)
+
+
+def batch(number):
+    """The fields that make a job a batch job."""
+    return {"shell": f"b{number}.0"}
 
 
 @dataclass(eq=False)
@@ -72,6 +79,7 @@ class Build:
     terms: Terms = field(default_factory=Terms)
     pools: tuple = ()
     cpu_pool: tuple | None = None
+    batch: bool = False
 
     @property
     def ended(self):
@@ -79,13 +87,28 @@ class Build:
 
 
 class Simulation:
-    """Takes samples when the daemon would, and reads sleeping jobs in rotation as it does."""
+    """Takes samples when the daemon would, and reads sleeping jobs in rotation as it does.
+
+    The daemon hears of no arrival or exit while it is behind with its work. Each decision has a
+    fixed price, so that a run can be repeated, or else costs what `clock` says that it took.
+    """
 
     def __init__(
-        self, cpus, builds, memory=10**4 * GIB, others=lambda now: 0, limits=None, policy=None
+        self,
+        cpus,
+        builds,
+        memory=10**4 * GIB,
+        others=lambda now: 0,
+        limits=None,
+        policy=None,
+        clock=None,
     ):
         self.cpus, self.memory, self.others = cpus, memory, others
         self.policy = policy or Adaptive(limits or Limits(cpus, 4 * 3600, 1.0), Estimates())
+        self.reserve = Settings().memory_reserve.of(memory)
+        self.clock = clock
+        self.deciding = 0.0  # CPU seconds in the policy
+        self.busy_until = 0.0  # when the daemon will have caught up
         self.now = 0.0
         self.sample_due = None
         self.pids = itertools.count(1)
@@ -113,6 +136,22 @@ class Simulation:
         if work := next(self.left[build][0], None):
             heapq.heappush(self.arrivals, (when, next(self.pids), build, work))
 
+    def ask(self, method, *arguments):
+        """Call the policy, and charge the daemon if there is a clock."""
+        began = self.clock and self.clock()
+        answer = method(*arguments)
+        if self.clock:
+            self.deciding += (seconds := self.clock() - began)
+            self.charge(seconds)
+        return answer
+
+    def charge(self, seconds):
+        self.busy_until = max(self.busy_until, self.now) + seconds
+
+    @property
+    def is_behind(self):
+        return self.busy_until > self.now + STEP_S
+
     def running(self):
         return [(job, *self.jobs[job]) for job in self.started]
 
@@ -130,18 +169,20 @@ class Simulation:
             self.started[job] = self.started.pop(job)
         self.awake = {job for job, reading in usage.items() if reading.runnable}
         unread = sum(self.jobs[job][0].threads for job in self.started if job not in usage)
-        free = {MACHINE: int(0.95 * self.memory) - self.resident(), **self.free_in_pools}
-        self.policy.observe(
-            Sample(
-                self.now, self.average, self.others(self.now) + unread, usage, free, 0,
-                self.memory_pressure, self.io_pressure, SAMPLE_COST_S + READING_COST_S * len(usage),
-            )
+        free = {MACHINE: int(self.memory - self.reserve - self.resident()), **self.free_in_pools}
+        sample = Sample(
+            self.now, self.average, self.others(self.now) + unread, usage, free, self.reserve,
+            self.memory_pressure, self.io_pressure, SAMPLE_COST_S + READING_COST_S * len(usage),
         )  # fmt: skip
+        self.charge(sample.cost)
+        self.ask(self.policy.observe, sample)
 
     def decide(self):
         if self.policy.waiting and self.policy.is_stale(self.now):
             self.observe()
-        for action in self.policy.decide(self.now):
+        self.charge(0 if self.clock else EVENT_COST_S)
+        actions = self.policy.decide(self.now)
+        while action := self.ask(next, actions, None):
             job, (work, _) = action.job, self.jobs[action.job]
             assert action.reason
             if action.event is Event.PREEMPT:
@@ -156,28 +197,32 @@ class Simulation:
             job.apply(action.event, self.now)
             job.pinned |= action.pin
             job.shim_image = None
-            self.policy.update(job, self.now)
+            self.ask(self.policy.update, job, self.now)
             if math.isnan(work.began):
                 work.began = self.now
-        self.sample_due = self.policy.next_sample(self.now)
+        self.sample_due = self.ask(self.policy.next_sample, self.now)
 
     def arrive(self):
-        while self.arrivals and self.arrivals[0][0] <= self.now:
+        while self.arrivals and self.arrivals[0][0] <= self.now and not self.is_behind:
             _, pid, build, work = heapq.heappop(self.arrivals)
             start = round(self.now * 100)
             job = Job(
                 pid=pid, start=start, uid=build.uid, argv=[work.program], command=work.command,
                 build=self.left[build][1], seniority=(start, pid), since=self.now, shim_image=1,
                 terms=build.terms, preemptible=work.preemptible, pools=build.pools,
-                cpu_pool=build.cpu_pool, **work.stated,
+                cpu_pool=build.cpu_pool, **work.stated, **(batch(pid) if build.batch else {}),
             )  # fmt: skip
             work.arrived = self.now
             self.jobs[job] = work, build
-            self.policy.update(job, self.now)
+            self.ask(self.policy.update, job, self.now)
             self.decide()
 
     def step(self):
-        if self.sample_due is not None and self.sample_due <= self.now + 1e-9:
+        if (
+            self.sample_due is not None
+            and self.sample_due <= self.now + 1e-9
+            and not self.is_behind
+        ):
             self.observe()
             self.decide()
         self.arrive()
@@ -201,11 +246,11 @@ class Simulation:
             work.done += seconds
             work.slept += STEP_S
             is_over = work.done >= work.cpu - 1e-9 and work.lingered >= work.linger
-            if is_over and job.state is State.RUNNING:
+            if is_over and job.state is State.RUNNING and not self.is_behind:
                 work.ended, job.cpu = self.now, work.done
                 del self.jobs[job], self.started[job]
                 self.awake.discard(job)
-                self.policy.remove(job, self.now)
+                self.ask(self.policy.remove, job, self.now)
                 self.schedule(build, self.now + build.gap)
                 self.decide()
 
@@ -241,10 +286,10 @@ def storm(seed, cpus):
     ]
 
 
-def check_storm(seed, cpus):
+def check_storm(seed, cpus, clock=None):
     """No idle core, no build left waiting, and no started job frozen. Returns the figures."""
     builds = storm(seed, cpus)
-    run = Simulation(cpus, builds).run()
+    run = Simulation(cpus, builds, clock=clock).run()
     everything = [work for build in builds for work in build.works]
     figures = {
         "idle": run.idle / sum(work.cpu for work in everything),
@@ -258,8 +303,27 @@ def check_storm(seed, cpus):
     return figures
 
 
+def cost_of_deciding(cpus, terminals):
+    """The share of a core that the policy takes, while jobs of about a second fill the CPUs."""
+    chance = random.Random(0)
+    builds = [
+        Build(
+            [Work(chance.uniform(0.5, 1.5)) for _ in range(12 * cpus // terminals)],
+            jobs=2 * cpus // terminals,
+            uid=number % 3,
+        )
+        for number in range(terminals)
+    ]
+    run = Simulation(cpus, builds, clock=time.thread_time).run(until=2)
+    before = run.deciding
+    return (run.run(until=8).deciding - before) / 6
+
+
 if __name__ == "__main__":
+    for cpus, target in ((64, 0.03), (256, 0.1)):
+        share = max(cost_of_deciding(cpus, terminals) for terminals in (4, cpus // 2))
+        print(f"{cpus} CPUs: deciding takes {share:.1%} of a core (target {target:.0%})")
     for cpus in (2, 4, 16, 64, 256):
-        runs = [check_storm(seed, cpus) for seed in range(max(3, 200 // cpus))]
+        runs = [check_storm(seed, cpus, time.thread_time) for seed in range(max(3, 200 // cpus))]
         worst = ", ".join(f"{name} {max(run[name] for run in runs):.2f}" for name in runs[0])
         print(f"{cpus} CPUs, worst of {len(runs)} storms: {worst}", flush=True)

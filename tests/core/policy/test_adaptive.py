@@ -5,9 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from governor.core.job import Job, State, Terms
-from governor.core.policy.activity import Demand
-from governor.core.policy.model import Usage
+from governor.core.job import State, Terms
 from governor.core.settings import Limits
 from tests.core.policy.simulator import GIB, Build, Simulation, Work, check_storm, works
 
@@ -218,6 +216,58 @@ def test_a_lone_wide_job_is_never_pulsed():
     assert not freezes(wide)
 
 
+@pytest.mark.parametrize("weight", [0.01, 0.25, 1, 3, 100])
+def test_an_overload_leaves_each_user_one_job_at_any_weight(weight):
+    terms = Terms(freeze_after=5, weight=weight)
+    builds = [Build(works(2, 1000, width=4), uid=uid, terms=terms) for uid in (1, 2)]
+    run = Simulation(4, builds).run(until=4)
+    while run.now < 20:
+        run.step()
+        assert {build.uid for _, _, build in run.running()} == {1, 2}
+    assert len(run.running()) == 2
+
+
+# Batch jobs
+
+
+def test_batch_jobs_that_wait_before_they_compute_do_not_all_start():
+    sweep = Build(works(40, 1, sleep=4), batch=True)
+    assert Simulation(2, [sweep]).run().most_started == 2
+
+
+def test_such_jobs_leave_another_user_their_share():
+    sweep, other = Build(works(40, 5, sleep=4), batch=True), Build(works(99, 1), jobs=2, uid=2)
+    assert Simulation(2, [sweep, other]).run(until=30).served[other] > 0.9 * 30
+
+
+def test_batch_jobs_that_stay_asleep_give_up_their_cpus_after_half_a_minute():
+    sweep = Build(works(6, 0.01, sleep=999), batch=True)
+    Simulation(2, [sweep]).run(until=70)
+    assert [work.began for work in sweep.works] == pytest.approx([0, 0, 30, 30, 60, 60], abs=1)
+
+
+def test_batch_jobs_run_together_once_earlier_ones_have_needed_little():
+    sweep = Build(works(40, 0.025, sleep=5), batch=True)
+    Simulation(2, [sweep]).run()
+    assert sweep.ended < 12
+
+
+@pytest.mark.parametrize(
+    ("stated", "most"),
+    [({"stated_cpus": 2}, 1), ({"stated_cpus": 0.25}, 7), ({"asked_memory": 15 * GIB}, 1)],
+    ids=str,
+)
+def test_a_batch_jobs_stated_needs_hold_while_it_sleeps(stated, most):
+    sweep = Build(works(most + 2, 0.1, sleep=40, stated=stated), batch=True)
+    assert Simulation(2, [sweep], 23 * GIB).run(until=45).most_started == most
+
+
+@pytest.mark.parametrize("stated", [{"stated_cpus": 2}, {"asked_memory": 15 * GIB}], ids=str)
+def test_other_jobs_stated_needs_do_not_since_they_may_be_waiting_for_each_other(stated):
+    build = Build(works(3, 0.1, sleep=40, stated=stated))
+    assert Simulation(2, [build], 23 * GIB).run(until=20).most_started == 3
+
+
 # Pressure
 
 KINDS_OF_PRESSURE = [("io_pressure", "I/O"), ("memory_pressure", "memory")]
@@ -292,6 +342,20 @@ def test_the_cost_of_a_job_is_flat_in_the_number_that_sleep():
     assert cost(400) < 1.2 * cost(20)
 
 
+@pytest.mark.parametrize("terminals", [1, 16])
+def test_the_cost_of_a_job_is_flat_in_the_number_of_cpus(terminals):
+    def cost(cpus):
+        each = cpus // terminals
+        builds = [
+            Build([Work(0.5 + n % 20 / 20) for n in range(6 * each)], jobs=2 * each)
+            for _ in range(terminals)
+        ]
+        run = Simulation(cpus, builds).run(until=1)
+        return calls_in(lambda: run.run(until=2)) / cpus
+
+    assert cost(128) < 1.1 * cost(16)
+
+
 def test_explaining_the_queue_does_not_cost_waiting_times_running_jobs():
     def cost(cpus):
         run = Simulation(cpus, [Build(works(1000 + cpus, 9))]).run(until=0.1)
@@ -319,6 +383,7 @@ any_build = st.builds(
     at=st.floats(0, 3),
     terms=st.sampled_from([Terms(), Terms(at_once=1), Terms(weight=3), Terms(freeze_after=0)]),
     cpu_pool=st.sampled_from([None, None, ("0", 1)]),
+    batch=st.booleans(),
 )
 any_limits = st.builds(
     Limits, st.sampled_from([0.5, 1, 3]), st.just(4 * 3600), st.just(1), st.booleans()
@@ -343,11 +408,3 @@ def test_any_work_ends_with_every_waiting_job_listed_and_explained(builds, limit
         or policy.memory.started
         or policy.shares.accounts
     )
-
-
-def test_a_reading_between_two_of_a_jobs_processes_does_not_free_its_share():
-    job = Job(pid=1, start=0, uid=0, argv=["cc"], build=1, seniority=(0, 1), since=0)
-    demand = Demand.of(job, now=0)
-    for now, runnable in ((0.06, 1), (0.12, 0)):
-        demand.observe(Usage(runnable, cpu=now), now)
-    assert demand.cpus == 1

@@ -1,0 +1,62 @@
+"""The CPUs that batch jobs keep while they sleep, and lend to the jobs inside them.
+
+Many batch jobs wait before they compute. If a sleeping one counted for nothing, a whole sweep would
+start at once.
+"""
+
+from dataclasses import dataclass
+
+from governor.core.estimates import Estimates, similar_key
+from governor.core.job import Job, State
+from governor.core.policy.activity import Activity
+from governor.core.policy.model import is_waiting
+
+BATCH_SLEEP_S = 30.0  # a batch job may wait this long for its data
+BURST_S = 1.0  # if all the sleeping batch jobs wake together, they should be done in this time
+
+
+@dataclass(slots=True)
+class Loan:
+    similar: str  # the key of the estimate for jobs like this one
+    cpus: float = 0.0  # what the running jobs inside it count for
+
+
+class BatchCpus:
+    def __init__(self, activity: Activity, estimates: Estimates) -> None:
+        self.activity = activity
+        self.estimates = estimates
+        self.loans: dict[Job, Loan] = {}  # by batch job
+        self.lender: dict[Job, Job | None] = {}  # the batch job around each job, if there is one
+        self.borrowers: dict[Job, dict[Job, None]] = {}  # the jobs that wait inside a batch job
+
+    def update(self, job: Job) -> None:
+        if job not in self.lender:
+            self.lender[job] = next((j for j in self.activity.around(job) if j in self.loans), None)
+            if job.batch:
+                self.loans[job] = Loan(similar_key(job))
+        self._stop_waiting(job)
+        if (lender := self.lender[job]) and is_waiting(job):
+            self.borrowers.setdefault(lender, {})[job] = None
+
+    def remove(self, job: Job) -> None:
+        self._stop_waiting(job)
+        self.loans.pop(job, None)
+        del self.lender[job]
+
+    def _stop_waiting(self, job: Job) -> None:
+        if (lender := self.lender[job]) in self.borrowers:
+            self.borrowers[lender].pop(job, None)
+            if not self.borrowers[lender]:
+                del self.borrowers[lender]
+
+    def kept_by(self, job: Job, now: float) -> float:
+        """Return the CPUs that a running batch job keeps, for itself and the jobs inside it."""
+        if job.stated_cpus:
+            return job.stated_cpus
+        if now - self.activity.running[job].active_at >= BATCH_SLEEP_S:
+            return 0.0
+        earlier = self.estimates.commands.get(self.loans[job].similar)
+        # A job that runs much longer than the earlier ones is not like them after all.
+        if earlier and job.time_in(State.RUNNING, now) < 2 * earlier.seconds:
+            return min(earlier.cpu / BURST_S, 1.0)
+        return 1.0
