@@ -70,7 +70,7 @@ class Estimates:
         if job.command:  # a record of the first release has none
             self._merge(job.command, run)
         # A job that failed may have stopped before its real work.
-        if job.batch and not (job.exit_status or job.removed):
+        if job.batch and not (job.exit_status or job.removed or job.ended_as):
             self._merge(similar_key(job), run)
 
     def _merge(self, key: str, new: Run) -> None:

@@ -163,6 +163,7 @@ def test_a_batch_job_keeps_its_cpu_until_it_has_mostly_slept_for_half_a_minute()
         ({"cpu": 3}, 9, 1),
         ({"exit_status": 1}, 9, 1),
         ({"removed": True}, 9, 1),
+        ({"ended_as": "timed out"}, 9, 1),
         ({"directory": "/elsewhere"}, 9, 1),
         ({"uid": 2}, 9, 1),
         ({"program": "sim 1"}, 9, 1),
