@@ -6,6 +6,7 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 checkout=$(dirname "$here")
 export GOVERNOR_VM_CACHE=${GOVERNOR_VM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/governor-vm}
 export GOVERNOR_VM_STATE=${GOVERNOR_VM_STATE:-$GOVERNOR_VM_CACHE/state}
+export GOVERNOR_VM_SUITE=${GOVERNOR_VM_SUITE:-bookworm}
 PATH=$PATH:/usr/sbin:/sbin # mke2fs and libvirtd, which need no root here
 
 die() {

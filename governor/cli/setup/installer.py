@@ -218,6 +218,8 @@ class Installer:
         state = paths.state_for(spool)
         self._remove(state / "estimates")
         self._remove(history.copy_of(spool))
+        if not (state / "batch").exists():  # it says which queue is this machine's
+            self._remove(state / "machines")
         if state.is_dir() and not any(state.iterdir()):
             self._remove(state)
 
