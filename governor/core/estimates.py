@@ -64,16 +64,13 @@ class Estimates:
         self.changed = True
 
     def learn_run(self, job: Job, seconds: float) -> None:
-        """Note a run that has ended. Memory rises at once, and all else moves half way."""
+        """Note a run that has ended."""
         self.learn_size(job)
-        run = Run(job.peak_memory, seconds, job.cpu)
         if job.command:  # a record of the first release has none
-            self._merge(job.command, run)
-        # A job that failed may have stopped before its real work.
-        if job.batch and not (job.exit_status or job.removed or job.ended_as):
-            self._merge(similar_key(job), run)
+            self.merge(job.command, Run(job.peak_memory, seconds, job.cpu))
 
-    def _merge(self, key: str, new: Run) -> None:
+    def merge(self, key: str, new: Run) -> None:
+        """Move an estimate towards a run. Memory rises at once, and all else moves half way."""
         old = self.commands.pop(key, new)
         self.commands[key] = Run(
             max(new.memory, (old.memory + new.memory) // 2),

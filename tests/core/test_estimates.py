@@ -1,5 +1,5 @@
 from governor.core import estimates
-from governor.core.estimates import Estimates, command_key
+from governor.core.estimates import Estimates, Run, command_key
 from governor.core.job import Job
 
 
@@ -34,3 +34,21 @@ def test_the_store_keeps_only_the_commands_that_ran_last(monkeypatch):
     for command in "abcad":
         known.learn_run(job(command), seconds=1)
     assert list(known.commands) == ["c", "a", "d"]
+
+
+def test_it_keeps_only_the_programs_that_ran_last_and_their_last_twenty_sizes(monkeypatch):
+    monkeypatch.setattr(estimates, "PROGRAMS_KEPT", 2)
+    known = Estimates()
+    for size, name in enumerate("ab" + "a" * 20 + "c"):
+        run = job("", size)
+        run.argv = [name]
+        known.learn_run(run, seconds=1)
+    assert known.programs == {(0, "a"): list(range(2, 22)), (0, "c"): [22]}
+    assert known.changed and not known.commands
+
+
+def test_times_move_half_way():
+    known = Estimates()
+    known.merge("a", Run(1, 1.0, 0.5))
+    known.merge("a", Run(1, 1.5, 0.0))
+    assert known.commands["a"] == Run(1, 1.25, 0.25)

@@ -28,7 +28,7 @@ class Demand:
 
     @classmethod
     def of(cls, job: Job, now: float) -> "Demand":
-        usage = Usage(runnable=1, cpu=job.cpu, cpu_pool=job.cpu_pool)
+        usage = Usage(cpu=job.cpu, cpu_pool=job.cpu_pool)
         return cls(1.0, usage, now, (now, job.cpu), (now, job.cpu), now)
 
     @property

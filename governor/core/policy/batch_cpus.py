@@ -6,7 +6,7 @@ start at once.
 
 from dataclasses import dataclass
 
-from governor.core.estimates import Estimates, similar_key
+from governor.core.estimates import Estimates, Run, similar_key
 from governor.core.job import Job, State
 from governor.core.policy.activity import Activity
 from governor.core.policy.model import is_waiting
@@ -19,6 +19,7 @@ BURST_S = 1.0  # if all the sleeping batch jobs wake together, they should be do
 class Loan:
     similar: str  # the key of the estimate for jobs like this one
     cpus: float = 0.0  # what the running jobs inside it count for
+    cpu_seconds: float = 0.0  # what the ended ones have used
 
 
 class BatchCpus:
@@ -38,10 +39,15 @@ class BatchCpus:
         if (lender := self.lender[job]) and is_waiting(job):
             self.borrowers.setdefault(lender, {})[job] = None
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, now: float) -> None:
         self._stop_waiting(job)
-        self.loans.pop(job, None)
-        del self.lender[job]
+        if (lender := self.lender.pop(job)) in self.loans:
+            self.loans[lender].cpu_seconds += job.cpu
+        loan = self.loans.pop(job, None)
+        # A job that has failed may have stopped before its real work.
+        if loan and job.has_run and not (job.exit_status or job.removed or job.ended_as):
+            run = Run(job.peak_memory, job.time_in(State.RUNNING, now), job.cpu + loan.cpu_seconds)
+            self.estimates.merge(loan.similar, run)
 
     def _stop_waiting(self, job: Job) -> None:
         if (lender := self.lender[job]) in self.borrowers:

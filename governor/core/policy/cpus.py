@@ -96,14 +96,10 @@ class Cpus(Resource):
         return self.governed.total + self.heavy.total + self.others.cpus
 
     def has_room(
-        self,
-        pool: CpuPool | None = None,
-        cpus: float = 1.0,
-        spare: float = 0.0,
-        without: Load | None = None,
+        self, pool: CpuPool | None, cpus: float = 1, spare: float = 0, load: Load | None = None
     ) -> bool:
-        """Whether a job of `cpus` fits under the limit, and in its pool."""
-        load = self.governed.less(without) if without else self.governed
+        """Whether a job of `cpus` fits under the limit and in its pool, beside the jobs' `load`."""
+        load = load or self.governed
         levels = [(load.total + self._other_work(), self.limits.load)]
         if pool:
             levels.append((load.by_pool.get(pool, 0.0), pool[1]))
@@ -159,7 +155,7 @@ class Cpus(Resource):
 
     def remove(self, job: Job, now: float) -> None:
         self._give_back(job, now)
-        self.batch.remove(job)
+        self.batch.remove(job, now)
         if job is self.kept_for:
             self.kept_for = None
 
@@ -181,18 +177,14 @@ class Cpus(Resource):
 
     def _count(self, job: Job, now: float) -> None:
         """Count what a job uses, or what it keeps if that is more."""
-        demand, loan, limit = (
-            self.activity.running[job],
-            self.batch.loans.get(job),
-            self.limits.load,
-        )
+        demand, loan = self.activity.running[job], self.batch.loans.get(job)
         # A measurement counts for whole CPUs in the shares, so that noise does not reorder them.
         used, share = demand.cpus, float(round(demand.cpus))
         if job.stated_cpus and demand.busy:  # asleep, it may be waiting for another job
             used = share = min(used, job.stated_cpus) if loan else job.stated_cpus
-        kept = min(self.batch.kept_by(job, now), limit) - loan.cpus if loan else 0.0
+        kept = min(self.batch.kept_by(job, now), self.limits.load) - loan.cpus if loan else 0.0
         self._set(job, Count(max(used, kept), max(kept - used, 0.0), demand.usage.cpu_pool), now)
-        self.shares.set_share(job, min(max(share, kept), max(limit, 1)))
+        self.shares.set_share(job, min(max(share, kept), max(self.limits.load, 1)))
 
     def _set(self, job: Job, count: Count, now: float) -> None:
         old, self.counts[job] = self.counts.get(job, NOTHING), count

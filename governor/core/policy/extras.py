@@ -80,7 +80,8 @@ class Extras:
             pass
 
     def _drop_if_it_fits(self, job: Job) -> bool:
-        if fits := self.cpus.has_room(self.jobs[job].counted.pool, without=self.load):
+        others = self.cpus.governed.less(self.load)
+        if fits := self.cpus.has_room(self.jobs[job].counted.pool, load=others):
             self.discard(job)
         return fits
 

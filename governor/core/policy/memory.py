@@ -202,7 +202,7 @@ class Memory(Resource):
         rate = self.started[job].rate if job in self.started else 0
         multiple = GROWTH if room.unknown_claims < MAX_LARGE_CLAIMS else MARGIN
         peak = min((job.peak_memory + rate * LAG_S) * multiple, MAX_SHARE_OF_POOL * room.capacity)
-        growth = max(peak, job.peak_memory * MARGIN, size) - size
+        growth = max(peak, job.peak_memory * MARGIN) - size
         return Claim(growth, max(self._guess(job, room) - size - growth, 0.0), is_unknown=True)
 
     def _need(self, job: Job, room: Room, claim: Claim) -> float:

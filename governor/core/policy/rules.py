@@ -35,7 +35,6 @@ class Rules:
         self.cpus, self.activity, self.shares = cpus, cpus.activity, cpus.shares
         self.memory = memory
         self.extras = extras
-        self.decided: set[Job] = set()  # no job is started or frozen twice in one decision
         self.refused: set[tuple[Job, Resource]] = set()  # since the last sample
         self.has_new_sample = False
         self.overdue_at = -math.inf  # when a job last started for having waited the longest time
@@ -47,17 +46,18 @@ class Rules:
 
     def decide(self, now: float) -> Iterator[Action]:
         """Only a new sample can freeze a job, so an arrival or an exit looks at no running job."""
-        has_new_sample, self.has_new_sample = self.has_new_sample, False
-        self.decided.clear()
-        rules = [self._share_out_memory(now), self._start_overdue_job(now)]
-        if self.cpus.limits.load > 0:
-            rules += [self._start_inner_jobs(now), self._start_in_order(now)]
-            rules.append(self._start_above_the_limit(now))
-        if has_new_sample:
-            rules.append(self._take_turns(now))
-        for action in chain.from_iterable(rules):
-            self.decided.add(action.job)
-            yield action
+        yield from self._share_out_memory(now)
+        limits = self.cpus.limits
+        if now - self.overdue_at >= limits.interval and (start := self.queue.overdue(now)):
+            self.overdue_at = now
+            yield start
+        if limits.load > 0:
+            yield from self._start_inner_jobs(now)
+            yield from self._start_in_order(now)
+            yield from self._start_above_the_limit(now)
+        if self.has_new_sample:
+            self.has_new_sample = False
+            yield from self._take_turns(now)
 
     def obstacle(self, job: Job, now: float) -> Obstacle | None:
         """Return what the rules meet when they come to a waiting job."""
@@ -76,8 +76,6 @@ class Rules:
             obstacle.resource.keep_for(job, now - waited / 2 if waited >= OVERTAKE_S else math.inf)
 
     def _fits_without_a_cpu(self, job: Job, now: float) -> bool:
-        if job in self.decided:
-            return False
         if obstacle := self.ledger.obstacle(job, now, ignored=self.cpus):
             self._refuse(job, obstacle, now)
         return obstacle is None
@@ -96,13 +94,6 @@ class Rules:
             else:
                 memory.serve(job)
 
-    def _start_overdue_job(self, now: float) -> Iterator[Action]:
-        if now - self.overdue_at >= self.cpus.limits.interval and (
-            start := self.queue.overdue(now)
-        ):
-            self.overdue_at = now
-            yield start
-
     def _start_inner_jobs(self, now: float) -> Iterator[Action]:
         """Start jobs on the CPUs that the batch job around them keeps, whatever the order."""
         cpus = self.cpus
@@ -116,11 +107,11 @@ class Rules:
     def _start_in_order(self, now: float) -> Iterator[Action]:
         passed: set[Job] = set()
         held_up: set[Account] = set()  # terminals
-        while self.queue.ready and self.cpus.has_room():
+        while self.queue.ready and self.cpus.has_room(None):
             for job in chain(self.queue.moved, self.shares.in_order(skipped=held_up)):
                 if len(passed) > MAX_JOBS_PASSED:
                     return
-                if job in passed or job in self.decided:
+                if job in passed:
                     continue
                 if not (obstacle := self.ledger.obstacle(job, now)):
                     yield Action(job, Event.ADMIT, "a CPU is free")
@@ -178,12 +169,13 @@ class Rules:
                 yield Action(waiting, Event.ADMIT, "it is this job's turn")
                 if waiting.state is State.RUNNING:  # its user may have stopped it meanwhile
                     yield Action(job, Event.PREEMPT, "it has had its turn")
+                waiting = None
 
     def _has_had_its_turn(self, job: Job, now: float) -> bool:
         demand = self.activity.running[job]
         return (
-            now - job.since >= job.terms.freeze_after
+            now - job.since > job.terms.freeze_after
             and demand.busy
-            and not (job.heavy or demand.usage.listens or job in self.decided)
+            and not (job.heavy or demand.usage.listens)
             and self.activity.may_freeze(job, now)
         )

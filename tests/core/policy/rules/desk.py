@@ -111,6 +111,7 @@ class Desk:
             self.apply(action.job, action.event)
 
     def reason(self, job):
+        assert not running(job)[0]
         return self.policy.reason(job, self.now)
 
 

@@ -21,7 +21,7 @@ def demands(*readings, **fields):
 
 
 def test_demand_follows_the_runnable_threads_smoothly():
-    assert demands((0.1, {"runnable": 3}), (1, {"runnable": 3})) == [2.26, 3]
+    assert demands((0.1, {"runnable": 3}), (0.1, {"runnable": 3})) == [2.26, 2.73]
 
 
 def test_a_job_that_sleeps_counts_for_nothing_at_once_and_for_a_cpu_when_it_wakes():
@@ -31,6 +31,23 @@ def test_a_job_that_sleeps_counts_for_nothing_at_once_and_for_a_cpu_when_it_wake
 @pytest.mark.parametrize(("speed", "cpus"), [(0.06, 0.37), (0.9, 1), (3, 1)])
 def test_a_reading_between_two_of_a_jobs_processes_goes_by_its_cpu_time(speed, cpus):
     assert demands((0.1, {"runnable": 0, "speed": speed})) == [cpus]
+
+
+def test_a_job_that_changes_its_pool_takes_its_load_with_it():
+    desk = Desk()
+    job = desk.run(cpu_pool=POOL)
+    desk.usage[job]["cpu_pool"] = None
+    desk.read()
+    assert desk.policy.load() == 1
+
+
+def test_a_job_is_starved_from_when_it_last_got_its_cpu():
+    desk = Desk()
+    job = desk.run(cpu=50)
+    desk.read(1)
+    desk.usage[job]["speed"] = 0.14
+    desk.read(2)
+    assert desk.policy.running[job].fed[0] == desk.now - 2
 
 
 def test_a_stated_need_counts_while_the_job_does_more_than_poll():
@@ -106,6 +123,13 @@ def test_jobs_count_for_no_more_than_their_pool_and_wait_for_it():
     assert desk.starts(terminal=2)
 
 
+def test_no_job_passes_an_earlier_one_of_its_terminal_that_waits_for_cpus():
+    desk = Desk(3, strict=True)
+    desk.run()
+    desk.ask(stated_cpus=3)
+    assert not desk.starts() and desk.starts(terminal=2)
+
+
 def test_the_reason_gives_the_load():
     desk = Desk(2, strict=True, others=1)
     desk.read(1)
@@ -121,8 +145,9 @@ def test_the_reason_gives_the_load():
 @pytest.mark.parametrize(
     ("waited", "started_after", "is_kept"), [(9.9, 9, False), (10, 4.9, False), (10, 5.1, True)]
 )
+@pytest.mark.parametrize("by_hold", [False, True])
 def test_cpus_are_kept_for_a_wide_job_once_only_jobs_that_passed_it_are_in_its_way(
-    waited, started_after, is_kept
+    waited, started_after, is_kept, by_hold
 ):
     desk = Desk(4, strict=True)
     desk.run(ASLEEP)
@@ -132,7 +157,7 @@ def test_cpus_are_kept_for_a_wide_job_once_only_jobs_that_passed_it_are_in_its_w
     desk.end(first)
     desk.read(waited - started_after)
     assert desk.starts() is not is_kept
-    desk.apply(wide, Event.HOLD)
+    desk.apply(wide, Event.HOLD) if by_hold else desk.end(wide)
     assert desk.starts()
 
 
@@ -181,6 +206,17 @@ def test_it_keeps_less_if_jobs_like_it_have_succeeded_with_less(earlier, after, 
     assert desk.policy.demand(job) == cpus
 
 
+def test_the_cpu_time_of_the_jobs_inside_it_counts_and_one_that_never_ran_shows_nothing():
+    desk = Desk()
+    first = desk.run(ASLEEP, is_batch=True, cpu=0.1)
+    desk.read(5)
+    inner = desk.run(inside=first, cpu=0.2), desk.run(inside=first, cpu=0.2)
+    desk.end(*inner, first, desk.add(is_batch=True, suspended=True))
+    job = desk.run(ASLEEP, is_batch=True)
+    desk.read(1)
+    assert desk.policy.demand(job) == 0.5
+
+
 def test_jobs_inside_a_batch_job_use_its_cpus_and_nobody_else_does():
     desk = Desk(4, strict=True)
     outers = [desk.run(ASLEEP, is_batch=True, stated_cpus=2) for _ in range(2)]
@@ -214,8 +250,15 @@ def test_a_batch_job_lends_no_more_than_the_limit_and_nothing_while_it_is_held()
     desk.read(1)
     assert running(*(desk.ask(inside=outer) for _ in range(3))) == [True, True, False]
     desk.apply(outer, Event.HOLD)
+    assert desk.policy.demand(outer) == 0 and not desk.starts(inside=outer)
     assert desk.policy.load() == 2
 
 
 def test_a_batch_job_counts_for_no_more_than_it_has_stated():
     assert demands((1, {"runnable": 9}), is_batch=True, stated_cpus=2) == [2]
+
+
+def test_a_busy_batch_job_lends_the_cpus_that_it_does_not_use():
+    desk = Desk(2, strict=True)
+    outer = desk.run(is_batch=True, stated_cpus=2)
+    assert running(desk.ask(inside=outer), desk.ask(inside=outer)) == [True, False]

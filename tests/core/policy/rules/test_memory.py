@@ -158,6 +158,14 @@ def test_a_tiny_job_may_use_half_of_the_machines_reserve(free, size, pools, star
     assert desk.starts(asked_memory=size * MIB, pools=pools) is starts
 
 
+def test_a_job_that_has_outgrown_tiny_may_not():
+    desk = room_of(540, reserve=100 * MIB)
+    settled(desk, 500)
+    job = desk.run(holding(40))
+    desk.read(1)
+    assert running(job) == [False]
+
+
 def test_an_unknown_job_is_tried_if_nothing_else_is_growing():
     desk = Desk(room=1000 * MIB)
     settled(desk, 900, program="other")
@@ -186,6 +194,15 @@ def test_a_job_waits_only_for_jobs_that_have_made_progress_lately(usage, is_wort
     assert running(job) == [False]
     desk.read(0.5)
     assert running(job) == [not is_worth_waiting_for]
+
+
+def test_a_burst_of_work_is_not_progress():
+    desk = room_of(1000)
+    job = desk.run(ASLEEP)
+    desk.read(9)
+    for desk.usage[job] in ({"runnable": 1}, *[ASLEEP] * 9):
+        desk.read(0.1)
+    assert desk.starts(asked_memory=GIB)
 
 
 def test_a_job_that_works_again_is_waited_for_again():
@@ -229,6 +246,19 @@ def test_memory_is_kept_for_a_big_job_once_only_jobs_that_passed_it_are_in_its_w
     assert desk.starts(asked_memory=100 * MIB) is not is_kept
     desk.end(passer)
     assert running(big) == [old < 300]
+
+
+def test_memory_is_kept_for_one_job_at_a_time():
+    desk = room_of(1000)
+    desk.run(asked_memory=100 * MIB)
+    first = desk.run(asked_memory=300 * MIB)
+    big = [desk.ask(asked_memory=800 * MIB) for _ in range(2)]
+    desk.read(1, times=9)
+    passer = desk.run(asked_memory=300 * MIB)
+    desk.end(first)
+    desk.read(1)
+    desk.end(passer)
+    assert running(*big) == [True, False]
 
 
 # Freezing
@@ -348,6 +378,15 @@ def test_pressure_counts_while_a_job_stalls_and_for_five_seconds_after(kind, nam
     assert running(second, third) == [True, False]
     desk.read(0.2)
     assert running(third) == [True]
+
+
+def test_a_stall_adds_up_over_readings_and_fades():
+    desk, job = stalled(0.1, io_pressure=0.9)
+    desk.read(0.1)
+    assert not desk.starts()
+    desk.usage[job] = {"runnable": 1}
+    desk.read(1, times=6)
+    assert desk.starts()
 
 
 def test_io_pressure_holds_back_only_that_users_jobs_of_that_program():

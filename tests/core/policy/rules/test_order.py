@@ -1,7 +1,9 @@
+import math
+
 import pytest
 
 from governor.core.job import Event, Slot
-from governor.core.policy import rules
+from governor.core.policy.ledger import Obstacle, Resource
 from tests.core.policy.rules.desk import ASLEEP, Desk, running
 from tests.core.policy.simulator import GIB
 
@@ -72,8 +74,10 @@ def test_moved_jobs_go_first_and_an_owners_move_can_change_the_terminal():
     assert desk.policy.order() == [e, d, a, c, b]
     desk.change(a, suspended=True)
     assert desk.policy.order() == [e, d, b, c]
-    desk.end(a, b, c, d, e)
-    assert not (desk.policy.shares.accounts or desk.policy.order())
+    desk.end(c)
+    assert len(desk.policy.shares.users().first().terminals) == 1
+    desk.end(a, b, d, e)
+    assert not (desk.policy.shares.accounts or desk.policy.shares.users())
 
 
 # Places and the longest wait
@@ -106,13 +110,40 @@ def test_overdue_jobs_start_one_a_check_and_batch_jobs_are_overdue_only_once_sta
     assert first.pinned and not submitted.has_run
 
 
-@pytest.mark.parametrize(("ahead", "starts"), [(20, True), (rules.MAX_JOBS_PASSED + 1, False)])
+@pytest.mark.parametrize(("ahead", "starts"), [(200, True), (201, False)])
 def test_a_job_passes_only_so_many_that_do_not_fit(ahead, starts):
     desk = Desk(strict=True, room=GIB)
     desk.run(asked_memory=1)
     for _ in range(ahead):
         desk.add(asked_memory=2 * GIB)
     assert desk.starts(asked_memory=1) is starts
+
+
+@pytest.mark.parametrize("others", [0, 9], ids=["a CPU is free", "one job always runs"])
+def test_a_moved_job_starts_first(others):
+    desk = Desk(1, strict=True, others=others)
+    desk.read(1)
+    jobs = desk.add(), desk.add(place=1)
+    desk.decide()
+    assert running(*jobs) == [False, True]
+
+
+def test_a_new_resource_is_asked_about_each_job_and_told_once_a_sample_to_keep_itself():
+    class Printer(Resource):
+        kept = ()
+
+        def obstacle(self, job, now):
+            return Obstacle(self, "the printer is busy") if job.program == "lp" else None
+
+        def keep_for(self, job, passed_since):
+            self.kept += (passed_since,)
+
+    desk, printer = Desk(), Printer()
+    desk.policy.ledger.resources += (printer,)
+    job = desk.ask(program="lp")
+    assert desk.reason(job) == "the printer is busy" and desk.starts()
+    desk.read(12)
+    assert printer.kept == (math.inf, desk.now - 6)
 
 
 # Above the limit
@@ -127,10 +158,17 @@ def test_a_user_with_nothing_running_gets_one_job_and_a_moved_one_comes_first():
     desk, _ = full()
     desk.run(ASLEEP, uid=2)
     desk.read()
-    jobs = [desk.add(uid=uid, stated_cpus=1) for uid in (2, 2, 3, 3, 3)]
+    jobs = [desk.add(uid=uid, terminal=n, stated_cpus=1) for n, uid in enumerate((2, 2, 3, 3, 3))]
     desk.change(jobs[3], place=1), desk.change(jobs[4], place=2)
     desk.decide()
     assert running(*jobs) == [True, False, False, True, False]
+
+
+def test_one_decision_tries_only_so_many_users():
+    desk, _ = full()
+    jobs = [desk.add(uid=uid) for uid in range(2, 42)]
+    desk.decide()
+    assert sum(running(*jobs)) == 32
 
 
 def test_under_a_strict_limit_one_job_that_fits_in_memory_always_runs():
@@ -216,6 +254,8 @@ def test_the_extra_job_of_a_pool_stays_one_while_that_pool_is_full():
     desk.end(desk.run(terminal=2))
     desk.read(2)
     assert running(*jobs) == [True, True, False]
+    desk.end(jobs[2], jobs[0])
+    assert desk.starts(cpu_pool=pool)
 
 
 def test_a_programs_extra_jobs_are_bounded_and_builds_get_half_of_them():
@@ -232,13 +272,14 @@ def test_a_programs_extra_jobs_are_bounded_and_builds_get_half_of_them():
     assert sum(running(*lone)) == 4
 
 
-@pytest.mark.parametrize(("others", "jobs", "starts"), [(2, 3, True), (2, 4, True), (2, 5, False)])
-def test_after_a_second_other_work_no_longer_keeps_a_brief_job_waiting(others, jobs, starts):
-    desk = Desk(4, others=others)
+@pytest.mark.parametrize("pool", [None, ("0-3", 4)])
+@pytest.mark.parametrize(("jobs", "starts"), [(3, True), (4, True), (5, False)])
+def test_after_a_second_other_work_no_longer_keeps_a_brief_job_waiting(jobs, starts, pool):
+    desk = Desk(4, others=2)
     desk.read(1)
     for _ in range(jobs):
-        desk.run()
-    brief = desk.ask()
+        desk.run(cpu_pool=pool)
+    brief = desk.ask(cpu_pool=pool)
     desk.read(0.9)
     assert running(brief) == [False]
     desk.read(0.1)

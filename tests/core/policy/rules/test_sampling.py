@@ -55,6 +55,13 @@ def test_it_measures_most_often_while_jobs_start_and_go_straight_to_sleep():
     assert period(desk) == 0.1
 
 
+def test_but_not_while_jobs_start_beside_ones_that_work_or_were_asleep_already():
+    desk = with_settled_jobs({}, ASLEEP)
+    desk.read(1)
+    desk.run()
+    assert period(desk) == 0.1
+
+
 def test_measuring_takes_a_twentieth_of_a_cpu_or_a_quarter_when_memory_is_short():
     assert period(with_settled_jobs({}, cost=0.1)) == 2
     assert period(with_settled_jobs({}, cost=0.1, room=MIB)) == 0.4

@@ -58,7 +58,7 @@ def test_each_user_keeps_one_job_or_under_a_strict_limit_the_machine_does(
     limit, strict, left, weight
 ):
     desk = Desk(limit, strict, others=9)
-    jobs = [desk.run(uid=uid, freeze_after=0, weight=weight) for uid in (1, 1, 2, 2)]
+    jobs = [desk.run(uid=n // 2, terminal=n, freeze_after=0, weight=weight) for n in range(4)]
     desk.read()
     assert sum(running(*jobs)) == left
 
@@ -76,8 +76,8 @@ def swaps(ran, waited, freeze_after=10, owner=None, strict=True, limit=2, **wait
 
 
 def test_a_long_job_gives_its_turn_to_one_that_has_waited():
-    assert swaps(ran=10, waited=5) and swaps(ran=10, waited=5, strict=False)
-    assert not swaps(ran=10, waited=4.9)
+    assert swaps(ran=11, waited=5) and swaps(ran=11, waited=5, strict=False)
+    assert not swaps(ran=11, waited=4.9)
     assert not swaps(ran=9.9, waited=5)
 
 
@@ -87,24 +87,43 @@ def test_a_turn_lasts_at_least_a_second():
 
 
 def test_a_turn_goes_only_to_a_job_that_is_owed_one_or_has_been_moved():
-    assert not swaps(ran=10, waited=5, terminal=1)
-    assert swaps(ran=10, waited=5, terminal=1, place=1)
-    assert swaps(ran=10, waited=5, uid=2)
+    assert not swaps(ran=11, waited=5, terminal=1)
+    assert swaps(ran=11, waited=5, terminal=1, place=1)
+    assert swaps(ran=11, waited=5, uid=2)
 
 
 def test_a_user_keeps_their_last_job_unless_the_limit_is_strict():
-    assert swaps(ran=10, waited=5, owner={0: 2})
-    assert not swaps(ran=10, waited=5, owner={0: 2}, strict=False)
+    assert swaps(ran=11, waited=5, owner={0: 2})
+    assert not swaps(ran=11, waited=5, owner={0: 2}, strict=False)
 
 
 def test_no_turn_goes_to_a_job_that_lacks_memory_or_a_user_who_would_have_more():
-    assert not swaps(ran=10, waited=5, asked_memory=2**50)
+    assert not swaps(ran=11, waited=5, asked_memory=2**50)
     desk = Desk(3, strict=True)
     desk.run(uid=2, usage={"speed": 2})
     desk.run(freeze_after=0), desk.run(freeze_after=0, usage={"speed": 0.1})
     job = desk.ask(uid=2)
     desk.read(9)
     assert not job.has_run
+
+
+def test_a_job_is_not_frozen_in_the_decision_that_starts_it():
+    desk = Desk(1)
+    desk.run(stated_cpus=1, terminal=2)
+    job = desk.add(freeze_after=0)
+    desk.run(terminal=3, pinned=True)
+    desk.read()
+    assert running(job) == [True]
+
+
+def test_only_a_new_sample_freezes_a_job():
+    desk = Desk(0, strict=True)
+    desk.run()
+    desk.read()
+    job = desk.run(freeze_after=0)
+    desk.now += 1
+    desk.decide()
+    assert running(job) == [True]
 
 
 def test_no_job_is_frozen_for_one_that_its_user_has_just_stopped():
@@ -124,7 +143,7 @@ def test_no_job_is_frozen_for_one_that_its_user_has_just_stopped():
     [
         (1, {}, True),
         (0, {}, False),
-        (1, {"freeze_after": 0}, False),
+        (1, {"freeze_after": 0.5}, False),
         (1, {"held_by_owner": True}, False),
         (0, {"heavy": True, "freeze_after": 0, "held_by_owner": True}, True),
     ],
@@ -134,6 +153,7 @@ def test_a_job_that_was_frozen_only_for_memory_goes_on_whatever_the_load(limit, 
     desk = Desk(limit, strict=True)
     desk.run()
     job = desk.run(freeze_after=fields.get("freeze_after", 600))
+    desk.now += 1
     desk.apply(job, Event.PREEMPT)
     desk.change(job, **{key: True for key in fields if key != "freeze_after"})
     desk.decide()
