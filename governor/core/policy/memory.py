@@ -63,7 +63,7 @@ class Room:
         self.claims: dict[Job, Claim] = {}
         self.claimed = self.guessed = 0.0
         self.unknown_claims = 0
-        self.has_frozen = False  # a started job waits for memory here
+        self.frozen: set[Job] = set()  # the started jobs that have been refused memory
         self.is_kept = False  # a job that has waited long has a claim too
 
     def put(self, job: Job, claim: Claim) -> None:
@@ -200,7 +200,9 @@ class Memory(Resource):
         if (peak := self._known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
         rate = self.started[job].rate if job in self.started else 0
-        multiple = GROWTH if room.unknown_claims < MAX_LARGE_CLAIMS else MARGIN
+        # A frozen job's claim must not shrink because smaller jobs have been served after it.
+        is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
+        multiple = GROWTH if is_large else MARGIN
         peak = min((job.peak_memory + rate * LAG_S) * multiple, MAX_SHARE_OF_POOL * room.capacity)
         growth = max(peak, job.peak_memory * MARGIN) - size
         return Claim(growth, max(self._guess(job, room) - size - growth, 0.0), is_unknown=True)
@@ -209,7 +211,7 @@ class Memory(Resource):
         if not claim.is_unknown:
             return claim.growth
         ahead = room.claimed + (0 if job.has_run else room.guessed)
-        is_first = ahead <= room.negligible and not room.has_frozen
+        is_first = ahead <= room.negligible and not room.frozen
         if not job.has_run:  # with nothing growing, the only way to learn its size is to try it
             return 0.0 if is_first else claim.guess
         # With no bigger job growing, it may go on until memory is really short.
@@ -235,7 +237,7 @@ class Memory(Resource):
             spare += room.claims.get(each, NO_CLAIM).growth
         if not job.has_run:
             spare -= room.guessed - room.claims.get(job, NO_CLAIM).guess
-            if room.has_frozen and claim.is_unknown:
+            if room.frozen and claim.is_unknown:
                 spare = min(spare, room.negligible)  # or it would take what the frozen one needs
         if need <= spare:
             return None
@@ -270,7 +272,8 @@ class Memory(Resource):
 
     def keep_for(self, job: Job, passed_since: float) -> None:
         for room in self._rooms(job):
-            room.has_frozen |= job.has_run
+            if job.has_run:
+                room.frozen.add(job)
             if room.is_kept or not (shortage := self._shortage(job, room)):
                 continue
             active = list(self._active_in(room))

@@ -276,6 +276,14 @@ def test_the_biggest_growing_job_goes_on_and_the_others_wait_for_it():
     assert running(small) == [True]
 
 
+def test_a_job_that_is_frozen_stays_so_when_smaller_ones_have_been_served():
+    desk = room_of(1000)
+    jobs = [desk.run(holding(size)) for size in (200, 100, 1, 1, 1, 1)]
+    desk.read(5)
+    desk.decide()
+    assert running(*jobs) == [True, False, True, True, True, True]
+
+
 def test_while_a_job_is_frozen_only_jobs_of_known_or_negligible_size_start():
     desk = room_of(1000)
     desk.estimates.programs[1, "ld"] = [20 * MIB]
