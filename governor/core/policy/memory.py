@@ -133,13 +133,11 @@ class Memory(Resource):
         }
         self.unserved = set()
         for job in self.claiming:
-            footprint = self.started[job]
-            if job not in self.activity.running:
-                if job in self.keepers:
-                    self.serve(job)
-            elif footprint.growing and footprint.size and self.activity.may_freeze(job, sample.now):
+            footprint, runs = self.started[job], job in self.activity.running
+            grows = runs and footprint.growing and footprint.size
+            if grows and self.activity.may_freeze(job, sample.now):
                 self.unserved.add(job)
-            else:
+            elif runs or job in self.keepers:
                 self.serve(job)
 
     def _measure(self, job: Job, size: int, now: float) -> None:
@@ -239,26 +237,22 @@ class Memory(Resource):
             spare -= room.guessed - room.claims.get(job, NO_CLAIM).guess
             if room.frozen and claim.is_unknown:
                 spare = min(spare, room.negligible)  # or it would take what the frozen one needs
-        if need <= spare:
-            return None
         is_tiny = (self._known_peak(job) or job.peak_memory or need) <= TINY_JOB
-        if is_tiny and need <= spare + room.leeway:
-            return None
-        # With nothing worth waiting for, a job that does not fit runs alone.
-        for other in self._active_in(room):
-            if other not in family and (
-                not job.has_run or self._stake(other, room) > room.negligible
-            ):
-                return need, spare
-        # A batch job's stated memory is worth waiting for even while it sleeps. But started work
-        # does not wait for it, since two batch jobs could then wait for each other.
-        if not job.has_run and self.keepers.isdisjoint(family):
-            kept = sum(
-                self._stake(each, room) for each in self.keepers if room.pool in pools_of(each)
-            )
-            if kept and (job.stated_memory or need <= spare + kept):
-                return need, spare
-        return None
+        missing = need - spare - (room.leeway if is_tiny else 0)
+        return (need, spare) if missing > 0 and self._has_rival(family, room, missing) else None
+
+    def _has_rival(self, family: list[Job], room: Room, missing: float) -> bool:
+        """Whether some job's end is worth waiting for. With no rival, a job runs alone."""
+        job, rivals = family[0], (each for each in self._active_in(room) if each not in family)
+        if job.has_run:
+            return any(self._stake(each, room) > room.negligible for each in rivals)
+        if any(rivals):
+            return True
+        # A batch job's stated memory is worth waiting for even while it sleeps. But the jobs inside
+        # another such job do not wait for it, since the two could then wait for each other.
+        kept = sum(self._stake(each, room) for each in self.keepers if room.pool in pools_of(each))
+        is_worth_it = kept > 0 and (bool(job.stated_memory) or missing <= kept)
+        return is_worth_it and self.keepers.isdisjoint(family)
 
     def _active_in(self, room: Room) -> Iterator[Job]:
         """Yield the jobs that may end and make room. A job only ever waits for a bigger grower."""
