@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from governor.batch.directory import Directory
 from governor.cli.common import (
     PRIORITIES,
     Builds,
@@ -21,6 +22,7 @@ from governor.cli.common import (
 )
 from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
+from governor.cli.submit import AtOnce
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -146,16 +148,36 @@ def move(
 
 @app.command("set")
 def set_limits(
-    limit: Limit = None, max_time: MaxTime = None, interval: Interval = None, as_json: Json = False
+    limit: Limit = None,
+    max_time: MaxTime = None,
+    interval: Interval = None,
+    at_once: AtOnce = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The batch jobs that --at-once is for."),
+    ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Change limits, until the next reload or restart.
+    """Change limits.
+
+    The daemon's last until its next reload or restart. --at-once is stored, and needs no daemon.
 
     \b
-    Example:
+    Examples:
       governor ctl set -L 4 -M 2h
+      governor ctl set --name downloads --at-once 2
     """
-    if limit is max_time is interval is None:
-        raise Problem("nothing to set; give -L, -M or -T", status=2)
+    is_for_daemon = not (limit is max_time is interval is None)
+    if at_once is None and (name or not is_for_daemon):
+        raise Problem("nothing to set; give -L, -M, -T or --at-once", status=2)
+    if at_once is not None:
+        from governor.batch import submission
+
+        submission.set_at_once(Directory(), name, at_once)
+    if not is_for_daemon:
+        if as_json:
+            print_json({"name": name, "at_once": at_once})
+        return
     api.ask(Request("set", limit=limit, max_time=max_time, interval=interval))
     if as_json:
         status(as_json)

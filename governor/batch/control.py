@@ -6,15 +6,15 @@ A job that has yet to start is changed in the store. The daemon holds and thaws 
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import dropwhile
 from typing import Any
 
 import psutil
 
 from governor.batch import database, process_tree, store, supervisor, views
 from governor.batch.attempt import Attempt, Refusal, Start
-from governor.batch.context import Context
 from governor.batch.directory import Directory
-from governor.batch.job import FAILURES, PENDING, BatchJob, Result, State
+from governor.batch.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
 from governor.core.job import KILL_AFTER_S
 from governor.jobs import api
@@ -53,11 +53,12 @@ def _end_started(attempt: Attempt) -> None:
 
 
 class Control:
-    """Carries out one command, on the jobs with these numbers or, given None, on all."""
+    """Carries out one command, on the jobs with these ids or names or, given None, on all."""
 
-    def __init__(self, directory: Directory, numbers: list[int] | None) -> None:
+    def __init__(self, directory: Directory, words: list[str] | None) -> None:
         self.directory = directory
-        self.numbers = numbers
+        self.words = words
+        self.by_id: set[int] = set()
         self.done: list[int] = []  # the numbers of the jobs dealt with
         self.pids: list[int] = []  # jobs that are for the daemon to deal with
         self.problems: list[str] = []
@@ -65,13 +66,14 @@ class Control:
         self.at_daemon = _at_daemon()
 
     def _chosen(self, jobs: store.Store) -> list[BatchJob]:
-        if self.numbers is None:
+        if self.words is None:
             return jobs.in_state(*PENDING)
-        named = jobs.named(self.numbers)
+        choice = jobs.groups.choose(self.words)
+        named, self.by_id = jobs.named(choice.numbers), choice.by_id
         self.problems += [
             f"job {job.id} has ended already; see `governor history`"
             for job in named
-            if job.state not in PENDING
+            if job.state not in PENDING and job.number in self.by_id
         ]
         return [job for job in named if job.state in PENDING]
 
@@ -103,20 +105,33 @@ class Control:
         with database.using_reserve(self.directory), store.opened(self.directory) as jobs:
             with jobs.transaction():
                 chosen = self._chosen(jobs)
-                waiting = {job.number: job for job in chosen if jobs.withdraw(job)}
-                jobs.end(waiting.values(), Result(State.REMOVED, time.time()))
-            self.withdrawn = {job.label for job in chosen if job.state is State.OFFERED}
-            started = {job.id: jobs.attempt(job) for job in chosen if job.number not in waiting}
-            for attempt in started.values():
-                _end_started(attempt)
-            _until(lambda: all(attempt.is_over() for attempt in started.values()), REMOVAL_S)
-            self.problems += [
-                f"job {id_} has not ended; it is in the kernel, or runs as another user"
-                for id_, attempt in started.items()
-                if not attempt.is_over()
-            ]
-            jobs.settle()
+                started = self._remove_waiting(jobs, chosen)
+            while started and self._remove_started(jobs, started):
+                jobs.settle()
+                with jobs.transaction():  # one that failed just then may be due another try
+                    ids = {job.id for job in started if job.options.retries}
+                    again = [job for job in jobs.in_state(*PENDING) if job.id in ids] if ids else []
+                    started = self._remove_waiting(jobs, again)
         self.done += [job.number for job in chosen]
+
+    def _remove_waiting(self, jobs: store.Store, chosen: list[BatchJob]) -> list[BatchJob]:
+        """Remove those that have not started, and return the others."""
+        waiting = {job.number: job for job in chosen if jobs.withdraw(job)}
+        jobs.end(waiting.values(), Result(State.REMOVED, time.time()))
+        self.withdrawn |= {job.label for job in chosen if job.state is State.OFFERED}
+        return [job for job in chosen if job.number not in waiting]
+
+    def _remove_started(self, jobs: store.Store, started: list[BatchJob]) -> bool:
+        """Return whether they have all ended."""
+        attempts = {job.id: jobs.attempt(job) for job in started}
+        for attempt in attempts.values():
+            _end_started(attempt)
+        _until(lambda: all(attempt.is_over() for attempt in attempts.values()), REMOVAL_S)
+        left = [id_ for id_, attempt in attempts.items() if not attempt.is_over()]
+        self.problems += [
+            f"job {id_} has not ended; it is in the kernel, or runs as another user" for id_ in left
+        ]
+        return not left
 
     def _hold(self) -> None:
         with store.opened(self.directory) as jobs, jobs.transaction():
@@ -136,42 +151,29 @@ class Control:
             jobs.release(held)
             for job in chosen:
                 if job.state is State.OFFERED:
-                    self._leave_to_daemon(job, jobs.attempt(job))
-                elif job.state is State.QUEUED and self.numbers:
+                    is_held = self.at_daemon.get(job.label, {}).get("state") == "held"
+                    if is_held or job.number in self.by_id:
+                        self._leave_to_daemon(job, jobs.attempt(job))
+                elif job.state is State.QUEUED and job.number in self.by_id:
                     self.problems.append(f"job {job.id} is not held; `ctl move` brings it forward")
         self.done += [job.number for job in held]
 
     def _move(self, position: int) -> None:
-        """Put a job at a position among the batch jobs that wait."""
+        """Put jobs at a position among the batch jobs that wait."""
         with store.opened(self.directory) as jobs, jobs.transaction():
-            for moving in self._chosen(jobs):
-                pending = jobs.in_state(*PENDING)
-                order = [
-                    job
-                    for job in pending
-                    if job.state is not State.OFFERED or not jobs.attempt(job).has_started()
-                ]
-                if moving not in order:
-                    raise Problem(f"job {moving.id} has started, so it has no place to change")
-                first_changed = min(order.index(moving), position - 1)
-                order.remove(moving)
-                order.insert(position - 1, moving)
-                jobs.reorder(order)
-                for job in order[first_changed:]:
-                    self._withdraw(jobs, job)
-                self.done.append(moving.number)
-
-
-def retry(directory: Directory, numbers: list[int], failed: bool) -> list[BatchJob]:
-    """Queue ended jobs again, all of them or none, and return them."""
-    with store.opened(directory) as jobs, jobs.transaction():
-        chosen = [*jobs.named(numbers), *(jobs.in_state(*FAILURES) if failed else [])]
-        chosen = list({job.number: job for job in chosen}.values())
-        for job in chosen:
-            if job.state in PENDING:
-                raise Problem(f"job {job.id} has not ended; `governor rm {job.id}` ends it")
-        jobs.retry(chosen, Context.of_this_process())
-        for job in jobs.named(numbers):
-            if job.result:
-                raise Problem(f"{job.id} would be {job.result.describe()}; retry that job too")
-    return chosen
+            chosen = {job.number for job in self._chosen(jobs)}
+            waiting = [
+                job
+                for job in jobs.in_state(*PENDING)
+                if job.state is not State.OFFERED or not jobs.attempt(job).has_started()
+            ]
+            moving = [job for job in waiting if job.number in chosen]
+            for number in chosen & self.by_id - {job.number for job in moving}:
+                raise Problem(f"job b{number} has started, so it has no place to change")
+            order = [job for job in waiting if job.number not in chosen]
+            order[position - 1 : position - 1] = moving
+            jobs.reorder(order)
+            pairs = zip(order, waiting, strict=True)
+            for job, _ in dropwhile(lambda pair: pair[0] is pair[1], pairs):
+                self._withdraw(jobs, job)
+        self.done += [job.number for job in moving]

@@ -42,7 +42,7 @@ def review(database: Database, submissions: list[int]) -> None:
 
 
 def _update(database: Database, submissions: Iterable[int]) -> None:
-    # Oldest first, since a submission depends on earlier ones.
+    # Oldest first, since a submission mostly depends on earlier ones, and is then visited once.
     due, last = sorted(submissions), None
     while due:
         if (submission := heapq.heappop(due)) != last:

@@ -4,14 +4,15 @@ import os
 from contextlib import suppress
 
 from governor.batch.attempt import Start, Waiter
+from governor.batch.groups import Choice
 from governor.batch.job import BatchJob, State
 from governor.batch.store import Store
 from governor.core.errors import Problem
 from governor.kernel import proc
 
 
-def begin_wait(jobs: Store, numbers: list[int]) -> BatchJob | None:
-    """Return the job that this process is part of, if any. It is about to wait for `numbers`."""
+def begin_wait(jobs: Store, choice: Choice) -> BatchJob | None:
+    """Return the job that this process is part of, if any. It is about to wait for `choice`."""
     if (me := proc.find(os.getpid())) is None:
         return None
     # A job's supervisor is also above its orphans. The nearest counts: a job may start a runner.
@@ -22,9 +23,9 @@ def begin_wait(jobs: Store, numbers: list[int]) -> BatchJob | None:
     above = (owners.get((process.pid, process.start)) for process in (me, *proc.ancestors(me)))
     if (own := next(filter(None, above), None)) is None:
         return None
-    for number in sorted(jobs.with_dependents([own.number]).intersection(numbers)):
+    for number in sorted(jobs.with_dependents([own.number]) & choice.by_id):
         raise Problem(f"b{number} cannot end before this command, which is part of {own.id}")
-    if not numbers:
+    if choice.by_name or not choice.by_id:
         with suppress(OSError):
             jobs.attempt(own).erase(Waiter)
             jobs.attempt(own).write(Waiter((me.pid, me.start)))

@@ -1,6 +1,6 @@
 """A batch job, as the store keeps it."""
 
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import lru_cache
@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Struct
 
 from governor.core import text
-from governor.core.errors import Problem
 from governor.shim import protocol
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
@@ -41,6 +40,7 @@ class Options(Struct, omit_defaults=True):
     cpus: float | None = None
     memory: int | None = None  # bytes
     time_limit: float | None = None  # seconds
+    retries: int = 0
     shell: bytes | None = None  # for the lines of a file: the bash that runs them in place of sh
 
 
@@ -104,6 +104,19 @@ class Lane(NamedTuple):
         return Lane(NO_POST, "", "", None, None)
 
 
+class Submission(NamedTuple):
+    """What one `submit` asks for."""
+
+    commands: list[list[bytes]]
+    directory: bytes
+    options: Options
+    items: Sequence[str] = ()  # each command's value, if they are an array
+    after: Sequence[str] = ()  # ids and names
+    after_any: Sequence[str] = ()
+    not_before: float | None = None
+    at_once: int | None = None
+
+
 class BatchJob(Struct):
     state: State
     options: Options
@@ -133,14 +146,12 @@ class BatchJob(Struct):
     def argv(self) -> list[bytes]:
         return self.command.split(b"\0")
 
+    def is_tried_again_after(self, result: Result) -> bool:
+        """A job that could not start would fail in the same way, and a reboot is no failure."""
+        has_failed = result.state in (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY)
+        return has_failed and bool(result.began) and self.failed_tries < self.options.retries
+
     @property
     def argv_to_run(self) -> list[bytes]:
         # Without --norc, Debian's bash reads ~/.bashrc if its variables say that ssh started it.
         return [self.options.shell, b"--norc", *self.argv[1:]] if self.options.shell else self.argv
-
-
-def number_of(word: str) -> int:
-    """Read an id such as `b12`."""
-    if not re.fullmatch(r"b[0-9]{1,18}", word):
-        raise Problem(f"{word!r} is not the id of a batch job; give one such as b12", status=2)
-    return int(word[1:])

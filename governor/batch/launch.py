@@ -26,6 +26,7 @@ class Offer(NamedTuple):
     job: BatchJob
     context: Context
     spool: Path
+    has_place: bool  # its owner has said how many such jobs may run at once
 
     @property
     def attempt(self) -> Attempt:
@@ -57,8 +58,10 @@ class Launch(wrapper.Turn):
         except program.CannotRun as problem:
             self.refuse(str(problem), problem.status)
         options = offer.job.options
+        memory = offer.job.lane.memory or options.memory  # more, after it has run out
         self.argv = argv
-        super().__init__(argv, {b"--memory": options.memory or 0, b"--cpus": options.cpus or 0})
+        super().__init__(argv, {b"--memory": memory or 0, b"--cpus": options.cpus or 0})
+        self.request.has_place = offer.has_place
         if options.shell:  # rules know the lines of a file as `sh`, whichever shell runs them
             self.request.argv = offer.job.argv
         self.request.shell = offer.job.label.encode()
@@ -67,6 +70,8 @@ class Launch(wrapper.Turn):
         if escape := self.offer.context.escape():
             self.refuse(escape)
         self.offer.context.enter()
+        if self.offer.job.item is not None:
+            os.environb[b"GOVERNOR_INDEX"] = self.offer.job.item.encode()
         # The shim's code reads this copy. The program gets the real environment, which stays.
         posix.environ.update({b"GOVERNOR_SPOOL": bytes(self.offer.spool), b"LOAD": b"quiet"})
         posix.environ.pop(b"LC_CTYPE", None)

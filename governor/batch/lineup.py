@@ -35,8 +35,10 @@ class Lineup:
         waiting = [job for job in offered if not jobs.attempt(job).has_started()]
         if sum(job.label not in hindered for job in waiting) >= WINDOW:
             return None
+        taken = Counter(job.lane.name for job in offered)
+        full = {name for name, places in jobs.groups.places().items() if taken[name] >= places}
         tried = set()  # posts
-        for job in self._candidates(jobs, waiting, hindered):
+        for job in self._candidates(jobs, waiting, hindered, full):
             if job.lane.post in tried:
                 continue
             tried.add(job.lane.post)
@@ -48,9 +50,13 @@ class Lineup:
         return None
 
     def _candidates(
-        self, jobs: Store, waiting: list[BatchJob], hindered: Mapping[str, Hindrance]
+        self,
+        jobs: Store,
+        waiting: list[BatchJob],
+        hindered: Mapping[str, Hindrance],
+        full: set[str],
     ) -> Iterator[BatchJob]:
-        """Yield the first job of each lane that has room, the best first."""
+        """Yield the first job of each lane that has room, and whose name is not `full`."""
         # A lane is full if enough jobs like its own are hindered, whatever their names and posts.
         ruled = Counter(job.lane.program for job in waiting if hindered.get(job.label) == "rule")
         needy = Counter(_needs(job.lane) for job in waiting if hindered.get(job.label) == "room")
@@ -58,8 +64,10 @@ class Lineup:
         def has_room(lane: Lane) -> bool:
             return max(ruled[lane.program], needy[_needs(lane)]) < WINDOW
 
-        yield from (job for job in jobs.ready(1) if has_room(job.lane))
-        lanes = jobs.lanes()
+        yield from (
+            job for job in jobs.ready(1) if has_room(job.lane) and job.lane.name not in full
+        )
+        lanes = [each for each in jobs.lanes() if each[0].name not in full]
         numbers = [number for lane, number in lanes if has_room(lane)]
         if len(waiting) < MOST_WAITING:  # commands of one program may differ in their estimates
             numbers += [

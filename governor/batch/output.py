@@ -10,6 +10,7 @@ import fcntl
 import os
 import select
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -18,10 +19,12 @@ STANDBY = "trap '' HUP INT TERM; read line <&2; cat 2>/dev/null || cat >/dev/nul
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keeps_earlier: bool) -> None:
         path.parent.mkdir(0o700, exist_ok=True)  # its user may have cleared it
-        self.log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keeps_earlier else os.O_TRUNC)
+        self.log = os.open(path, flags, 0o600)
         self.reader, self.writer = os.pipe()
+        self.is_mid_line = False
         self.error: str | None = None  # why some of the output is not in the log
         self.is_unwanted = threading.Event()  # set it to stop waiting for room on the disk
         # The shell's `read` returns when this process ends, since nothing else has the other end.
@@ -49,6 +52,10 @@ class Output:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
+    def remark(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(self.log, b"\n" * self.is_mid_line + f"governor: {line}\n".encode())
+
     def _copy(self) -> None:
         is_last = False
         while not is_last:
@@ -58,6 +65,7 @@ class Output:
                 chunk = os.read(self.reader, fcntl.fcntl(self.reader, fcntl.F_GETPIPE_SZ))
                 if not chunk:
                     return
+                self.is_mid_line = not chunk.endswith(b"\n")
                 self._write(chunk)
 
     def _write(self, chunk: bytes) -> None:

@@ -99,6 +99,7 @@ class Runner:
         while True:
             with store.opened(self.directory) as jobs:
                 self._tidy(jobs)
+                jobs.release_due()
                 if not jobs.has_work():
                     self.backlog.withdraw()
                     return False
@@ -108,8 +109,9 @@ class Runner:
                 has_room = len(offered) < self.most_offered
                 if not (has_room and (taken := jobs.offer(partial(self._choose, jobs, hindered)))):
                     return any(job.lane.post == self.post.key for job in offered)
-            job, context, lock = taken
-            self._offer(Offer(self.directory, job, context, client.spool), lock)
+                job, context, lock = taken
+                has_place = job.lane.name in jobs.groups.places()
+            self._offer(Offer(self.directory, job, context, client.spool, has_place), lock)
             if select.select([client.connection], [], [], 0)[0]:  # the daemon has gone
                 return True
 

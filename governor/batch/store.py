@@ -4,9 +4,10 @@ import os
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import groupby, repeat
 from typing import Any
 
 import msgspec
@@ -16,11 +17,13 @@ from governor.batch.attempt import Attempt
 from governor.batch.context import Context
 from governor.batch.database import AMONG, Database
 from governor.batch.directory import Directory
-from governor.batch.job import ENDED, PENDING, BatchJob, Lane, Options, Result, State
+from governor.batch.groups import Groups
+from governor.batch.job import ENDED, PENDING, BatchJob, Lane, Options, Result, State, Submission
 from governor.batch.post import own_key
 from governor.core.errors import Problem
 
 DAMAGED = "its record in the store is damaged; submit it again"
+MORE_ROOM = 2  # times what a job had when it ran out of memory
 UNREADABLE = (TypeError, ValueError, msgspec.DecodeError)
 READY = "state = 'queued' AND blocked = 0"
 # Steps through the index from each lane to the next, without reading the jobs in between.
@@ -63,11 +66,16 @@ def _job(row: Any, read_options: Callable[[bytes], Options]) -> BatchJob:
     return BatchJob(known_state, Options(), ending, *identity, 0.0, b"?", b"", is_damaged=True)
 
 
+def _submission(job: BatchJob) -> int:
+    return job.submission
+
+
 class Store:
     def __init__(self, connection: Database, directory: Directory) -> None:
         self._database = connection
         self._run, self._value = connection.run, connection.value
         self.directory = directory
+        self.groups = Groups(connection)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -92,9 +100,19 @@ class Store:
             raise Problem(f"there is no job b{number}; `governor queue` and `history` list them")
         return jobs
 
-    def in_state(self, *states: State, limit: int = -1) -> list[BatchJob]:
-        first = f"SELECT id FROM jobs WHERE state {AMONG} ORDER BY position LIMIT ?"
-        return self._select(f"jobs.id IN ({first}) ORDER BY position", states, limit)
+    def in_state(self, *states: State) -> list[BatchJob]:
+        return self._select(f"state {AMONG} ORDER BY position", states)
+
+    def waiting(self, limit: int, first_only: list[str]) -> list[BatchJob]:
+        """Return queued and held jobs in order. Of the names in `first_only`, one job each."""
+        waits = "FROM jobs WHERE state IN ('queued', 'held') AND name"
+        first = (
+            f"SELECT id FROM (SELECT id, position {waits} NOT {AMONG} UNION ALL"
+            f" SELECT id, min(position) {waits} {AMONG} GROUP BY name ORDER BY 2 LIMIT ?)"
+        )
+        return self._select(
+            f"jobs.id IN ({first}) ORDER BY position", first_only, first_only, limit
+        )
 
     def ended_before(self, when: float) -> list[BatchJob]:
         return self._select("ended < ?", when)
@@ -170,44 +188,59 @@ class Store:
 
     # Changes that are transactions of their own
 
-    def submit(
-        self,
-        commands: list[list[bytes]],
-        directory: bytes,
-        options: Options,
-        context: Context,
-        after: Collection[int],
-    ) -> range:
+    def submit(self, wanted: Submission, context: Context) -> range:
         """Queue all of the commands or none, and return their numbers."""
-        encode = msgspec.json.encode
-        lane = Lane.of(own_key(), options, commands[0][0])
+        encode, post, name = msgspec.json.encode, own_key(), wanted.options.name or ""
+        lane = cache(lambda program: Lane.of(post, wanted.options, program).encode())
         with self.transaction():
-            self.named(after)
-            self.directory.expect_work(lane.post)
+            needs = self._needed(wanted.after_any, True) | self._needed(wanted.after, False)
+            self.directory.expect_work(post)
             self._run(
-                "INSERT INTO submissions (directory, options, context) VALUES (?, ?, ?)",
-                *(directory, encode(options), encode(context)),
+                "INSERT INTO submissions (directory, options, context, not_before)"
+                " VALUES (?, ?, ?, ?)",
+                *(wanted.directory, encode(wanted.options), encode(context), wanted.not_before),
             )
             submission = self._value("SELECT last_insert_rowid()")
             self._database.run_for_each(
-                "INSERT INTO dependencies (submission, needs) VALUES (?, ?)",
-                ((submission, number) for number in set(after)),
+                "INSERT INTO dependencies (submission, needs, any_end) VALUES (?, ?, ?)",
+                ((submission, *each) for each in needs.items()),
             )
             last = self._value("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'") or 0
-            numbers = range(last + 1, last + 1 + len(commands))
-            shared = submission, time.time(), lane.encode(), lane.name
+            numbers, now = range(last + 1, last + 1 + len(wanted.commands)), time.time()
+            jobs = zip(numbers, wanted.commands, wanted.items or repeat(None), strict=False)
             self._database.run_for_each(
-                "INSERT INTO jobs (id, position, command, submission, submitted, lane, name, state)"
-                " VALUES (?1, ?1, ?2, ?3, ?4, ?5, ?6, 'queued')",
+                "INSERT INTO jobs (id, position, command, lane, item, submission, submitted, name,"
+                " state) VALUES (?1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, 'queued')",
                 (
-                    (number, b"\0".join(argv), *shared)
-                    for number, argv in zip(numbers, commands, strict=True)
+                    (number, b"\0".join(argv), lane(argv[0]), item, submission, now, name)
+                    for number, argv, item in jobs
                 ),
             )
-            if after:
+            if needs or wanted.not_before:
                 dependencies.review(self._database, [submission])
+            if wanted.at_once is not None:
+                self.set_at_once(name, wanted.at_once)
         database.keep_reserve(self.directory)
         return numbers
+
+    def _needed(self, words: Sequence[str], any_end: bool) -> dict[int, bool]:
+        """Look up the jobs to come after. A word may list several, with commas between them."""
+        lists = (
+            [word] if self.groups.members(word) else word.replace(",", " ").split() or [word]
+            for word in words
+        )
+        choice = self.groups.choose(each for listed in lists for each in listed)
+        kept = f"SELECT id FROM jobs WHERE id {AMONG} AND state != 'removed'"
+        members = self._database.column(kept, list(choice.by_name)) or choice.by_name
+        return dict.fromkeys([*choice.by_id, *members], any_end)
+
+    def release_due(self) -> None:
+        """Unblock the jobs whose time has come."""
+        due = "SELECT id FROM submissions WHERE not_before <= ?"
+        if submissions := self._database.column(due, time.time()):
+            with self.transaction():
+                self._run(f"UPDATE submissions SET not_before = NULL WHERE id {AMONG}", submissions)
+                dependencies.review(self._database, submissions)
 
     def offer(self, choose: Callable[[], BatchJob | None]) -> tuple[BatchJob, Context, int] | None:
         """Give the chosen job an attempt. Returns the job, its context and the attempt's lock."""
@@ -240,8 +273,23 @@ class Store:
                 attempt = self.attempt(job)
                 # A process whose supervisor has just died may start between the two looks.
                 if attempt.is_over() and not self.withdraw(job) and attempt.is_over():
-                    self.end([job], attempt.result())
+                    self._conclude(job, attempt.result())
         self._delete_old_attempts()
+
+    def _conclude(self, job: BatchJob, result: Result) -> None:
+        if not job.is_tried_again_after(result):
+            self.end([job], result)
+            return
+        lane = job.lane
+        if result.state is State.OUT_OF_MEMORY:
+            lane = lane._replace(
+                memory=MORE_ROOM * max(result.peak_memory, lane.memory or 0) or None
+            )
+        self.set_state([job], State.QUEUED)
+        self._run(
+            "UPDATE jobs SET failed_tries = failed_tries + 1, lane = ? WHERE id = ?",
+            *(lane.encode(), job.number),
+        )
 
     def _delete_old_attempts(self) -> None:
         """Only after the commit, or a crash could leave a job that ran looking as if it had not."""
@@ -274,14 +322,24 @@ class Store:
                     continue
                 deleted.append(job.number)
                 self.directory.output(job.number).unlink(missing_ok=True)
-                if not self._value(
-                    "SELECT 1 FROM jobs WHERE submission = ? LIMIT 1", job.submission
-                ):
-                    self._run("DELETE FROM submissions WHERE id = ?", job.submission)
-                    self._run("DELETE FROM dependencies WHERE submission = ?", job.submission)
+                self._drop_if_empty(job.submission)
         return deleted[::-1]
 
     # Changes inside the caller's transaction
+
+    def _drop_if_empty(self, submission: int) -> None:
+        if not self._value("SELECT 1 FROM jobs WHERE submission = ? LIMIT 1", submission):
+            self._run("DELETE FROM submissions WHERE id = ?", submission)
+            self._run("DELETE FROM dependencies WHERE submission = ?", submission)
+
+    def set_at_once(self, name: str, at_once: int) -> None:
+        """Limit the jobs of a name, or with 0 lift the limit. Those that have started go on."""
+        self.groups.set_places(name, at_once)
+        offered = [job for job in self.in_state(State.OFFERED) if job.lane.name == name]
+        excess = len(offered) - at_once if at_once else 0
+        for job in reversed(offered):
+            if excess > 0 and self.withdraw(job):
+                excess -= 1
 
     def set_state(self, jobs: list[BatchJob], state: State) -> None:
         """Queue or hold jobs that have no attempt."""
@@ -314,24 +372,41 @@ class Store:
         )
         dependencies.follow(self._database, numbers)
 
-    def retry(self, jobs: list[BatchJob], here: Context) -> None:
-        """Queue ended jobs again. They take on the sandbox and the cgroup limits of `here`."""
-        post = own_key()
-        jobs = [msgspec.structs.replace(job, lane=job.lane._replace(post=post)) for job in jobs]
-        self._database.run_for_each(
-            "UPDATE jobs SET submitted = ?, lane = ?, failed_tries = 0 WHERE id = ?",
-            ((time.time(), job.lane.encode(), job.number) for job in jobs),
-        )
-        for job in {job.submission: job for job in jobs}.values():
-            if context := self.context(job):
-                context.limits, context.restrictions = here.limits, here.restrictions
-                self._run(
-                    "UPDATE submissions SET context = ? WHERE id = ?",
-                    *(msgspec.json.encode(context), job.submission),
-                )
-        self.set_state(jobs, State.QUEUED)
+    def retry(self, jobs: list[BatchJob], here: Context, changes: Mapping[str, Any] = {}) -> None:
+        """Queue ended jobs again, with changed options and the sandbox and cgroups of `here`."""
+        post, now, submissions = own_key(), time.time(), []
+        for _, grouped in groupby(sorted(jobs, key=_submission), _submission):
+            siblings = list(grouped)
+            options = msgspec.structs.replace(siblings[0].options, **changes)
+            submissions.append(new := self._copy_submission(siblings[0], options, here))
+            self._database.run_for_each(
+                "UPDATE jobs SET submission = ?, submitted = ?, lane = ?, failed_tries = 0,"
+                " state = 'queued', ended = NULL, result = NULL WHERE id = ?",
+                (
+                    (new, now, Lane.of(post, options, job.command).encode(), job.number)
+                    for job in siblings
+                ),
+            )
+            self._drop_if_empty(siblings[0].submission)
+            self.directory.expect_work(post)
         dependencies.follow(self._database, [job.number for job in jobs])
-        dependencies.review(self._database, list({job.submission for job in jobs}))
+        dependencies.review(self._database, submissions)
+
+    def _copy_submission(self, job: BatchJob, options: Options, here: Context) -> int:
+        """Make a submission like a job's own, whose other jobs are to stay as they are."""
+        if context := self.context(job):
+            context.limits, context.restrictions = here.limits, here.restrictions
+        self._run(
+            "INSERT INTO submissions (directory, options, context) VALUES (?, ?, ?)",
+            *(job.directory, msgspec.json.encode(options), msgspec.json.encode(context)),
+        )
+        new: int = self._value("SELECT last_insert_rowid()")
+        self._run(
+            "INSERT INTO dependencies (submission, needs, any_end)"
+            " SELECT ?, needs, any_end FROM dependencies WHERE submission = ?",
+            *(new, job.submission),
+        )
+        return new
 
     def reorder(self, jobs: list[BatchJob]) -> None:
         """Put jobs in this order, in the positions that they have between them."""

@@ -1,15 +1,55 @@
-"""What `submit` and `retry` do before and after they change the store."""
+"""Putting jobs in the store, and seeing that they get started."""
 
+import os
 import time
 
+from governor.batch import store
+from governor.batch.context import Context, find_program
 from governor.batch.directory import START_DAEMON, Directory
+from governor.batch.groups import stored_name
+from governor.batch.job import Submission
 from governor.batch.post import own_key
 from governor.core.errors import Problem
 from governor.jobs import api
+from governor.shim.program import CannotRun
 
 DAEMON_S = 20.0  # for a daemon to come up; the jobs are safe whether it does or not
 POLL_S = 0.01
+MAX_NAME = 200  # characters
 MOST_RUNNERS = 16  # each takes about 20 MB
+
+
+def checked_name(name: str | None) -> str | None:
+    if name and len(name) > MAX_NAME:
+        raise Problem(f"--name: give at most {MAX_NAME} characters", status=2)
+    return name and stored_name(name)
+
+
+def check_program(name: bytes) -> None:
+    try:
+        find_program(name)
+    except CannotRun as problem:
+        hint = "; for a shell's command line, use `sh -c`" if b" " in name else ""
+        raise Problem(f"{problem}{hint}", problem.status) from None
+
+
+def working_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        raise Problem("the current directory has been removed; change to another") from None
+
+
+def submit(directory: Directory, wanted: Submission) -> range:
+    check_place(directory)
+    with store.opened(directory, create=True) as jobs:
+        return jobs.submit(wanted, Context.of_this_process())
+
+
+def set_at_once(directory: Directory, name: str | None, at_once: int) -> None:
+    with store.opened(directory, create=True) as jobs, jobs.transaction():
+        jobs.set_at_once(checked_name(name) or "", at_once)
+    directory.resume()
 
 
 def check_place(directory: Directory) -> None:

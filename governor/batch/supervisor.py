@@ -72,9 +72,9 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
         # Orphans then stay below us, so that the whole tree can be ended.
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-        supervisor = os.getpid()
+        supervisor, job = os.getpid(), self.offer.job
         try:
-            self.output = Output(self.offer.directory.output(self.offer.job.number))
+            self.output = Output(self.offer.directory.output(job.number), job.failed_tries > 0)
             self.pid = fork(lambda: self._launch(supervisor, in_line))
         except OSError as error:
             self._cannot_start(error)
@@ -87,6 +87,9 @@ class Supervisor:
                 self.output.is_unwanted.set()
         if self.output.error and not result.reason:
             result.reason = f"some of its output was lost: {self.output.error}"
+        if job.is_tried_again_after(result):
+            tries = f"try {job.failed_tries + 1} of {job.options.retries + 1}"
+            self.output.remark(f"{tries} {result.describe()}")
         if self.ended_as or not self.attempt.withdraw():
             self._record(result)
         self._wake_runner()

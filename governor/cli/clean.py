@@ -15,12 +15,13 @@ def clean(ids: BatchIds = None, as_json: Json = False) -> None:
       governor clean b1
     """
     from governor.batch import database, store
-    from governor.batch.job import ENDED, number_of
+    from governor.batch.job import ENDED
 
-    directory, numbers = Directory(), {number_of(word) for word in ids or []}
+    directory = Directory()
     with database.using_reserve(directory), store.opened(directory) as jobs:
-        deleted = jobs.forget(jobs.named(numbers) if numbers else jobs.in_state(*ENDED))
-    kept = numbers.difference(deleted)
+        choice = jobs.groups.choose(ids or [])
+        deleted = jobs.forget(jobs.named(choice.numbers) if ids else jobs.in_state(*ENDED))
+    kept = choice.by_id.difference(deleted)
     if deleted or not kept:
         print_touched(Touched(deleted), "deleted", as_json)
     if kept:

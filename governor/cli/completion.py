@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
@@ -36,8 +36,15 @@ def completion(shell: Annotated[Shell, typer.Argument(metavar="bash|zsh|fish")])
     print(script(shell.value))
 
 
+def _words(jobs: list[dict[str, Any]]) -> list[str]:
+    names = (
+        job["name"] for job in jobs if (job.get("name") or " ").replace("-", "_").isidentifier()
+    )
+    return [*(str(job["id"]) for job in jobs), *dict.fromkeys(names)]
+
+
 def job_ids() -> list[str]:
-    """Return the ids of the jobs that are waiting or running."""
+    """Return the ids and names of the jobs that are waiting or running."""
     from governor.batch import views
 
     listed = []
@@ -45,16 +52,14 @@ def job_ids() -> list[str]:
         listed = api.ask(api.Request("queue"))
     with suppress(Problem, OSError):
         listed = views.queue(Directory(), listed).jobs
-    return [str(job["id"]) for job in listed]
+    return _words(listed)
 
 
 def batch_ids() -> list[str]:
-    """Return the ids of the user's batch jobs, with those that have ended."""
+    """Return the ids and names of the user's batch jobs, with those that have ended."""
     from governor.batch import views
 
     with suppress(Problem, OSError):
         directory = Directory()
-        return [
-            job["id"] for job in (*views.history(directory, []), *views.queue(directory, []).jobs)
-        ]
+        return _words([*views.history(directory, []), *views.queue(directory, []).jobs])
     return []

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from governor.batch.directory import Directory
-from governor.cli.common import Json, print_json, print_table
+from governor.cli.common import BatchIds, Json, print_json, print_table
 from governor.core import text
 from governor.jobs import api
 from governor.kernel import users
@@ -33,6 +33,13 @@ def _entries() -> list[dict[str, Any]]:
     from governor.batch import views
 
     return views.history(directory, _daemons_entries())
+
+
+def _batch_ids(words: list[str]) -> set[str]:
+    from governor.batch import store
+
+    with store.opened(Directory()) as jobs:
+        return {f"b{number}" for number in jobs.groups.choose(words).numbers}
 
 
 def _has_failed(job: dict[str, Any]) -> bool:
@@ -83,6 +90,7 @@ def _figures(row: dict[str, Any]) -> list[str]:
 
 
 def history(
+    ids: BatchIds = None,
     as_json: Json = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only the jobs that failed.")] = False,
     user: Annotated[
@@ -104,6 +112,9 @@ def history(
     """
     uid = users.uid_of(user) if user else None
     jobs = [job for job in _entries() if uid in (None, job["uid"])]
+    if ids:
+        wanted = _batch_ids(ids)
+        jobs = [job for job in jobs if job["id"] in wanted]
     if failed:
         jobs = list(filter(_has_failed, jobs))
     if limit is not None:
@@ -114,7 +125,7 @@ def history(
         print_json({"jobs": jobs, "users": totals["user"], "programs": totals["program"]})
         return
     if not jobs:
-        print("no such job has ended" if failed or user else "no job has ended yet")
+        print("no such job has ended" if failed or user or ids else "no job has ended yet")
         return
     figures = ("WAITED", "RAN", "FROZEN", "CPU", "PEAK")
     print_table(

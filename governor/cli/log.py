@@ -1,20 +1,18 @@
 import codecs
 import re
 import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from governor.batch.directory import Directory
-from governor.cli.common import say
-from governor.cli.completion import batch_ids
+from governor.cli.common import BatchIds, say
 from governor.core import text
+from governor.core.errors import Problem
 
-POLL_S = 0.1
-CHUNK = 2**16  # bytes
+if TYPE_CHECKING:
+    from governor.batch.job import BatchJob
 
 
 def _for_terminal() -> Callable[[bytes], bytes]:
@@ -28,42 +26,67 @@ def _for_terminal() -> Callable[[bytes], bytes]:
     return convert
 
 
-def log(
-    id_: Annotated[
-        str,
-        typer.Argument(metavar="ID", help="A batch job, such as b12.", autocompletion=batch_ids),
-    ],
-    follow: Annotated[
-        bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")
-    ] = False,
+def _heading(job: "BatchJob") -> str:
+    command = text.command(word.decode(errors="backslashreplace") for word in job.argv)
+    outcome = f" {text.printable(job.result.describe())}" if job.result else ""
+    return f"==> {job.id}{outcome}: {command} <=="
+
+
+def show(
+    jobs: list["BatchJob"],
+    tail: int | None,
+    follow: bool,
+    has_headings: bool,
+    tells_outcome: bool = True,
 ) -> None:
-    """Print a batch job's output: stdout and stderr together.
+    from governor.batch import logs
+
+    directory, last = Directory(), b"\n"
+    convert = _for_terminal() if sys.stdout.isatty() else bytes
+
+    def write(chunk: bytes) -> None:
+        nonlocal last
+        last = chunk[-1:]
+        sys.stdout.buffer.write(convert(chunk))
+        sys.stdout.buffer.flush()
+
+    for job in jobs:
+        if has_headings:
+            write(b"\n" * (last != b"\n") + f"{_heading(job)}\n".encode())
+        now, has_started = logs.copy(directory, job.number, write, tail, follow)
+        if has_headings or not tells_outcome:
+            continue
+        if now.result and now.result.reason:
+            say(f"{job.id} {now.result.describe()}")
+        elif not (now.result or has_started):
+            say(f"{job.id} has not started; --follow waits for it")
+
+
+def log(
+    ids: BatchIds = None,
+    follow: Annotated[
+        bool, typer.Option("-f", "--follow", help="Keep printing until each job ends.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only the last N lines of each.")
+    ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only the jobs that failed.")] = False,
+) -> None:
+    """Print batch jobs' output: stdout and stderr together.
 
     \b
-    Example:
+    Examples:
       governor log b1 --follow
+      governor log --failed --tail 5 sweep
     """
     from governor.batch import store
-    from governor.batch.job import State, number_of
+    from governor.batch.job import FAILURES
 
-    directory, number, printed = Directory(), number_of(id_), 0
-    convert = _for_terminal() if sys.stdout.isatty() else bytes
-    while True:
-        with store.opened(directory) as jobs:
-            [job] = jobs.named([number])
-            is_running = job.state is State.OFFERED and jobs.attempt(job).has_started()
-        if is_running or (job.result and job.result.began):  # else it is an earlier run's
-            with suppress(FileNotFoundError), directory.output(number).open("rb") as output:
-                output.seek(printed)
-                while chunk := output.read(CHUNK):
-                    sys.stdout.buffer.write(convert(chunk))
-                printed = output.tell()
-            sys.stdout.buffer.flush()
-        if job.result or not follow:
-            break
-        time.sleep(POLL_S)
-        directory.resume(b"")
-    if job.result and job.result.reason:
-        say(f"{job.id} {job.result.describe()}")
-    elif not (job.result or is_running):
-        say(f"{job.id} has not started; --follow waits for it")
+    if not (ids or failed):
+        raise Problem("no job was named; give ids, names or --failed", status=2)
+    with store.opened(Directory()) as jobs:
+        chosen = jobs.named(jobs.groups.choose(ids).numbers) if ids else jobs.in_state(*FAILURES)
+    chosen = [job for job in chosen if job.state in FAILURES or not failed]
+    if not chosen:
+        say("no such job has failed")
+    show(chosen, tail, follow, has_headings=failed or len(chosen) > 1)

@@ -1,4 +1,4 @@
-"""The jobs that a command names: those of the daemon by pid, and batch jobs by id."""
+"""The jobs that a command names: those of the daemon by pid, and batch jobs by id or name."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from governor.kernel import users
 
 class Selection(NamedTuple):
     request: Request
-    batch: list[int]
+    batch: list[str]  # ids and names
 
 
 @dataclass
@@ -54,9 +54,10 @@ def selection(
     uid = users.uid_of(user) if user else None
     chosen = Selection(Request(operation, [], everything, uid, builds or []), [])
     for word in ids or []:
-        if not (found := re.fullmatch(r"\s*(b?)([0-9]{1,10})\s*", word)):
-            raise Problem(f"{word!r} is not a job's id; give one such as 4312 or b12", status=2)
-        (chosen.batch if found[1] else chosen.request.ids).append(int(found[2]))
+        if re.fullmatch(r"\s*[0-9]{1,10}\s*", word):
+            chosen.request.ids.append(int(word))
+        else:
+            chosen.batch.append(word.strip() if re.fullmatch(r"\s*b[0-9]+\s*", word) else word)
     return chosen
 
 

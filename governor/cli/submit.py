@@ -1,16 +1,47 @@
 import os
+import signal
 import sys
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from governor.batch.directory import Directory
+from governor.cli import log, wait
 from governor.cli.common import parsed, say
-from governor.core import values
+from governor.cli.selection import carry_out, selection
+from governor.core import text, values
 from governor.core.errors import Problem
 from governor.shim import units
 
-MAX_NAME = 200  # characters
+Cpus = Annotated[
+    float | None,
+    parsed(lambda value: units.cpus(str(value)), "N", "--cpus", help="The CPUs that it needs."),
+]
+Memory = Annotated[
+    int | None,
+    parsed(values.size, "SIZE", "--memory", help="The memory that it needs, such as 8G."),
+]
+TimeLimit = Annotated[
+    float | None,
+    parsed(values.interval, "TIME", "--time-limit", help="End it when it has run this long."),
+]
+Retries = Annotated[
+    int | None,
+    parsed(values.integer(0, 1000), "N", "--retries", help="If it fails, try up to N more times."),
+]
+AtOnce = Annotated[
+    int | None,
+    parsed(
+        values.integer(0, 10**6), "N", "--at-once", help="Run at most N of this name; 0 for any."
+    ),
+]
+
+
+def _start_time(value: object) -> float:
+    from governor.batch import start_time
+
+    return start_time.read(str(value), datetime.now())
 
 
 def _read_file(name: str) -> list[list[bytes]]:
@@ -23,80 +54,89 @@ def _read_file(name: str) -> list[list[bytes]]:
         raise Problem(f"cannot read {name}: {error.strerror}") from None
 
 
-def _checked(command: list[str]) -> list[bytes]:
-    from governor.batch.context import find_program
-    from governor.shim.program import CannotRun
+def _follow(directory: Directory, numbers: range) -> None:
+    """Show the jobs' output, and exit as `wait` does. Ctrl-C removes them."""
+    from governor.batch import store
+    from governor.batch.job import PENDING
 
-    argv = [os.fsencode(word) for word in command]
     try:
-        find_program(argv[0])
-    except CannotRun as problem:
-        hint = "; for a shell's command line, use `sh -c`" if " " in command[0] else ""
-        raise Problem(f"{problem}{hint}", problem.status) from None
-    return argv
-
-
-def _working_directory() -> bytes:
-    try:
-        return os.getcwdb()
-    except FileNotFoundError:
-        raise Problem("the current directory has been removed; change to another") from None
+        say(
+            f"following {text.batch_ids(numbers)}; Ctrl-C removes {'them' if numbers[1:] else 'it'}"
+        )
+        with store.opened(directory) as jobs:
+            own = jobs.named(numbers)
+        log.show(own, None, follow=True, has_headings=len(own) > 1, tells_outcome=False)
+    except KeyboardInterrupt:
+        with store.opened(directory) as jobs:
+            left = [job.id for job in jobs.named(numbers) if job.state in PENDING]
+        if left:
+            carry_out(selection("rm", left))
+        sys.exit(128 + signal.SIGINT)
+    wait.wait([job.id for job in own])
 
 
 def submit(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[--] CMD...", help="The command.")
-    ] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="[--] CMD...", hidden=True)] = None,
     file: Annotated[
         str | None,
         typer.Option("--file", metavar="FILE", help="A job for each line, for bash; - is stdin."),
     ] = None,
+    array: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="A job for each of 1-9 or a,b, in place of {}."),
+    ] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="A name to list it under.")
+        str | None, typer.Option("--name", metavar="NAME", help="The group that it belongs to.")
     ] = None,
+    at_once: AtOnce = None,
     after: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Start only when this job has succeeded.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Start when this job or name has succeeded."),
     ] = None,
-    cpus: Annotated[
-        float | None,
-        parsed(lambda value: units.cpus(str(value)), "N", "--cpus", help="The CPUs that it needs."),
+    after_any: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Start when it has ended in any way.")
     ] = None,
-    memory: Annotated[
-        int | None,
-        parsed(values.size, "SIZE", "--memory", help="The memory that it needs, such as 8G."),
+    at: Annotated[
+        float | None, parsed(_start_time, "TIME", "--at", help="Not before 22:00, say, or +2h.")
     ] = None,
-    time_limit: Annotated[
-        float | None,
-        parsed(values.interval, "TIME", "--time-limit", help="End it when it has run this long."),
-    ] = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    time_limit: TimeLimit = None,
+    retries: Retries = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Show its output, and exit with its status.")
+    ] = False,
 ) -> None:
     """Queue a command to run in the background, and print its id.
 
     \b
-    Examples:
-      governor submit --name build -- make
-      governor submit --after b1 --time-limit 1h -- make check
-      governor submit --file commands.txt
+    Example:
+      governor submit --name sweep --at-once 4 --array 1-100 ./train --seed {}
     """
-    from governor.batch import job_file, store, submission
-    from governor.batch.context import Context
-    from governor.batch.job import Options, number_of
+    from governor.batch import array as arrays
+    from governor.batch import job_file, submission
+    from governor.batch.job import Options, Submission
 
     if bool(command) == (file is not None):
         raise Problem("give either a command or --file", status=2)
-    if name is not None:
-        if len(name) > MAX_NAME:
-            raise Problem(f"--name: give at most {MAX_NAME} characters", status=2)
-        name = os.fsencode(name).decode(errors="backslashreplace")
-    needs = [number_of(word) for words in after or [] for word in values.names(words) or [words]]
-    commands = [_checked(command)] if command else _read_file(file or "")
-    options = Options(name, cpus, memory, time_limit, None if command else job_file.bash())
-    context = Context.of_this_process()
-    directory = Directory()
-    submission.check_place(directory)
-    with store.opened(directory, create=True) as jobs:
-        numbers = jobs.submit(commands, _working_directory(), options, context, needs)
+    if array is not None and not command:
+        raise Problem("--array needs a command, not --file", status=2)
+    options = Options(submission.checked_name(name), cpus, memory, time_limit, retries or 0)
+    items = [] if array is None else arrays.values(array)
+    if command:
+        argv = [os.fsencode(word) for word in command]
+        commands = arrays.commands(argv, items) if items else [argv]
+        for program in dict.fromkeys(each[0] for each in commands):
+            submission.check_program(program)
+    else:
+        commands, options.shell = _read_file(file or ""), job_file.bash()
+    conditions = after or [], after_any or [], at, at_once
+    wanted = Submission(commands, submission.working_directory(), options, items, *conditions)
+    numbers = submission.submit(directory := Directory(), wanted)
     notes = submission.start(directory)
-    sys.stdout.write("".join(f"b{number}\n" for number in numbers))
+    if not follow:
+        sys.stdout.write("".join(f"b{number}\n" for number in numbers))
     for note in notes:
         say(note)
+    if follow:
+        _follow(directory, numbers)

@@ -2,11 +2,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from governor.batch.directory import START_DAEMON, Directory
 from governor.cli.common import BatchIds, say
 from governor.core import text
 from governor.core.errors import Problem
+
+if TYPE_CHECKING:
+    from governor.batch.groups import Choice
 
 POLL_S = 0.05
 POLL_SHARE = 0.02  # of one CPU, however long the queue is
@@ -30,19 +34,18 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
-def _await(directory: Directory, numbers: list[int]) -> set[int]:
+def _await(directory: Directory, choice: "Choice") -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
     from governor.batch import inside, store, views
 
-    message, told = START_DAEMON, ""
+    message, told, numbers = START_DAEMON, "", choice.numbers
     with store.opened(directory) as jobs:
-        jobs.named(numbers)
-        own = inside.begin_wait(jobs, numbers)
+        own = inside.begin_wait(jobs, choice)
     with _progress_bar() as show:
         while True:
             began = time.process_time()
             with store.opened(directory) as jobs:
-                behind = inside.behind(jobs, own) if own and not numbers else set()
+                behind = inside.behind(jobs, own) - choice.by_id if own else set()
                 figures = views.progress(jobs, numbers, without=behind)
             total, left = sum(figures.values()), figures["running"] + figures["waiting"]
             show(total - left, total, views.summary(figures))
@@ -61,28 +64,37 @@ def wait(ids: BatchIds = None) -> None:
     Exits with 0 only if all have succeeded.
 
     \b
-    Example:
+    Examples:
       governor wait b1 b2
+      governor wait sweep
     """
     from governor.batch import store
-    from governor.batch.job import ENDED, State, number_of
+    from governor.batch.job import ENDED, FAILURES, State
 
     directory, began = Directory(), time.time()
-    numbers = [number_of(word) for word in ids or []]
-    behind = _await(directory, numbers)
     with store.opened(directory) as jobs:
-        ended = jobs.named(numbers) if numbers else jobs.in_state(*ENDED)
-    # A job that was removed before is no longer one of "all of yours".
+        choice = jobs.groups.choose(ids or [])
+    behind = _await(directory, choice)
+    with store.opened(directory) as jobs:
+        ended = jobs.named(choice.numbers) if ids else jobs.in_state(*ENDED)
+    # A job that was removed before is no longer one of a name, or of "all of yours".
     results = {
         job.id: job.result
         for job in ended
         if job.number not in behind
-        if job.result and (numbers or job.state is not State.REMOVED or job.result.ended >= began)
+        if job.result
+        and (
+            job.number in choice.by_id
+            or job.state is not State.REMOVED
+            or job.result.ended >= began
+        )
     }
     bad = [(id_, result) for id_, result in results.items() if result.state is not State.FINISHED]
     if bad:
         id_, result = bad[0]
         more = f", and {text.count(len(bad) - 1, 'other job')} did not succeed" if bad[1:] else ""
         advice = "`governor history`" if more or result.reason else f"`governor log {id_}`"
+        if sum(each.state in FAILURES for _, each in bad) > 1:
+            advice += " and `governor log --failed --tail 5`"
         status = result.shell_status if len(results) == 1 else 1
         raise Problem(f"{id_} {result.describe()}{more}; see {advice}", status or 1)

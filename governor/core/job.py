@@ -102,6 +102,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
     asked_memory: int | None = None  # by `governor run --memory`
     stated_cpus: float | None = None  # by `governor run --cpus`
+    has_place: bool = False  # its owner limits such jobs with `submit --at-once`
 
     cgroup: str | None = None  # None: governed by signals
     stopped_by_us: list[tuple[Pid, int]] = field(default_factory=list)  # pids and their starts

@@ -19,7 +19,7 @@ def command(argv: Iterable[str]) -> str:
 
 def title(job: Mapping[str, Any]) -> str:
     """Return a listed job's command, after its name if it has one."""
-    name = f"[{printable(job['name'])}] " if job.get("name") else ""
+    name = f"[{printable(job['name'])}] " if job.get("name") and "group" not in job else ""
     return name + command([job["program"], *job["argv"][1:]])
 
 

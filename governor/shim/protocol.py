@@ -46,9 +46,11 @@ class Request:
         self.report = b""
         self.memory = 0  # bytes, if the user has stated it
         self.centi_cpus = 0  # the same, in hundredths of a CPU
+        self.has_place = False  # a batch job under `--at-once`, which keeps no CPU while it sleeps
 
     def encode(self) -> bytes:
         flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")
+        flags += b"p" if self.has_place else b""
         if self.memory or self.centi_cpus:  # the first release's daemon ignores these
             flags += b" %d %d" % (self.memory, self.centi_cpus)
         message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
@@ -62,7 +64,7 @@ class Request:
         if version != VERSION or not program:
             raise ValueError("not a request")
         request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
-        request.report = report[:300]
+        request.report, request.has_place = report[:300], b"p" in flags
         if needs := flags.split(b" ")[1:3]:
             request.memory, request.centi_cpus = (min(max(int(each), 0), 2**62) for each in needs)
         return request

@@ -17,7 +17,7 @@ from governor.batch import job_file, runner, schema, store
 from governor.batch.attempt import Start
 from governor.batch.context import Context
 from governor.batch.directory import Directory
-from governor.batch.job import ENDED, UNSUCCESSFUL, Options, Result, State
+from governor.batch.job import ENDED, UNSUCCESSFUL, Options, Result, State, Submission
 from governor.batch.lineup import Lineup
 from governor.batch.post import own_key
 from governor.core.errors import Problem
@@ -33,7 +33,9 @@ def directory(tmp_path):
 
 
 def submit(jobs, after=()):
-    [number] = jobs.submit([[b"true"]], b"/", Options(), CONTEXT, after)
+    [number] = jobs.submit(
+        Submission([[b"true"]], b"/", Options(), after=[f"b{n}" for n in after]), CONTEXT
+    )
     return number
 
 
@@ -124,6 +126,18 @@ def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
         pass
 
 
+def test_a_job_that_ran_out_of_memory_is_tried_again_with_more_room(directory):
+    with store.opened(directory, create=True) as jobs:
+        jobs.submit(Submission([[b"true"]], b"/", Options(retries=1)), CONTEXT)
+        for state in (State.QUEUED, State.OUT_OF_MEMORY):
+            job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
+            jobs.attempt(job).write(Result(State.OUT_OF_MEMORY, 2.0, began=1.0, peak_memory=2**30))
+            os.close(lock)
+            jobs.settle()
+            [job] = jobs.named([1])
+            assert (job.state, job.lane.memory) == (state, 2**31)
+
+
 def steps_to(work, directory):
     """Count SQLite's own instructions, which unlike time do not depend on the machine."""
     steps = itertools.count()
@@ -158,7 +172,7 @@ def test_the_cost_of_a_job_does_not_grow_with_the_queue(tmp_path):
                 jobs.set_state(jobs.named([first]), State.HELD)
             for number in range(first, size):
                 submit(jobs, [number])
-            jobs.submit([[b"true"]] * size, b"/", Options(), CONTEXT, [])
+            jobs.submit(Submission([[b"true"]] * size, b"/", Options()), CONTEXT)
         costs.append((steps_to(run_one, directory), steps_to(clean, directory) / size))
     for small, large in zip(*costs, strict=True):
         assert large < 1.2 * small

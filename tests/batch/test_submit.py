@@ -27,7 +27,7 @@ def test_a_job_runs_with_no_set_up_and_its_result_outlasts_runner_and_daemon(pla
     assert job.items() >= {"id": "b1", "name": "trial", "outcome": "failed"}.items()
     assert (job["exit_status"], job["signal"], job["folder"]) == (3, None, str(plain.work))
     assert "[trial] sh -c" in queue("history", "--failed")
-    assert queue("queue") == "no jobs\n"
+    assert queue("queue").startswith("no jobs\ntrial: 1 of 1 failed")
 
 
 def test_a_job_has_the_context_of_its_own_submission_and_no_shell(plain, queue):
@@ -226,6 +226,15 @@ def test_a_job_whose_directory_or_program_has_gone_fails_with_that_reason(plain,
         ("submit --time-limit 0 true", 2, "too short"),
         ("submit --memory 8 true", 2, "no unit"),
         ("submit --cpus 0 true", 2, "not a number of CPUs"),
+        ("submit --array 5-1 true", 2, "has no numbers"),
+        ("submit --array 1,,2 true", 2, "numbers or words"),
+        ("submit --array 1-999999999999 true", 2, "at most 100,000"),
+        ("submit --array 1-2 --file long", 2, "needs a command"),
+        ("submit --array a;b sh -c {}", 2, "as code"),
+        ("submit --at 25:00 true", 2, "not a time to come"),
+        ("submit --at-once -1 true", 2, "greater than"),
+        ("submit --after-any nonesuch true", 2, "or a name"),
+        ("log", 2, "no job was named"),
         ("submit --file nonesuch", 1, "cannot read nonesuch"),
         ("submit --file -", 1, "has no commands"),
         ("submit --file long", 1, "more than 100,000 lines"),

@@ -67,3 +67,8 @@ def test_bash_completes_commands_and_job_ids(plain):
     assert completions("governor rm ") == completions("governor ctl move ") == [str(job.pid), "b2"]
     assert completions("governor log ") == ["b1", "b2"]
     assert completions("governor ctl freeze b") == ["b2"]
+
+
+def test_the_help_for_submit_fits_on_one_screen(plain):
+    shown = plain.governor("submit", "--help", env={"COLUMNS": "80"}).stdout.splitlines()
+    assert len(shown) <= 24 and max(map(len, shown)) <= 80

@@ -67,11 +67,14 @@ def test_batch_jobs_are_shown_with_progress_and_output_and_the_keys_act_on_them(
         async with app.run_test(size=(160, 30)) as pilot:
             figures = "1 done, 1 failed, 1 running, 1 waiting"
             await settled(pilot, lambda: figures in str(app.progress.content))
-            assert [(row.kind, row.number) for row in app.rows] == [("batch", 3), ("batch", 4)]
-            assert app.rows[0].cells[-2].plain.startswith("[sweep] sh -c")
+            assert [(row.kind, row.number) for row in app.rows] == [("group", 3), ("batch", 4)]
+            assert app.rows[0].cells[0].plain == "sweep"
+            assert app.rows[0].cells[-1].plain.startswith("1 done, 1 failed, 1 running, 0 waiting")
             await settled(pilot, lambda: str(app.output.content) == r"[bold]2%\x1b")
             await pilot.press("down", "f")
             await settled(pilot, lambda: app.rows[1].cells[2].plain == "held")
+            await pilot.press("up", "f")
+            await settled(pilot, lambda: app.rows[0].cells[2].plain == "held")
 
     asyncio.run(drive())
 

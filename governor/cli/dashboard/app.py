@@ -108,7 +108,7 @@ class Top(App[None]):
             )
         except Problem as problem:
             self._complain(problem)
-            queue = views.Queue(jobs, 0, {})
+            queue = views.Queue(jobs, 0, {}, {})
         self.progress.display = any(queue.progress.values())
         if self.progress.display:
             self.progress.update(panels.progress(queue.progress, views.summary(queue.progress)))
@@ -135,7 +135,7 @@ class Top(App[None]):
     def _show_output(self) -> None:
         """Show the last lines of the chosen batch job."""
         row = self._chosen()
-        self.output.display = row is not None and row.kind == "batch"
+        self.output.display = row is not None and row.kind in ("batch", "group")
         if row and self.output.display:
             self.output.border_title = f"output of b{row.number}"
             has_started = row.cells[2].plain != "queued"
@@ -152,7 +152,7 @@ class Top(App[None]):
             self.table.add_column(heading, width=width)
         self.table.add_rows(row.cells for row in rows)
         position = next(
-            (n for n, row in enumerate(rows) if chosen and row[:2] == chosen[:2]), position
+            (n for n, row in enumerate(rows) if chosen and row.key == chosen.key), position
         )
         self.table.move_cursor(row=position, scroll=False)
         self.table.scroll_to(y=scrolled, animate=False)
@@ -165,9 +165,12 @@ class Top(App[None]):
         if row is None or row.kind == "more":
             return
         chosen = Selection(Request(operation, position=position), [])
-        lists = {"job": chosen.request.ids, "build": chosen.request.builds, "batch": chosen.batch}
-        lists[row.kind].append(row.number)
-        what = f"job b{row.number}" if row.kind == "batch" else f"{row.kind} {row.number}"
+        what = f"{row.kind} {row.number}"
+        if row.kind in ("batch", "group"):
+            chosen.batch.append(row.name or f"b{row.number}")
+            what = f"every job of {text.printable(row.name)}" if row.name else f"job b{row.number}"
+        else:
+            (chosen.request.ids if row.kind == "job" else chosen.request.builds).append(row.number)
         self.run_worker(self._send(chosen, f"Remove {what}?"))
 
     async def _send(self, chosen: Selection, question: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from governor.batch.job import number_of
 from governor.cli.common import describe_memory, memory_parts
 from governor.core import text
 
@@ -30,9 +29,14 @@ PROGRESS_COLOURS = {"done": "green", "failed": "red", "running": "yellow"}
 
 
 class Row(NamedTuple):
-    kind: str  # "build", "job", "batch" for one of the user's batch jobs, or "more"
-    number: int
+    kind: str  # "build", "job", "batch" or "group" for the user's batch jobs, or "more"
+    number: int  # for a group, that of its first job
     cells: tuple[Text, ...]
+    name: str = ""  # a group's
+
+    @property
+    def key(self) -> tuple[str, int | str]:
+        return self.kind, self.name or self.number
 
 
 def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Text:
@@ -132,10 +136,10 @@ def _job_row(kind: str, number: int, job: View, in_build: bool = False) -> Row:
         f"{job['load']:.1f}" if running else "",
         text.duration(max(0, time.time() - job["started"])),
         text.title(job),
-        "" if running else job["reason"],
+        "" if running and kind != "group" else job["reason"],
     )
     cells[2].style = COLOURS.get(job["state"], "")
-    return Row(kind, number, cells)
+    return Row(kind, number, cells, job["name"] if kind == "group" else "")
 
 
 def _more(number: int, count: int) -> Iterator[Row]:
@@ -148,7 +152,7 @@ def rows(jobs: list[View], unlisted: int = 0) -> Iterator[Row]:
     builds = defaultdict(list)
     for job in jobs:
         if isinstance(job["id"], str):
-            yield _job_row("batch", number_of(job["id"]), job)
+            yield _job_row("group" if "group" in job else "batch", int(job["batch"][1:]), job)
             continue
         builds[job["build"]].append(job)
     yield from _more(-1, unlisted)
