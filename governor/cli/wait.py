@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from governor.batch.groups import Choice
 
 POLL_S = 0.05
+MOST_STARTS = 5  # of a runner that crashes
 POLL_SHARE = 0.02  # of one CPU, however long the queue is
 
 
@@ -41,6 +42,7 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
     message, told, numbers = START_DAEMON, "", choice.numbers
     with store.opened(directory) as jobs:
         own = inside.begin_wait(jobs, choice)
+    starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
     with _progress_bar() as show:
         while True:
             began = time.process_time()
@@ -51,7 +53,9 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
             show(total - left, total, views.summary(figures))
             if not left:
                 return behind
-            directory.resume(message)
+            starts += directory.resume(message)
+            if starts > MOST_STARTS and directory.errors.stat().st_size > errors:
+                raise Problem(f"the runner of the queue keeps failing; see {directory.errors}")
             message = b""
             time.sleep(max(POLL_S, (time.process_time() - began) / POLL_SHARE))
             if (obstacle := directory.obstacle()) not in ("", told):

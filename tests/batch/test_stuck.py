@@ -149,3 +149,17 @@ def test_rm_and_clean_free_a_disk_that_a_job_has_filled(plain, queue):
         "removed 501 jobs: b1-b501",
         "deleted 501 jobs: b1-b501",
     ]
+
+
+def test_wait_does_not_hang_if_the_runner_cannot_work(plain, queue):
+    plain.start_daemon()
+    lock = queue.take_post()
+    queue.submit("true")
+    [post] = queue.directory.posts()
+    post.pipe.unlink()
+    post.pipe.mkdir()
+    os.close(lock)
+    assert "keeps failing" in queue.refusal("wait")
+    assert "IsADirectoryError" in queue.directory.errors.read_text()
+    until(lambda: not post.is_attended())
+    queue.directory.errors.unlink()
