@@ -11,15 +11,18 @@ import os
 import select
 import threading
 from contextlib import suppress
-from pathlib import Path
+
+from governor.batch.directory import Directory
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 RETRY_S = 1.0  # while the disk is full; the job waits once the pipe is full too
+RESERVE_TRIES = 30  # a command has used the reserve for this many seconds, or has been killed
 STANDBY = "trap '' HUP INT TERM; read line <&2; cat 2>/dev/null || cat >/dev/null"
 
 
 class Output:
-    def __init__(self, path: Path, keeps_earlier: bool) -> None:
+    def __init__(self, directory: Directory, number: int, keeps_earlier: bool) -> None:
+        self.reserve, path = directory.reserve, directory.output(number)
         path.parent.mkdir(0o700, exist_ok=True)  # its user may have cleared it
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keeps_earlier else os.O_TRUNC)
         self.log = os.open(path, flags, 0o600)
@@ -68,11 +71,20 @@ class Output:
                 self.is_mid_line = not chunk.endswith(b"\n")
                 self._write(chunk)
 
+    def _await_room(self) -> bool:
+        """Pause, and return whether to try again. Space that `rm` has just freed is not ours."""
+        for _ in range(RESERVE_TRIES):
+            if self.is_unwanted.wait(RETRY_S):
+                return False
+            if self.reserve.exists():
+                break
+        return True
+
     def _write(self, chunk: bytes) -> None:
-        while chunk:
+        while chunk and not (self.error and self.is_unwanted.is_set()):
             try:
                 chunk = chunk[os.write(self.log, chunk) :]
             except OSError as error:
-                if error.errno not in DISK_FULL or self.is_unwanted.wait(RETRY_S):
+                if error.errno not in DISK_FULL or not self._await_room():
                     self.error = error.strerror
                     return

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, repeat
 from typing import Any
 
@@ -309,21 +309,28 @@ class Store:
 
         Returns the numbers of those that it has deleted.
         """
-        deleted = []
         with self.transaction():
-            # Newest first, since a job can only come after an older one.
-            for job in sorted(jobs, key=lambda job: -job.number):
-                self._run(
-                    "DELETE FROM jobs WHERE id = ?1 AND state NOT IN ('queued', 'held', 'offered')"
-                    " AND NOT EXISTS (SELECT 1 FROM dependencies WHERE needs = ?1)",
-                    job.number,
-                )
-                if not self._value("SELECT changes()"):
-                    continue
-                deleted.append(job.number)
-                self.directory.output(job.number).unlink(missing_ok=True)
-                self._drop_if_empty(job.submission)
-        return deleted[::-1]
+            deleted = self._unneeded([job.number for job in jobs])
+            for number in deleted:  # first, since on a full disk the rest needs their space
+                self.directory.output(number).unlink(missing_ok=True)
+            self._run(f"DELETE FROM jobs WHERE id {AMONG}", deleted)
+            for submission in {job.submission for job in jobs}:
+                self._drop_if_empty(submission)
+        return deleted
+
+    def _unneeded(self, numbers: list[int]) -> list[int]:
+        """Pick the jobs that have ended, and that only others of those come after."""
+        ended = f"SELECT id, submission FROM jobs WHERE id {AMONG} AND state NOT {AMONG}"
+        dependents = "SELECT submission FROM dependencies WHERE needs = ?"
+        size = cache(partial(self._value, "SELECT count(*) FROM jobs WHERE submission = ?"))
+        picked: list[int] = []
+        gone: Counter[int] = Counter()  # by submission
+        # Newest first, since a job can only come after an older one.
+        for number, submission in self._run(f"{ended} ORDER BY id DESC", numbers, PENDING):
+            if all(gone[each] == size(each) for each in self._database.column(dependents, number)):
+                picked.append(number)
+                gone[submission] += 1
+        return picked[::-1]
 
     # Changes inside the caller's transaction
 

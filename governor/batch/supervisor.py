@@ -74,7 +74,7 @@ class Supervisor:
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor, job = os.getpid(), self.offer.job
         try:
-            self.output = Output(self.offer.directory.output(job.number), job.failed_tries > 0)
+            self.output = Output(self.offer.directory, job.number, job.failed_tries > 0)
             self.pid = fork(lambda: self._launch(supervisor, in_line))
         except OSError as error:
             self._cannot_start(error)
