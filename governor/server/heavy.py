@@ -180,9 +180,7 @@ class HeavyFinder:
         if job.terms.exempt:
             del self.members[process.pid]
             return
-        # A server's children may be terminals or notebooks, which are judged by themselves.
-        job.pinned = member.is_server
-        self.intake.take(job, lambda: self.active, then=lambda _: None, alone=member.is_server)
+        self.intake.take(job, lambda: self.active, then=lambda _: None, is_server=member.is_server)
 
     def _named_argv(self, process: proc.Process) -> list[bytes]:
         """Return a process's arguments, beginning with the most useful name for it."""

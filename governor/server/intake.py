@@ -181,13 +181,17 @@ class Intake:
         job: Job,
         is_wanted: Callable[[], bool],
         then: Callable[[bool], None],
-        alone: bool = False,
+        is_server: bool = False,
     ) -> None:
         """Give a job its cgroup, register it, and have the policy decide on it.
 
         A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
+
+        A server is never frozen automatically. Its children may be terminals or notebooks, so they
+        stay out of the job.
         """
-        place = self._mover.begin(job, alone)
+        job.pinned = is_server
+        place = self._mover.begin(job, alone=is_server)
         if place is None or isinstance(place, str):
             self._register(job, place)
             then(False)

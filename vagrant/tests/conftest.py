@@ -34,7 +34,14 @@ def machine() -> Iterator[Guest]:
 
 
 @pytest.fixture
-def guest(machine: Guest) -> Iterator[Guest]:
+def guest(machine: Guest, request: pytest.FixtureRequest) -> Iterator[Guest]:
+    """Root's daemon runs, unless the test has `no_root_daemon` or a user's as its `daemon`."""
+    is_users = (
+        getattr(request.node, "callspec", None)
+        and request.node.callspec.params.get("daemon") == "user's"
+    )
+    is_unwanted = is_users or "no_root_daemon" in request.fixturenames
+    machine.run(f"systemctl {'stop' if is_unwanted else 'start'} governor")
     yield machine
     for login in machine.logins:
         print(f"--- {login.user}'s terminal\n{login.screen()}")
@@ -51,8 +58,13 @@ def no_restart(guest: Guest) -> Iterator[None]:
 
 
 @pytest.fixture
-def no_root_daemon(guest: Guest) -> None:
-    guest.run("systemctl stop governor")
+def no_root_daemon() -> None:
+    """`guest` looks for this. Starting a daemon only to stop it takes long on an emulated CPU."""
+
+
+@pytest.fixture(params=["root's", "user's"])
+def daemon(request: pytest.FixtureRequest) -> str:
+    return request.param
 
 
 @pytest.fixture

@@ -246,7 +246,7 @@ class Guest:
         self.attempt("systemctl is-system-running --wait")
 
     def reset(self) -> None:
-        """Back to a newly provisioned machine, whatever a test did or failed to do."""
+        """Back to a new machine with no daemon, whatever a test did or failed to do."""
         while self.logins:
             self.logins.pop().hang_up()
         self.run(f"bash {PROGRAMS}/reset {CONFIG} {ESTIMATES} {' '.join(USERS)}")

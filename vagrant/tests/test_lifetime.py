@@ -6,21 +6,19 @@ from guest import GRACE_S, until
 MANAGER_STOPS_S = 10  # after a user's last login has become empty
 
 
-@pytest.fixture(params=["root's daemon", "user's daemon"])
-def log_in(guest, request):
+@pytest.fixture
+def log_in(guest, daemon):
     """Returns a function that opens a governed login."""
 
     def log_in():
         login = guest.log_in()
-        if request.param == "user's daemon":
+        if daemon == "user's":
             login.run("mkdir -p .config/governor")
             login.run(f"echo 'grace = {GRACE_S}' >.config/governor/config.toml")
             login.enter_governed_shell(limit=8)
         return login
 
-    if request.param == "user's daemon":
-        guest.run("systemctl stop governor")
-    else:
+    if daemon == "root's":
         guest.configure(limit=8, grace=GRACE_S)
     return log_in
 

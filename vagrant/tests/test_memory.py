@@ -63,14 +63,12 @@ def test_the_oom_killer_takes_the_job_and_not_a_larger_editor(guest):
 def start_work_beside(guest, terminal, daemon: str) -> tuple[int, int]:
     """Return the pids of a terminal's shell and of a quiet job in it."""
     if daemon == "user's":
-        guest.run("systemctl stop governor")
         terminal.enter_governed_shell(limit=8)
     else:
         guest.configure(limit=8)
     return int(terminal.run("echo $$")), terminal.start_job("sleep 999")
 
 
-@pytest.mark.parametrize("daemon", ["root's", "user's"])
 def test_the_oom_killer_takes_a_job_without_its_terminal_or_the_job_beside_it(guest, daemon):
     terminal = guest.log_in()
     terminal.enter_app_scope("terminal")
@@ -84,7 +82,6 @@ def test_the_oom_killer_takes_a_job_without_its_terminal_or_the_job_beside_it(gu
     assert all(map(guest.is_alive, bystanders))
 
 
-@pytest.mark.parametrize("daemon", ["root's", "user's"])
 def test_systemd_oomd_kills_one_job_and_nothing_else(guest, oomd, daemon):
     desktop, terminal = guest.log_in(), guest.log_in()
     desktop.enter_app_scope("editor")
