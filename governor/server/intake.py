@@ -158,6 +158,7 @@ class Intake:
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
             asked_memory=request.memory or None,
             stated_cpus=request.centi_cpus / 100 or None,
+            has_place=request.has_place,
             preemptible=self._registry.dry_run or job_control.may_stop(process, ancestors),
             shim_image=process.image if is_shim else None,
             first_image=process.image if is_shim else None,
@@ -190,13 +191,14 @@ class Intake:
         A server is never frozen automatically. Its children may be terminals or notebooks, so they
         stay out of the job.
         """
-        job.pinned = is_server
         place = self._mover.begin(job, alone=is_server)
         if place is None or isinstance(place, str):
-            self._register(job, place)
+            self._register(job, place, is_server)
             then(False)
         else:
-            self.moving[job.pid] = asyncio.create_task(self._move(job, place, is_wanted, then))
+            self.moving[job.pid] = asyncio.create_task(
+                self._move(job, place, is_wanted, then, is_server)
+            )
 
     async def _move(
         self,
@@ -204,18 +206,19 @@ class Intake:
         move: Awaitable[str | None],
         is_wanted: Callable[[], bool],
         then: Callable[[bool], None],
+        is_server: bool,
     ) -> None:
         try:
             directory = await move
             if is_wanted() and proc.find(job.pid, job.start):
-                self._register(job, directory)
+                self._register(job, directory, is_server)
                 then(directory is not None)
             if directory and not job.cgroup:
                 await self._registry.dissolve(job, directory)
         finally:
             del self.moving[job.pid]
 
-    def _register(self, job: Job, directory: str | None) -> None:
+    def _register(self, job: Job, directory: str | None, is_server: bool) -> None:
         registry = self._registry
         may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
         if directory and may_freeze and _has_only(directory, job):
@@ -224,7 +227,7 @@ class Intake:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
         if job.launched:
-            self._line_up(job)
+            self._line_up(job, is_server)
             if job.state is State.QUEUED:
                 registry.settle(job)
         else:
@@ -234,11 +237,11 @@ class Intake:
             reason = self._scheduler.reasons([job]).get(job)
             log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
 
-    def _line_up(self, job: Job) -> None:
+    def _line_up(self, job: Job, is_server: bool = False) -> None:
         registry = self._registry
         registry.add(job)
         processes = registry.processes_of(job) if job.launched else []
-        if not (registry.dry_run or job.pinned):  # a server is only lent to us
+        if not (registry.dry_run or is_server):
             self._lower(job, [process.pid for process in processes] or [job.pid])
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
         outer = registry.jobs.get(job.outer or 0)
@@ -247,7 +250,7 @@ class Intake:
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
         elif job.heavy or (is_late and self._settings.limit != 0):
-            registry.admit(job, "it was found while it ran")
+            registry.admit(job, "it was found while it ran", pin=is_server)
         self._scheduler.decide(job)
 
     def _lower(self, job: Job, pids: list[int]) -> None:
