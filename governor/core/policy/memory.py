@@ -64,7 +64,6 @@ class Room:
         self.claimed = self.guessed = 0.0
         self.unknown_claims = 0
         self.frozen: set[Job] = set()  # the started jobs that have been refused memory
-        self.is_kept = False  # a job that has waited long has a claim too
 
     def put(self, job: Job, claim: Claim) -> None:
         old = self.claims.pop(job, NO_CLAIM)
@@ -268,11 +267,10 @@ class Memory(Resource):
         for room in self._rooms(job):
             if job.has_run:
                 room.frozen.add(job)
-            if room.is_kept or not (shortage := self._shortage(job, room)):
+            if not (shortage := self._shortage(job, room)):
                 continue
             active = list(self._active_in(room))
             passers = [each for each in active if each.since > passed_since]
             freed = sum(self._stake(each, room) for each in passers)
             if passers and (passers == active or shortage[0] <= room.free - room.claimed + freed):
                 room.put(job, self._claim(job, room))
-                room.is_kept = True

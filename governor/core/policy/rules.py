@@ -72,7 +72,7 @@ class Rules:
         """Let a resource keep what comes free for a job. Once for each sample is enough."""
         if (job, obstacle.resource) not in self.refused:
             self.refused.add((job, obstacle.resource))
-            waited = now - job.waiting_since if job.state is not State.RUNNING else 0.0
+            waited = now - job.waiting_since
             obstacle.resource.keep_for(job, now - waited / 2 if waited >= OVERTAKE_S else math.inf)
 
     def _fits_without_a_cpu(self, job: Job, now: float) -> bool:

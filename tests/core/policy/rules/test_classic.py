@@ -26,8 +26,8 @@ def test_it_shares_the_queues_moves_and_places():
     assert desk.policy.next_sample(desk.now) == desk.now + 1
     desk.read(1)
     assert running(a, b, c, d) == [True, False, False, True]
-    desk.end(a)
-    assert desk.policy.order() == [b, c]
+    desk.end(a, c)
+    assert desk.policy.order() == [b]
 
 
 def test_the_longest_wait_starts_a_job_only_if_the_load_does_not():

@@ -41,6 +41,10 @@ def test_a_job_that_changes_its_pool_takes_its_load_with_it():
     assert desk.policy.load() == 1
 
 
+def test_cpu_time_from_before_a_job_was_thawed_is_not_demand():
+    assert demands((0.1, ASLEEP), cpu=50) == [0]
+
+
 def test_a_job_is_starved_from_when_it_last_got_its_cpu():
     desk = Desk()
     job = desk.run(cpu=50)
@@ -157,6 +161,8 @@ def test_cpus_are_kept_for_a_wide_job_once_only_jobs_that_passed_it_are_in_its_w
     desk.end(first)
     desk.read(waited - started_after)
     assert desk.starts() is not is_kept
+    if is_kept:
+        assert desk.reason(desk.add(uid=2)) == "the CPUs are kept for a job that needs several"
     desk.apply(wide, Event.HOLD) if by_hold else desk.end(wide)
     assert desk.starts()
 

@@ -133,6 +133,12 @@ def test_unless_it_has_yet_to_reach_a_known_peak(fields, claim):
     assert reserved(desk) == claim
 
 
+def test_a_run_is_learnt_when_it_ends():
+    desk = room_of(9000)
+    desk.end(settled(desk, 100, command="a"))
+    assert desk.estimates.commands == {"a": (100 * MIB, 4, 4)}
+
+
 # Starting
 
 
@@ -311,6 +317,16 @@ def test_the_only_growing_job_is_frozen_just_before_memory_runs_out(other, free,
     job = desk.run(holding(100), **fields)
     desk.read(1)
     assert running(job) == [goes_on]
+
+
+def test_memory_is_not_kept_for_a_job_the_moment_that_it_is_frozen():
+    desk = room_of(1000)
+    old = desk.run(holding(90))
+    desk.read(1, times=20)
+    desk.run(holding(200))
+    desk.usage[old] = holding(100)
+    desk.read(1)
+    assert running(old) == [False] and desk.starts(asked_memory=50 * MIB)
 
 
 def test_a_job_that_has_stopped_growing_or_has_yet_to_be_seen_is_not_frozen():

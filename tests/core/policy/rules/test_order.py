@@ -77,6 +77,7 @@ def test_moved_jobs_go_first_and_an_owners_move_can_change_the_terminal():
     desk.end(c)
     assert len(desk.policy.shares.users().first().terminals) == 1
     desk.end(a, b, d, e)
+    assert not desk.policy.waiting
     assert not (desk.policy.shares.accounts or desk.policy.shares.users())
 
 
