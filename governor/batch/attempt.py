@@ -8,6 +8,7 @@ A note is a symbolic link whose target is JSON, since a link appears whole or no
 
 import errno
 import fcntl
+import math
 import os
 import shutil
 import time
@@ -76,6 +77,13 @@ class Attempt:
 
     def has_started(self) -> bool:
         return self._place(Start).is_symlink()
+
+    def age(self) -> float:
+        """Return the seconds since it was made or got its last note."""
+        try:
+            return abs(time.time() - self.path.stat().st_mtime)
+        except FileNotFoundError:
+            return math.inf
 
     def erase(self, kind: type) -> None:
         self._place(kind).unlink(missing_ok=True)

@@ -21,7 +21,7 @@ class Backlog:
         self.is_held = False
         self.told: Path | None = None  # the spool of the daemon that has our last report
 
-    def report(self, jobs: Store, spool: Path) -> dict[str, api.Hindrance]:
+    def report(self, jobs: Store, spool: Path) -> dict[str, api.Hindrance | None]:
         """Return what hinders the offered jobs, by label. Raises Problem if none may be offered."""
         self.told = spool
         orders = self._send(spool, jobs.backlog())
@@ -30,7 +30,7 @@ class Backlog:
             orders = self._send(spool, jobs.backlog(), removed)
         if self.is_held:
             raise Problem("an admin holds your batch jobs, until `governor ctl thaw`")
-        return orders.hindered
+        return orders.waiting
 
     def withdraw(self) -> None:
         """Report that nothing is left to offer."""

@@ -18,7 +18,9 @@ from governor.kernel.inheritance import Restrictions
 WINDOW = 4  # jobs that wait for a CPU at the daemon, and jobs of one lane that wait for more
 MOST_WAITING = 16  # before no more are tried from a lane that lacks memory
 VACANT_S = 5.0  # a killed runner is replaced sooner, by one with the right inheritance
-PATIENCE_S = 5.0  # with another runner, whose job is next
+PATIENCE_S = 15.0  # with another runner, whose job is next
+
+Hindrances = Mapping[str, Hindrance | None]  # of the jobs that wait at the daemon, by label
 
 
 class Lineup:
@@ -29,11 +31,17 @@ class Lineup:
         self.vacant_since: dict[str, float] = {}  # by post
         self.awaited: dict[str, tuple[int, float]] = {}  # each post's next job, and since when
 
-    def choose(self, jobs: Store, hindered: Mapping[str, Hindrance]) -> BatchJob | None:
-        """Return the job to offer now, if any. `hindered` is the daemon's word, by label."""
+    def choose(self, jobs: Store, hindered: Hindrances) -> BatchJob | None:
+        """Return the job to offer now, if any."""
         offered = jobs.in_state(State.OFFERED)
         waiting = [job for job in offered if not jobs.attempt(job).has_started()]
-        if sum(job.label not in hindered for job in waiting) >= WINDOW:
+        if sum(not hindered.get(job.label) for job in waiting) >= WINDOW:
+            return None
+        # Another runner's job may be on its way to the daemon, and ours must not get there first.
+        others = (
+            job for job in waiting if job.lane.post != self.post and job.label not in hindered
+        )
+        if any(jobs.attempt(job).age() < PATIENCE_S for job in others):
             return None
         taken = Counter(job.lane.name for job in offered)
         full = {name for name, places in jobs.groups.places().items() if taken[name] >= places}
@@ -53,7 +61,7 @@ class Lineup:
         self,
         jobs: Store,
         waiting: list[BatchJob],
-        hindered: Mapping[str, Hindrance],
+        hindered: Hindrances,
         full: set[str],
     ) -> Iterator[BatchJob]:
         """Yield the first job of each lane that has room, and whose name is not `full`."""

@@ -9,10 +9,12 @@ import errno
 import fcntl
 import os
 import select
+import signal
 import threading
 from contextlib import suppress
 
 from governor.batch.directory import Directory
+from governor.kernel import proc
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 RETRY_S = 1.0  # while the disk is full; the job waits once the pipe is full too
@@ -33,13 +35,14 @@ class Output:
         # The shell's `read` returns when this process ends, since nothing else has the other end.
         lifeline, _ = os.pipe()
         streams = enumerate((self.reader, self.log, lifeline))
-        self.standby = os.posix_spawn(
+        standby = os.posix_spawn(
             "/bin/sh",
             ["sh", "-c", STANDBY],
             {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}", "LOAD": "off"},
             file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in streams],
         )
         os.close(lifeline)
+        self.standby = proc.find(standby)
 
     def start(self) -> None:
         """Begin to copy. Call this once the job's process has been forked."""
@@ -66,10 +69,15 @@ class Output:
             is_last = self._job_ended in ready
             if select.select([self.reader], [], [], 0)[0]:
                 chunk = os.read(self.reader, fcntl.fcntl(self.reader, fcntl.F_GETPIPE_SZ))
-                if not chunk:
+                if not chunk:  # nothing can write any more, so there is nothing to take over
+                    self._dismiss_standby()
                     return
                 self.is_mid_line = not chunk.endswith(b"\n")
                 self._write(chunk)
+
+    def _dismiss_standby(self) -> None:
+        if self.standby:
+            proc.send(self.standby.pid, self.standby.start, signal.SIGKILL)
 
     def _await_room(self) -> bool:
         """Pause, and return whether to try again. Space that `rm` has just freed is not ours."""

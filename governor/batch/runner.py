@@ -20,7 +20,7 @@ from governor.batch.database import PassingProblem, StoreProblem
 from governor.batch.directory import JOIN_ONLY, START_DAEMON, Directory
 from governor.batch.job import BatchJob, State
 from governor.batch.launch import Offer
-from governor.batch.lineup import Lineup
+from governor.batch.lineup import Hindrances, Lineup
 from governor.batch.post import Post
 from governor.core.errors import Problem
 from governor.jobs import api
@@ -115,7 +115,7 @@ class Runner:
             if select.select([client.connection], [], [], 0)[0]:  # the daemon has gone
                 return True
 
-    def _choose(self, jobs: store.Store, hindered: dict[str, api.Hindrance]) -> BatchJob | None:
+    def _choose(self, jobs: store.Store, hindered: Hindrances) -> BatchJob | None:
         """Pick the next job, unless it has just come back. On a full disk it would without end."""
         now = time.monotonic()
         self.offered_at = {n: at for n, at in self.offered_at.items() if now - at < ROUND_S}

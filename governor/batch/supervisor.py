@@ -150,7 +150,8 @@ class Supervisor:
 
     def _processes(self) -> list[psutil.Process]:
         below = process_tree.below(psutil.Process(), self.pid)
-        return [process for process in below if process.pid != self.output.standby]
+        spared = self.output.standby and self.output.standby.pid
+        return [process for process in below if process.pid != spared]
 
     def _is_shutting_down(self) -> bool:
         if pending := signal.sigpending() & STOPS:

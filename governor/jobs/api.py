@@ -37,7 +37,7 @@ class Backlog(msgspec.Struct):
 class Orders(msgspec.Struct):
     """The daemon's answer to a `Backlog`."""
 
-    hindered: dict[str, Hindrance] = {}  # by label
+    waiting: dict[str, Hindrance | None] = {}  # the user's jobs that have yet to start, by label
     is_held: bool = False
     remove_before: float | None = None  # an admin has removed the jobs submitted until then
 

@@ -11,8 +11,8 @@ from governor.server.scheduler import Scheduler
 SETTLED_S = 1.0  # a shorter wait beside a free CPU may only be for the next measurement
 
 
-def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hindrance]:
-    """Return the hindrance of each of a user's batch jobs that has one, by its label."""
+def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hindrance | None]:
+    """Return the hindrance of each of a user's batch jobs that is yet to start, by its label."""
     policy, now = scheduler.policy, time.monotonic()
 
     def hindrance(job: Job) -> Hindrance | None:
@@ -28,4 +28,4 @@ def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hin
         return "room" if obstacle and obstacle.resource is not policy.cpus else None
 
     own = (job for job in registry.jobs.values() if job.uid == uid and not job.has_run)
-    return {label: cause for job in own if (label := job.batch) and (cause := hindrance(job))}
+    return {label: hindrance(job) for job in own if (label := job.batch)}

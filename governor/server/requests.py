@@ -89,7 +89,7 @@ class Requests:
         if request.backlog is None:
             raise Problem("the request has no backlog")
         orders = self.reports.backlogs.hear(peer.uid, peer.pid, request.backlog)
-        orders.hindered = hindrances.of_user(peer.uid, self.registry, self.scheduler)
+        orders.waiting = hindrances.of_user(peer.uid, self.registry, self.scheduler)
         return orders
 
     async def _act(self, request: Request, peer: Peer, viewer: int | None) -> Reply:

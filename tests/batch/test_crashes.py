@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ CRASHING_DAEMON = (Path(__file__).parent.parent / "crashing_daemon.py").read_tex
 
 def kill_all(pids, number=signal.SIGKILL):
     for pid in pids:
-        if is_alive(pid):
+        with suppress(ProcessLookupError):
             os.kill(pid, number)
     until(lambda: not any(map(is_alive, pids)), "the processes to end")
 
@@ -206,7 +207,7 @@ def test_the_queue_and_the_history_outlast_a_change_of_the_host_name(plain, queu
         hostname after
         governor submit true
         : > go; governor wait b1 || echo $?
-        governor ctl stop; rm -r $GOVERNOR_SPOOL
+        governor wait b2; governor ctl stop || true; rm $GOVERNOR_SPOOL/history
         governor history | grep -c earlier
     """
     assert plain.run("unshare", "--uts", "sh", "-c", script).stdout.split() == [

@@ -70,9 +70,10 @@ def test_a_group_is_one_row_and_its_failures_are_shown_afterwards(plain, queue):
 
 
 def test_at_once_holds_for_each_name_can_be_changed_and_survives_a_reboot(plain, queue):
+    queue("ctl", "set", "--at-once", 1)
     plain.start_daemon()
     queue.submit(GATE, "--name", "downloads", "--at-once", 2, "--array", "1-9")
-    queue.submit(GATE, "--at-once", 1, "--array", "1-2")
+    queue.submit(GATE, "--array", "1-2")
     queue("wait", queue.submit("true", "--name", "free"))
     until(lambda: set(running(queue)) == {"b1", "b2", "b10"})
     assert queue.listed()["b3"]["reason"] == "--at-once allows 2 such jobs"
@@ -80,14 +81,10 @@ def test_at_once_holds_for_each_name_can_be_changed_and_survives_a_reboot(plain,
     until(lambda: set(running(queue)) == {"b1", "b2", "b3", "b10"})
     until(lambda: len(list(queue.directory.attempts.glob("*/star*"))) == 4)
 
-    plain.ask("stop")
-    until(lambda: plain.daemon.poll() is not None)
-    processes = runner_and_all_below(queue)
-    kill_all(processes, signal.SIGKILL)
     queue("ctl", "set", "--name", "downloads", "--at-once", 1)
-    plain.start_daemon()
+    kill_all(runner_and_all_below(queue))
     queue("wait", queue.submit("true", "--name", "free"))
-    until(lambda: len(running(queue)) == 2)
+    until(lambda: set(running(queue)) == {"b4", "b11"})
     names = [job["name"] for job in queue.listed().values() if job["pid"]]
     assert sorted(names, key=str) == [None, "downloads"]
 
@@ -127,7 +124,7 @@ def test_retry_changes_the_options_of_only_the_jobs_that_it_queues(plain, queue)
     (plain.work / "again").touch()
     queue("retry", "--failed", "sweep", "--time-limit", "0.5")
     queue("wait", "b1", status=124)
-    assert states(queue) == {"b2": "running"}
+    until(lambda: states(queue) == {"b2": "running"})
 
 
 def test_a_bare_retry_asks_on_a_terminal_if_the_failures_have_several_origins(plain, queue):

@@ -56,6 +56,7 @@ def test_jobs_of_different_runners_start_in_order(plain, own):
     plain.start_daemon(limit=0, config="[[rule]]\nprogram = 'sh'\nat_once = 1")
     for n in range(8):
         run(own, "nice", "-n", n % 2, "governor", "submit", "sh", "-c", f"echo {n} >> log")
+        until(lambda n=n: len(own.runners()) > n % 2)
     plain.ask("set", limit=ROOMY)
     own("wait")
     assert lines(plain.log) == list("01234567")

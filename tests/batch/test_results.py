@@ -107,7 +107,8 @@ def test_the_time_limit_does_not_count_the_wait_of_a_job_inside(plain, queue):
     assert queue.listed()["b1"]["state"] == "running"
     plain.kill(first)
     queue("wait", "b1", status=124)
-    assert [job["outcome"] for job in plain.ask("history") if job["batch"]] == ["timed out"]
+    [ended] = until(lambda: [job for job in plain.ask("history") if job["batch"]])
+    assert ended["outcome"] == "timed out"
 
 
 def test_wait_inside_a_job_waits_for_the_others_that_can_end(plain, queue):

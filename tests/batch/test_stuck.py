@@ -5,12 +5,11 @@ import signal
 import sqlite3
 from contextlib import closing
 
-import psutil
 import pytest
 
 from tests.batch.conftest import GATE
 from tests.conftest import need_cgroups, need_programs, need_root
-from tests.machine import ROOMY, is_frozen, is_stopped, lines, until
+from tests.machine import PATIENCE_S, ROOMY, is_frozen, is_stopped, lines, until
 
 # Stands for any command that is caught inside a transaction.
 LOCKER = """if True:
@@ -51,6 +50,7 @@ def test_a_job_that_is_held_inside_a_command_gives_up_the_store(machine, queue):
 
 
 def test_a_stopped_runner_is_continued(plain, queue):
+    plain.start_daemon()
     queue.submit(GATE)
     os.kill(runner := queue.runner(), signal.SIGSTOP)
     queue("wait", queue.submit("true"))
@@ -64,8 +64,10 @@ def test_a_frozen_runner_is_replaced_and_leaves_when_it_is_thawed(plain, queue):
     queue.pid("b1", "running")
     (frozen := plain.cgroup / "frozen").mkdir()
     (frozen / "cgroup.procs").write_text(str(runner := queue.runner()))
-    (frozen / "cgroup.freeze").write_text("1")
-    until(lambda: is_frozen(runner))
+    with closing(sqlite3.connect(queue.directory.database, PATIENCE_S)) as connection:
+        connection.execute("BEGIN EXCLUSIVE")  # no daemon could thaw this cgroup to free a lock
+        (frozen / "cgroup.freeze").write_text("1")
+        until(lambda: is_frozen(runner))
     queue("wait", queue.submit("true"))
     (frozen / "cgroup.freeze").write_text("0")
     until(lambda: not lines(frozen / "cgroup.procs"))
@@ -80,10 +82,10 @@ def test_jobs_that_wait_for_a_rule_do_not_block_the_rest(plain, queue):
 
 def test_a_small_job_passes_big_ones_that_wait_for_memory(plain, queue):
     plain.start_daemon()
-    (plain.work / "jobs").write_text("while :; do sleep 0.001; done\n" * 30)
-    queue("submit", "--memory", psutil.virtual_memory().total * 2 // 3, "--file", "jobs")
+    (plain.work / "jobs").write_text("sleep 1000\n" * 30)
+    queue("submit", "--memory", plain.ask("status")["memory_free"] * 2 // 3, "--file", "jobs")
     queue("wait", queue.submit("true", "--memory", "10M"))
-    assert "memory" in queue.listed()["b3"]["reason"]
+    until(lambda: "memory" in queue.listed()["b4"]["reason"])
 
 
 def test_jobs_that_an_admin_holds_do_not_block_the_rest(plain, queue):
@@ -119,6 +121,7 @@ def test_a_damaged_row_fails_alone(plain, queue, damage):
 
 
 def test_a_damaged_store_is_named_and_a_new_one_keeps_the_old_logs(plain, queue):
+    plain.start_daemon()
     queue.submit(f"echo old; {GATE}")
     until(lambda: queue("log", "b1"))
     with queue.directory.database.open("r+b") as file:
