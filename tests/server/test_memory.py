@@ -35,6 +35,7 @@ def start_python(machine, script, *arguments, options=(), **more):
 
 def run_until_measured(machine, script, size):
     job = start_python(machine, script)
+    until(lambda: lines(machine.log))  # it can reach the size before it has written this
     until(lambda: machine.jobs().get(job.pid, {}).get("peak_memory", 0) > size * MIB)
     machine.kill(job)
 
