@@ -4,16 +4,21 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.kernel import pauses
 
 LONGEST_STEP_S = 1.0  # after a longer gap between two looks, the job may have been paused with us
+ASK_FIRST_S = 0.5  # a shorter job is not worth a question about the rules
 ASK_EVERY_S = 5.0  # a new daemon does not know how long inner jobs waited under the last
 
 
 class Clock:
-    def __init__(self, pid: int, spool: Path) -> None:
+    def __init__(self, pid: int, spool: Path, limit: float | None) -> None:
+        self.limit = limit
+        self.knows_limit = limit is not None  # else a rule may have one
         self.pid = pid
         self.spool = spool
         self.inner_waits = 0.0  # the daemon's last figure
@@ -21,21 +26,32 @@ class Clock:
 
     def reset(self) -> None:
         self.ran = 0.0
-        self.looked = self.asked = time.monotonic()
+        self.looked = time.monotonic()
+        self.asked = self.looked + ASK_FIRST_S - ASK_EVERY_S
 
-    def has_reached(self, limit: float) -> bool:
+    @property
+    def is_needed(self) -> bool:
+        return self.limit is not None or not self.knows_limit
+
+    def is_up(self) -> bool:
         """Count the time since the last call. Call it several times a second."""
         now = time.monotonic()
         if not pauses.is_paused(self.pid):
             self.ran += min(now - self.looked, LONGEST_STEP_S)
         self.looked = now
-        if self.ran >= limit or now - self.asked >= ASK_EVERY_S:
+        if self._has_reached_limit() or now - self.asked >= ASK_EVERY_S:
             self.asked = now
-            self._deduct_inner_waits()
-        return self.ran >= limit
+            with suppress(Problem):
+                self._ask_daemon()
+        return self._has_reached_limit()
 
-    def _deduct_inner_waits(self) -> None:
-        with suppress(Problem):
-            total = float(api.ask(api.Request("inner_waits", ids=[self.pid]), [self.spool]))
-            new = total - self.inner_waits if total >= self.inner_waits else total
-            self.ran, self.inner_waits = max(self.ran - new, 0.0), total
+    def _has_reached_limit(self) -> bool:
+        return self.limit is not None and self.ran >= self.limit
+
+    def _ask_daemon(self) -> None:
+        answer = api.ask(api.Request("timing", ids=[self.pid]), [self.spool])
+        timing = msgspec.convert(answer, api.Timing)
+        total = timing.inner_waits
+        new = total - self.inner_waits if total >= self.inner_waits else total
+        self.ran, self.inner_waits = max(self.ran - new, 0.0), total
+        self.limit, self.knows_limit = self.limit or timing.time_limit, True

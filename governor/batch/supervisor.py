@@ -113,13 +113,13 @@ class Supervisor:
 
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
-        limit = self.offer.job.options.time_limit
-        clock, has_started, revived = Clock(self.pid, self.offer.spool), False, time.monotonic()
+        clock = self.clock = Clock(self.pid, self.offer.spool, self.offer.job.options.time_limit)
+        has_started, revived = False, time.monotonic()
         while True:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if ended[0] == self.pid:
                     return os.waitstatus_to_exitcode(ended[1]), ended[2]
-            pause = REVIVE_S if has_started and limit is None else WATCH_S
+            pause = REVIVE_S if has_started and not clock.is_needed else WATCH_S
             # Not sigtimedwait, which in Python 3.11 returns garbage after we have been stopped.
             signal.setitimer(signal.ITIMER_REAL, pause)
             self._hear(signal.sigwait(SIGNALS))
@@ -129,7 +129,7 @@ class Supervisor:
                 os.kill(self.pid, signal.SIGKILL)  # it has been withdrawn
             if not (had_started and has_started):
                 clock.reset()
-            elif limit is not None and clock.has_reached(limit):
+            elif clock.is_needed and clock.is_up():
                 self._end(State.TIMED_OUT)
             if now - revived >= REVIVE_S:
                 revived = now
@@ -193,7 +193,7 @@ class Supervisor:
         elif status and entry.get("outcome") in (State.REMOVED, State.OUT_OF_MEMORY):
             result.state = State(entry["outcome"])
         if result.state is State.TIMED_OUT:
-            result.reason = f"its limit was {text.duration(self.offer.job.options.time_limit or 0)}"
+            result.reason = f"its limit was {text.duration(self.clock.limit or 0)}"
         return result
 
     def _record(self, result: Result) -> None:

@@ -60,7 +60,9 @@ class Terms(Struct, omit_defaults=True):
     freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
     memory: Annotated[int | None, values.size] = None
     at_once: Annotated[int | None, values.integer(1, 10**6)] = None
+    per_user: Annotated[bool, values.boolean] = False  # each user has `at_once` places
     at_once_rule: int = 0  # the jobs of one rule are counted together
+    time_limit: Annotated[float | None, values.interval] = None  # of a batch job that states none
     overflow_after: Annotated[float | None, values.time] = None
 
 

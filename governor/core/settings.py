@@ -102,7 +102,10 @@ class Settings:
         terms = self._plain_terms
         for number, rule in enumerate(self.rules):
             if rule.matches(program, user, groups):
+                per_user = terms.per_user
                 terms = msgspec.structs.replace(terms, **rule.terms)
                 if "at_once" in rule.terms:
-                    terms.at_once_rule = number
+                    terms.at_once_rule, terms.per_user = number, rule.terms.get("per_user", False)
+                else:  # it says only how the `at_once` of its own rule is counted
+                    terms.per_user = per_user
         return terms

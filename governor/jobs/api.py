@@ -16,7 +16,7 @@ MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
 
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
-    "backlog", "ending", "inner_waits",
+    "backlog", "ending", "timing",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
 Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU
@@ -40,6 +40,13 @@ class Orders(msgspec.Struct):
     waiting: dict[str, Hindrance | None] = {}  # the user's jobs that have yet to start, by label
     is_held: bool = False
     remove_before: float | None = None  # an admin has removed the jobs submitted until then
+
+
+class Timing(msgspec.Struct):
+    """What a batch job's supervisor needs to know to keep its time limit."""
+
+    inner_waits: float = 0.0  # seconds in which it stood still for the jobs inside it
+    time_limit: float | None = None  # from the rules
 
 
 class Request(msgspec.Struct, omit_defaults=True):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from governor.core.errors import Problem
-from governor.jobs.api import Orders, Reply, Request
+from governor.jobs.api import Orders, Reply, Request, Timing
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
 from governor.server import commands, control, hindrances
@@ -75,8 +75,10 @@ class Requests:
             case "ending":
                 commands.note_ending(self.registry, request, peer.uid)
                 return Reply()
-            case "inner_waits":
-                return Reply(sum(map(self.inner_waits.of, request.ids)))
+            case "timing":
+                for job in filter(None, map(self.registry.jobs.get, request.ids)):
+                    return Reply(Timing(self.inner_waits.of(job.pid), job.terms.time_limit))
+                return Reply(Timing())
             case "move":
                 loop.call_soon(self.scheduler.decide)
                 return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)

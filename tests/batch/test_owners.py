@@ -140,6 +140,15 @@ def test_an_admin_sees_holds_and_removes_a_whole_backlog(plain, own, users):
     own("wait", own.submit("true"))
 
 
+def test_a_rule_caps_each_users_jobs(plain, own, users):
+    plain.start_daemon(config=f"{ONE_AT_A_TIME}\nper_user = true")
+    for queue in (own, Queue(plain, users[1])):
+        queue.submit_lines(GATE, GATE)
+        queue.pid("b1", "running")
+        queue.pid("b2", "queued")
+        assert queue.listed()["b2"]["reason"] == "a rule allows 1 such jobs at once for each user"
+
+
 def test_an_admin_releases_a_backlog(plain, own, users):
     plain.start_daemon(limit=0)
     own.submit_lines(*["true"] * 10)

@@ -111,6 +111,15 @@ def test_the_time_limit_does_not_count_the_wait_of_a_job_inside(plain, queue):
     assert ended["outcome"] == "timed out"
 
 
+def test_a_rule_gives_a_time_limit_to_the_jobs_that_state_none(plain, queue):
+    plain.start_daemon(config="[[rule]]\nprogram = 'sh'\ntime_limit = '1s'")
+    queue.submit(GATE, "--time-limit", "1h")
+    queue.submit(GATE)
+    assert "its limit was 1.0s" in queue.refusal("wait", "b2", status=124)
+    queue.open_gate()
+    queue("wait", "b1")
+
+
 def test_wait_inside_a_job_waits_for_the_others_that_can_end(plain, queue):
     plain.start_daemon()
     queue.submit(f"{GATE}; echo worker >> log")

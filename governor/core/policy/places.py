@@ -27,7 +27,7 @@ class Places(Resource):
 
     def __init__(self, on_change: Callable[[Job], None]) -> None:
         self.on_change = on_change
-        self.quotas: defaultdict[int, Quota] = defaultdict(Quota)  # by rule
+        self.quotas: defaultdict[tuple[int, int | None], Quota] = defaultdict(Quota)
         self.quota_of: dict[Job, Quota] = {}
 
     def allows(self, job: Job) -> bool:
@@ -36,12 +36,14 @@ class Places(Resource):
     def obstacle(self, job: Job, now: float) -> Obstacle | None:
         if self.allows(job):
             return None
-        return Obstacle(self, f"a rule allows {job.terms.at_once} such jobs at once")
+        whose = " for each user" if job.terms.per_user else ""
+        return Obstacle(self, f"a rule allows {job.terms.at_once} such jobs at once{whose}")
 
     def update(self, job: Job, now: float) -> None:
         self.remove(job, now)
         if job.terms.at_once is not None:
-            quota = self.quota_of[job] = self.quotas[job.terms.at_once_rule]
+            user = job.uid if job.terms.per_user else None
+            quota = self.quota_of[job] = self.quotas[job.terms.at_once_rule, user]
             if job.has_run:
                 quota.started.add(job)
             elif is_waiting(job):
