@@ -179,3 +179,9 @@ def test_the_tail_is_the_last_lines(content, count, chunk):
         patch.setattr(logs, "CHUNK", chunk)
         start = logs._start_of_tail(io.BytesIO(content.encode()), count)
     assert content[start:] == "".join(content.splitlines(True)[-count:] if count else [])
+
+
+def test_at_once_lets_that_many_sleeping_jobs_start_together(plain, queue):
+    plain.start_daemon(limit=1)
+    queue("submit", "--at-once", 8, "--array", "1-9", "sleep", 1000)
+    until(lambda: len(running(queue)) == 8)

@@ -5,7 +5,6 @@ import json
 import pytest
 from guest import CONFIG, PROGRAMS, WAIT_S, until
 
-LOGIND_CONFIG = "/etc/systemd/logind.conf.d/test.conf"
 ADVICE = "loginctl enable-linger"
 MANAGER_STOPS_S = 10  # after a user's last logout
 ONE_AT_A_TIME = b"[[rule]]\nprogram = 'sh'\nat_once = 1\n"
@@ -16,15 +15,6 @@ def linger(guest):
     """Returns a function that lets user1 linger."""
     yield lambda: guest.run("loginctl enable-linger user1")
     guest.run("loginctl disable-linger user1")
-
-
-@pytest.fixture
-def kill_at_logout(guest):
-    guest.write(LOGIND_CONFIG, b"[Login]\nKillUserProcesses=yes\n")
-    guest.run("systemctl restart systemd-logind")
-    yield
-    guest.run(f"rm {LOGIND_CONFIG}; rmdir $(dirname {LOGIND_CONFIG}) || true")
-    guest.run("systemctl restart systemd-logind")
 
 
 def submit_two(login) -> str:

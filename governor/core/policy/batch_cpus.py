@@ -59,7 +59,8 @@ class BatchCpus:
         """Return the CPUs that a running batch job keeps, for itself and the jobs inside it."""
         if job.stated_cpus:
             return job.stated_cpus
-        if now - self.activity.running[job].active_at >= BATCH_SLEEP_S:
+        # With `--at-once`, its owner has said how many may wake together.
+        if job.has_place or now - self.activity.running[job].active_at >= BATCH_SLEEP_S:
             return 0.0
         earlier = self.estimates.commands.get(self.loans[job].similar)
         # A job that runs much longer than the earlier ones is not like them after all.
