@@ -3,9 +3,10 @@
 import os
 import signal
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from governor.core.job import Job
-from governor.kernel import job_cgroups, proc
+from governor.core.job import Job, Origin, State
+from governor.kernel import job_cgroups, job_control, job_memory, proc
 from governor.kernel.job_processes import JobProcesses
 
 
@@ -84,14 +85,32 @@ class SignalFreezer:
 
 
 class Freezer:
-    """Uses a job's cgroup if it has one, and signals if not."""
+    """Acts on a job's processes. It freezes by the job's cgroup or, if it has none, by signals."""
 
     def __init__(self, processes: JobProcesses) -> None:
+        self.processes = processes
+        self.pager = ThreadPoolExecutor(1)
         self.cgroups = CgroupFreezer()
         self.signals = SignalFreezer(processes)
 
     def _for(self, job: Job) -> CgroupFreezer | SignalFreezer:
         return self.cgroups if job.cgroup else self.signals
+
+    def stops(self, job: Job) -> bool:
+        """Whether the job really waits while its state says so."""
+        return job.state is not State.RUNNING
+
+    def check_hold(self) -> None:
+        """Raise a `Problem` if this freezer can hold no job."""
+
+    def may_stop(self, job: Job) -> bool:
+        """Whether a freeze would do no harm. Under signals that can change while it lasts."""
+        if job.cgroup or not (process := proc.find(job.pid, job.start)):
+            return True
+        if not job_control.may_stop(process, proc.ancestors(process)):
+            return False
+        others = (each for each in self.processes.glance(job) if each.pid != job.pid)
+        return not any(job_control.is_traced(each.pid) for each in others)
 
     def freeze(self, job: Job, record: Callable[[Job], None]) -> None:
         """Begin a freeze. Calls `record` before any change that only the job's record can undo."""
@@ -102,3 +121,15 @@ class Freezer:
 
     def thaw(self, job: Job) -> None:
         self._for(job).thaw(job)
+
+    def page_out(self, job: Job) -> None:
+        self.pager.submit(job_memory.page_out, self.processes.of(job))
+
+    def lower(self, job: Job) -> None:
+        """Put a new job first for the OOM killer. Renice a caught one; a shim renices itself."""
+        pids = [each.pid for each in self.processes.glance(job)] if job.launched else [job.pid]
+        for pid in pids:
+            if pid == job.pid or proc.may_signal(job.uid, pid):  # a child may have run `sudo`
+                job_memory.offer_to_oom_killer(pid)
+                if job.origin is Origin.CAUGHT:  # a heavy job is given back as it was
+                    proc.renice(pid, job.terms.nice)

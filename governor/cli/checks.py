@@ -243,22 +243,17 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
     of_the_kernel = Sensors(JobProcesses(), Placements()).missing()  # `measurements` reports them
     for note in status["notes"]:
-        if note not in of_the_kernel:
+        if note not in of_the_kernel.values():
             fact, _, remedy = note.partition("; ")
             yield Finding("note", "terminal", fact, remedy)
 
 
 def measurements() -> Iterator[Finding]:
     missing = Sensors(JobProcesses(), Placements()).missing()
-    if not any("PSI" in note for note in missing):
+    if "psi=1" not in missing:
         yield Finding("ok", "PSI", "memory and I/O pressure are measured")
-    for note in missing:
-        yield Finding(
-            "note",
-            "kernel",
-            note,
-            "boot with " + ("psi=1" if "PSI" in note else "cgroup_enable=memory"),
-        )
+    for option, note in missing.items():
+        yield Finding("note", "kernel", note, f"boot with {option}")
 
 
 def connector() -> Iterator[Finding]:

@@ -1,10 +1,9 @@
 """A job, its states, and the table of changes between them."""
 
-import re
 from enum import Enum, StrEnum, auto
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from governor.core import values
 
@@ -13,8 +12,7 @@ CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup
 
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
 KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
-BATCH_LABEL = re.compile(r"b[0-9]+\.[0-9a-f]+")  # a batch job's id, and which attempt this is
-BATCH_SESSION = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
+BATCH_TERMINAL = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
 
 
 class State(StrEnum):
@@ -23,6 +21,15 @@ class State(StrEnum):
     FROZEN = "frozen"  # started, paused by the policy
     HELD = "held"  # paused by an admin or its owner, started or not
     REMOTE = "remote"  # handed to Slurm
+
+
+class Origin(StrEnum):
+    """How a process became a job."""
+
+    SHIM = "shim"  # a shim or `governor run` asked
+    CAUGHT = "caught"  # it was noticed as it started
+    HEAVY = "heavy"  # it was found while it ran, for its CPU or memory; it never waits for a CPU
+    BATCH = "batch"  # it was submitted
 
 
 class Event(Enum):
@@ -67,14 +74,18 @@ class Terms(Struct, omit_defaults=True):
 
 
 class Slot(Struct, frozen=True):
-    """What decides a job's turn. An owner reorders their jobs by exchanging these."""
+    """All that decides a job's turn. An owner reorders their jobs by exchanging these."""
 
-    terminal: int
-    rank: tuple[int, ...]
+    terminal: int  # a user's terminals share equally
+    rank: tuple[int, ...]  # the order within a terminal: by the outermost job's age, then its own
+    position: int | None = None  # from an admin's `ctl move`; it goes ahead of all that have none
+
+
+NO_SLOT = Slot(0, ())
 
 
 class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
-    """A job, and its record in the spool: a field may be added, but never renamed or retyped.
+    """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
     Intake fills in a new job. After that only the registry changes it, except that the freezer
     keeps `stopped_by_us`, the sensors the last three fields, and overflow `stays_local`.
@@ -89,15 +100,15 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     build: int  # the process group of the typed command
     seniority: tuple[int, int]  # (start, pid) of the outermost job around this one, or its own
     since: float  # when the job entered its state
+    origin: Origin = Origin.SHIM
+    slot: Slot = NO_SLOT  # if none is given, it gets the one of its arrival
     state: State = State.QUEUED
     directory: str = field(default="", name="folder")
     command: str = ""  # the key of its estimate
-    session: int = 0  # the Unix session of the outermost job
+    session: int = 0  # the terminal that it came from, which is its outermost job's Unix session
     outer: int | None = None
-    shell: str = ""  # the governed shell that counts it, or a batch job's label
-    heavy: bool = (
-        False  # found while it ran, for its use of CPU or memory; it never waits for a CPU
-    )
+    shell: str = ""  # the governed shell that counts it
+    batch: str | None = None  # a batch job's label: its id, and which attempt this is
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
     oom_score_before: int = 0  # a heavy job's oom_score_adj, to give back if it is released
@@ -115,8 +126,6 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     slurm_id: int | None = None
     stays_local: str = ""  # why it cannot overflow
 
-    place: int | None = None  # set by `ctl move`, ahead of every job without one
-    slot: Slot | None = None  # if it has another job's, through its owner's `ctl move`
     held_by_owner: bool = False  # stays set after the hold, until the job next runs
     pinned: bool = False  # runs whatever the load
     spared_until: float = 0.0  # it is not to be frozen before then
@@ -131,12 +140,13 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
 
     def __post_init__(self) -> None:
-        if self.batch:
-            self.session = BATCH_SESSION
+        if not self.slot.rank:
+            rank = (*self.seniority, self.start, self.pid)
+            self.slot = Slot(self.session or self.build, rank, self.slot.position)
 
     @property
-    def batch(self) -> str | None:
-        return self.shell if BATCH_LABEL.fullmatch(self.shell) else None
+    def heavy(self) -> bool:
+        return self.origin is Origin.HEAVY
 
     @property
     def program(self) -> str:
@@ -144,9 +154,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
 
     @property
     def terminal(self) -> int:
-        if self.slot:
-            return self.slot.terminal
-        return self.session or self.build  # a record of the first release has no session
+        return self.slot.terminal
 
     @property
     def stated_memory(self) -> int | None:
@@ -170,8 +178,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Its order of arrival. An inner job takes its outer job's."""
-        return self.slot.rank if self.slot else (*self.seniority, self.start, self.pid)
+        return self.slot.rank
 
     def can(self, event: Event) -> bool:
         return (self.state, event) in TRANSITIONS
@@ -180,8 +187,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         following = TRANSITIONS[self.state, event]
         self.spent[self.state] = self.time_in(self.state, now)
         self.state, self.since = following, now
-        if event not in (Event.OVERFLOW, Event.RETURN):
-            self.place = None
+        if self.slot.position is not None and event not in (Event.OVERFLOW, Event.RETURN):
+            self.slot = structs.replace(self.slot, position=None)
         if event is Event.ADMIT:
             self.held_by_owner = False
 

@@ -81,6 +81,10 @@ class Settings:
         return Limits(load, self.max_time, interval, strict=self.limit is not None)
 
     @property
+    def lowers_jobs(self) -> bool:
+        return self.low_priority and self.policy == "adaptive"
+
+    @property
     def overflows(self) -> bool:
         return any("overflow_after" in rule.terms for rule in self.rules)
 

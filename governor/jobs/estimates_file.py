@@ -1,12 +1,14 @@
 """Keeping the estimates in the state directory, so that they survive a reboot."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from governor.core.estimates import Estimates, Program, Run
-from governor.jobs.spool import log, replace
+from governor.jobs.spool import replace
 
 Programs = list[tuple[Program, list[int]]]
 
@@ -18,12 +20,11 @@ class Stored(msgspec.Struct):
 
 
 class EstimatesFile:
-    """A home directory may be on NFS, so call `load` and `save` in a thread."""
+    """A home directory may be on NFS, so loading and saving need a thread."""
 
     def __init__(self, state: Path, spool: Path) -> None:
         self.path = state / "estimates"
         self.first_format = spool / "peaks"  # it has only the programs
-        self.failed = False
 
     def load(self, estimates: Estimates) -> None:
         programs: Programs = []
@@ -36,18 +37,15 @@ class EstimatesFile:
             estimates.commands.update(stored.commands)
         estimates.programs.update(programs)
 
-    def snapshot(self, estimates: Estimates) -> Stored:
+    def prepare(self, estimates: Estimates) -> Callable[[], None] | None:
+        """Return what saves the estimates as they are now, if they have changed."""
+        if not estimates.changed:
+            return None
         estimates.changed = False
-        return Stored(1, list(estimates.programs.items()), dict(estimates.commands))
+        stored = Stored(1, list(estimates.programs.items()), dict(estimates.commands))
+        return partial(self._save, stored)
 
-    def save(self, stored: Stored) -> None:
-        try:
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            replace(self.path, msgspec.json.encode(stored))
-            self.first_format.unlink(missing_ok=True)
-        except OSError as error:
-            if not self.failed:
-                log.warning(
-                    "cannot write %s: %s; estimates end with the daemon", self.path, error.strerror
-                )
-            self.failed = True
+    def _save(self, stored: Stored) -> None:
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        replace(self.path, msgspec.json.encode(stored))
+        self.first_format.unlink(missing_ok=True)

@@ -6,8 +6,9 @@ A reboot empties the spool, so the daemon's state directory has a copy.
 import os
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,10 +137,9 @@ class History:
         self.file, self.copy = HistoryFile(spool / "history"), HistoryFile(copy_of(spool))
         self.machines = Machines(self.copy.path.parent)
         self.machine_name = self.machines.name()
-        self.copier = ThreadPoolExecutor(1)  # the state directory may be on NFS
         path = find(spool)
         self.entries = deque(read(path) if path else [], maxlen=MAX_ENTRIES)
-        self.unwritten = len(self.entries)  # one of the two files may be missing
+        self.unwritten = self.uncopied = len(self.entries)  # one of the two files may be missing
 
     def of(self, pids: list[int]) -> list[dict[str, Any]]:
         """Return the entries of these processes, or with none every entry."""
@@ -154,12 +154,17 @@ class History:
         entry["folder"] = job.directory[-MAX_ARGUMENTS:]
         self.entries.append(entry)
         self.unwritten += 1
+        self.uncopied += 1
 
     def flush(self) -> None:
         if self.unwritten:
-            entries, new, self.unwritten = list(self.entries), self.unwritten, 0
-            self.file.write(entries, new)
-            self.copier.submit(self._write_copy, entries, new)
+            new, self.unwritten = self.unwritten, 0
+            self.file.write(list(self.entries), new)
+
+    def prepare_copy(self) -> Callable[[], None] | None:
+        """Return what brings the copy up to date. It needs a thread, since it may be on NFS."""
+        new, self.uncopied = self.uncopied, 0
+        return partial(self._write_copy, list(self.entries), new) if new else None
 
     def _write_copy(self, entries: list[dict[str, Any]], new: int) -> None:
         with suppress(OSError):

@@ -16,9 +16,11 @@ from governor.jobs.registry import Registry
 from governor.jobs.spool import log
 from governor.kernel import file_locks, proc, terminal
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.timer import Timer
 
 ROUND_S = 0.5  # signals are promised within a second
 SLOW_CHECKS_PER_ROUND = 32  # of shims, in rotation, for what no promise puts a time on
+SCAN_EVERY_S = 10.0  # for a process that the table's quick look has missed
 CONFIRM_S = 2.0
 HANDLER_POLL_S = 0.02
 CLEAN_UP_S = 5.0  # for a handler that ends the job
@@ -39,7 +41,7 @@ class Patrol:
         self.guardian = guardian
         self.on_round: list[Callable[[], None]] = []
         self.loop = asyncio.get_running_loop()
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(self.round)
         self.rotation: deque[Job] = deque()
         self.suspended: set[Job] = set()
         self.pending: dict[Job, dict[int, int]] = {}  # signals already acted on, by pid
@@ -54,8 +56,7 @@ class Patrol:
             self.suspended.add(job)
         if job.state is State.RUNNING:
             self._forget(job)
-        if self.timer is None:
-            self.timer = self.loop.call_later(ROUND_S, self.round)
+        self.timer.within(ROUND_S)
 
     def _forget(self, job: Job) -> None:
         self.pending.pop(job, None)
@@ -68,14 +69,16 @@ class Patrol:
         registry = self.registry
         waiting = len(registry.jobs) > len(registry.running)
         again = waiting or registry.needs_polling()
-        self.timer = self.loop.call_later(ROUND_S, self.round) if again else None
+        self.timer.cancel()
+        if again:
+            self.timer.within(ROUND_S)
         if waiting or self.guardian.pulse.armed:
             self.guardian.beat(armed=waiting)
         with self.processes.one_look():
             for job in list(registry.paused):
                 with recovery.logging_errors(job.pid):
                     self._visit(job)
-        if not self.rotation and self.timer:
+        if not self.rotation and again:
             self.rotation.extend(registry.jobs.values())
         for _ in range(min(SLOW_CHECKS_PER_ROUND, len(self.rotation))):
             if (job := self.rotation.popleft()) in registry:
@@ -124,12 +127,12 @@ class Patrol:
                 self._confirm(job)
             elif job.launched:
                 self.registry.freeze(job)
-        elif not job.cgroup and job in self.registry.paused and not self.registry.may_stop(job):
+        elif job in self.registry.paused and not self.registry.freezer.may_stop(job):
             self.registry.freeze(job)  # which lets it run, unless it is held
 
     def _confirm(self, job: Job) -> None:
         """Freeze again what has been thawed behind our back; roll back a freeze that never ends."""
-        if self.registry.is_frozen(job):
+        if self.registry.freezer.is_frozen(job):
             self.unconfirmed.pop(job, None)
             return
         now = time.monotonic()
@@ -169,7 +172,8 @@ class Patrol:
 
         A whole build can inherit one lock, and then one of its jobs at work is enough.
         """
-        files = await asyncio.to_thread(file_locks.contended)
+        pids = self.processes.table.all(time.monotonic(), SCAN_EVERY_S)
+        files = await asyncio.to_thread(file_locks.contended, pids)
         if not files:
             return
         for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.rank)]:

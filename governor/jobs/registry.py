@@ -8,7 +8,6 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from governor.core.job import KILL_AFTER_S, Event, Job, Slot, State, Terms
@@ -16,9 +15,8 @@ from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, job_memory, proc
+from governor.kernel import job_cgroups, proc
 from governor.kernel.exit_events import ExitEvents
-from governor.kernel.job_processes import JobProcesses
 from governor.shim import protocol
 
 # A frozen process has to be polled for signals. Further shims only sleep, which needs no polling.
@@ -31,19 +29,15 @@ Observer = Callable[[Job], None]
 
 
 class Registry:
-    def __init__(
-        self, spool: Spool, processes: JobProcesses, guardian: GuardianLink, dry_run: bool = False
-    ) -> None:
+    def __init__(self, spool: Spool, freezer: Freezer, guardian: GuardianLink) -> None:
         self._spool = spool
-        self._processes = processes
+        self._processes = freezer.processes
         self._guardian = guardian
-        self._freezer = Freezer(processes)
         self._exits = ExitEvents(self.finish)
-        self._pager = ThreadPoolExecutor(1)
         self._cleanups: set[asyncio.Future[None]] = set()
         self._asking: Job | None = None  # its shim waits for our answer, so it needs no waking
         self._complained_at = -COMPLAIN_EVERY_S
-        self.dry_run = dry_run
+        self.freezer = freezer
         self.jobs: dict[int, Job] = {}
         self.running: set[Job] = set()
         self.paused: set[Job] = set()  # told to freeze
@@ -68,25 +62,13 @@ class Registry:
         return sorted(set(found), key=lambda job: job.rank)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
-        with self._processes.one_look():
-            return self._processes.of(job)
-
-    def is_frozen(self, job: Job) -> bool:
-        """Ask the kernel whether a freeze has taken effect."""
-        return self._freezer.is_frozen(job)
+        return self._processes.glance(job)
 
     def is_stopped_by_user(self, job: Job) -> bool:
         if (job.pid, job.start) in job.stopped_by_us or job is self._asking:
             return False
         process = proc.find(job.pid, job.start)
         return process is not None and process.stopped
-
-    def may_stop(self, job: Job) -> bool:
-        """Whether signals can freeze a job and do no harm. That can change while it is frozen."""
-        process = proc.find(job.pid, job.start)
-        if process and not job_control.may_stop(process, proc.ancestors(process)):
-            return False
-        return not any(job_control.is_traced(each.pid) for each in self.processes_of(job))
 
     def needs_polling(self) -> bool:
         """Whether some job could end without our hearing of it."""
@@ -106,7 +88,7 @@ class Registry:
 
     def restore(self, job: Job) -> None:
         """Take over a job from an earlier daemon, which may have died at any step."""
-        if self.dry_run or not proc.find(job.pid, job.start):
+        if not proc.find(job.pid, job.start):
             job.removed = False
             recovery.release(job)
             self._spool.delete(job.pid, job.start)
@@ -158,12 +140,12 @@ class Registry:
         self.admit(job, reason)
 
     def preempt(self, job: Job, reason: str, page_out: bool = False) -> None:
-        if self._pause(job, Event.PREEMPT, reason) and page_out and not self.dry_run:
+        if self._pause(job, Event.PREEMPT, reason) and page_out:
             asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
 
     def _page_out(self, job: Job, frozen_at: float) -> None:
         if job in self and job.since == frozen_at:
-            self._pager.submit(job_memory.page_out, self._processes.of(job))
+            self.freezer.page_out(job)
 
     def hold(self, job: Job, by_owner: bool = False) -> bool:
         """Hold a job, and return whether that worked. An admin's hold stays an admin's."""
@@ -207,9 +189,6 @@ class Registry:
         return self.settle(job)
 
     def _apply(self, job: Job, event: Event, reason: str) -> None:
-        if self.dry_run and job is not self._asking:
-            verb = "run" if event is Event.ADMIT else "freeze"
-            log.info("would %s job %d (%s): %s", verb, job.pid, job.program, reason)
         self.reasons[job] = reason
         job.apply(event, time.monotonic())
         job.suspended = False
@@ -240,7 +219,7 @@ class Registry:
             self.unfreeze(job)
             job.cgroup = None
             self._processes.track(job)
-            job.preemptible = self.may_stop(job)
+            job.preemptible = self.freezer.may_stop(job)
             self.dissolve(job, directory)
             self.record(job)
 
@@ -252,13 +231,8 @@ class Registry:
         job.terms = terms
         self._changed(job)
 
-    def set_place(self, job: Job, place: int) -> None:
-        job.place = place
-        self._changed(job)
-        self.record(job)
-
-    def set_slot(self, job: Job, slot: Slot, place: int | None) -> None:
-        job.slot, job.place = slot, place
+    def set_slot(self, job: Job, slot: Slot) -> None:
+        job.slot = slot
         self._changed(job)
         self.record(job)
 
@@ -298,8 +272,7 @@ class Registry:
 
     def record(self, job: Job) -> bool:
         try:
-            if not self.dry_run:
-                self._spool.save(job)
+            self._spool.save(job)
         except OSError as error:
             self._complain(
                 f"cannot write to {self._spool.jobs}: {error.strerror}; new jobs run at once"
@@ -320,7 +293,7 @@ class Registry:
 
     def freeze(self, job: Job) -> None:
         """Freeze a job that is recorded as waiting."""
-        if self.dry_run or job.state in (State.RUNNING, State.REMOTE) or job is self._asking:
+        if job.state in (State.RUNNING, State.REMOTE) or job is self._asking:
             return
         if job.launched:
             self.notice_departure(job)
@@ -329,12 +302,12 @@ class Registry:
         if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
-        if not (job.cgroup or job.state is State.HELD or self.may_stop(job)):
+        if not (job.state is State.HELD or self.freezer.may_stop(job)):
             self._give_way(job, "it is not safe to stop it with a signal")
             return
         self.paused.add(job)
         try:
-            self._freezer.freeze(job, self._record_stops)
+            self.freezer.freeze(job, self._record_stops)
         except OSError as error:
             self._complain(f"cannot freeze job {job.pid}: {error}")
             self._give_way(job, "it cannot be frozen")
@@ -343,7 +316,7 @@ class Registry:
         """Thaw a job without changing its state."""
         self.paused.discard(job)
         with recovery.logging_errors(job.pid):
-            self._freezer.thaw(job)
+            self.freezer.thaw(job)
 
     def _thaw(self, job: Job) -> None:
         self.unfreeze(job)
@@ -370,6 +343,8 @@ class Registry:
         if job in self.paused:
             self.unfreeze(job)
         self._processes.forget(job)
+        if job.exit_status is not None:
+            self._processes.table.remove(job.pid)
         self._guardian.forget(job)
         try:
             for observer in self.on_end:  # they may still read the job's cgroup

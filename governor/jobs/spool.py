@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import socket
 import sys
 import time
@@ -10,16 +11,17 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from governor.core import text
 from governor.core.errors import Problem
-from governor.core.job import Job
+from governor.core.job import Job, Origin
 from governor.kernel.cpu_groups import Group
 from governor.shim import locate
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 LOG_SIZE = 512 * 1024  # bytes, for `errors` and again for `errors.1`
 BACKLOG = 256  # the kernel queues further callers in order; a longer one only helps a flood
 ANCHOR_COMMAND = [sys.executable, "-EP", "-m", "governor.jobs.anchor"]
@@ -45,12 +47,33 @@ def encode_record(job: Job, boot: str) -> bytes:
     return msgspec.json.encode(Record(RECORD_VERSION, boot, msgspec.Raw(msgspec.json.encode(job))))
 
 
+class DroppedFields(msgspec.Struct):
+    """What only a record of version 1 has."""
+
+    heavy: bool = False
+    place: int | None = None
+
+
+def _from_version_1(job: Job, old: DroppedFields) -> Job:
+    changes: dict[str, Any] = {"slot": msgspec.structs.replace(job.slot, position=old.place)}
+    if re.fullmatch(r"b[0-9]+\.[0-9a-f]+", job.shell):
+        changes |= {"origin": Origin.BATCH, "batch": job.shell, "shell": ""}
+    elif old.heavy:
+        changes["origin"] = Origin.HEAVY
+    elif job.first_image is None and job.launched:
+        changes["origin"] = Origin.CAUGHT
+    return msgspec.structs.replace(job, **changes)
+
+
 def decode_record(content: bytes) -> tuple[Job, str]:
     try:
         record = msgspec.json.decode(content, type=Record)
         if record.version > RECORD_VERSION:
             raise BadRecord(f"its version, {record.version}, is newer than this release reads")
-        return msgspec.json.decode(record.job, type=Job), record.boot
+        job = msgspec.json.decode(record.job, type=Job)
+        if record.version == 1:
+            job = _from_version_1(job, msgspec.json.decode(record.job, type=DroppedFields))
+        return job, record.boot
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise BadRecord(f"it is damaged ({error})") from None
 

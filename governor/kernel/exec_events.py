@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 
-import psutil
-
 from governor.kernel import proc
-from governor.kernel.new_pids import PidPoller
+from governor.kernel.process_table import ProcessTable, Reader
+from governor.kernel.timer import Timer
 
 SUBSCRIBE_S = 2.0  # in a container the kernel never replies
 BATCH_S = 0.005  # the pause after a batch of other events, which bounds their cost
@@ -82,19 +81,23 @@ class Connector:
 
     method = "connector"
 
-    def __init__(self, events: socket.socket, heard: Heard, broken: Callable[[], None]) -> None:
+    def __init__(
+        self, events: socket.socket, table: ProcessTable, heard: Heard, broken: Callable[[], None]
+    ) -> None:
+        self.table = table
         self.events = events
         self.heard = heard
         self.broken = broken
         self.loop = asyncio.get_running_loop()
-        self.timer = self.loop.call_soon(self._listen)
+        self.pause = Timer(self._listen)
+        self.pause.within(0)
 
     def _listen(self) -> None:
         self.loop.add_reader(self.events.fileno(), self._drain)
 
     def _drain(self) -> None:
         self.loop.remove_reader(self.events.fileno())
-        self.timer = self.loop.call_later(BATCH_S, self._listen)
+        self.pause.within(BATCH_S)
         pids: dict[int, None] = {}
         dropped = False
         for _ in range(MAX_BATCH):
@@ -112,12 +115,12 @@ class Connector:
                 kind, pid = EVENT.unpack_from(message)
                 if kind == PROC_EVENT_EXEC:
                     pids[pid] = None
-        if self.heard(psutil.pids() if dropped else pids):  # one match brings more, so no pause
-            self.timer.cancel()
+        if self.heard(self.table.all(time.monotonic()) if dropped else pids):
+            self.pause.cancel()  # one match brings more
             self._listen()
 
     def close(self) -> None:
-        self.timer.cancel()
+        self.pause.cancel()
         self.loop.remove_reader(self.events.fileno())
         self.events.close()
 
@@ -147,24 +150,25 @@ class LoaderEvents:
 
 
 class Poller:
-    """Looks for new programs when inotify says so, and for a while after that, for static ones.
+    """Looks for new programs when inotify says so, and polls for the static ones.
 
-    Without inotify it never stops looking.
+    While no process starts, a poll reads only the number of the newest one.
     """
 
-    def __init__(self, heard: Heard, is_job: Callable[[int], bool]) -> None:
+    def __init__(self, table: ProcessTable, heard: Heard, is_job: Callable[[int], bool]) -> None:
+        self.table = table
+        self.reader = Reader(table)
         self.heard = heard
         self.is_job = is_job
         self.loop = asyncio.get_running_loop()
         self.events = LoaderEvents()
         self.method = "inotify" if self.events.watch() else "polling"
-        self.pids = PidPoller()
         self.young: dict[int, float] = {}
-        self.rescan_due = time.monotonic()
-        self.names = {pid: proc.short_name(pid) for pid in self.pids.scan(self.rescan_due)[0]}
-        self.pause = self.loop.call_soon(self._listen)
-        self.timer: asyncio.TimerHandle | None = self.loop.call_later(POLL_S, self._poll)
-        self.heard_at = self.rescan_due
+        self.heard_at = self.rescanned_at = self.rescan_due = now = time.monotonic()
+        self.names = {pid: proc.short_name(pid) for pid in self.reader.new(now, scan_every=0)}
+        self.pause, self.timer = Timer(self._listen), Timer(self._poll)
+        self.pause.within(0)
+        self.timer.within(POLL_S)
 
     def _listen(self) -> None:
         if self.method == "inotify":
@@ -174,32 +178,28 @@ class Poller:
         self.heard_at = time.monotonic()
         if not self.events.drain():
             self.method = "polling"
-        if self.timer is None:
-            self.timer = self.loop.call_later(POLL_S, self._poll)
+        self.timer.within(POLL_S)
         if not self._look(self.heard_at, ()) or self.method == "polling":
             self.loop.remove_reader(self.events.descriptor)
-            self.pause = self.loop.call_later(BATCH_S, self._listen)
+            self.pause.within(BATCH_S)
 
     def _poll(self) -> None:
         now = time.monotonic()
-        is_idle = now - max(self.pids.forked_at, self.heard_at) > IDLE_AFTER_S
-        is_last = is_idle and self.method == "inotify"
-        pause = IDLE_POLL_S if is_idle else POLL_S
-        self.timer = None if is_last else self.loop.call_later(pause, self._poll)
-        if now < self.rescan_due and not is_last:
+        idle_at = max(self.table.forked_at, self.heard_at) + IDLE_AFTER_S
+        self.timer.within(IDLE_POLL_S if now > idle_at else POLL_S)
+        if now < self.rescan_due or (self.method == "inotify" and self.rescanned_at > idle_at):
             self._look(now, ())
             return
         began = time.thread_time()
-        new, gone = self.pids.scan(now)
-        self.young |= dict.fromkeys(new, now)
-        for pid in gone:
-            self.names.pop(pid, None)
-        self._look(now, sorted(self.pids.known))  # for an exec that came long after its fork
+        pids = self.table.all(now, RESCAN_S)
+        self.names = {pid: name for pid, name in self.names.items() if pid in self.table}
+        self._look(now, pids)  # for an exec that came long after its fork
+        self.rescanned_at = now
         self.rescan_due = now + max(RESCAN_S, (time.thread_time() - began) / RESCAN_SHARE)
 
     def _look(self, now: float, older: Iterable[int]) -> bool:
         """Report the processes that are new, or whose name has changed."""
-        for pid in self.pids.probe(now):
+        for pid in self.reader.new(now):
             self.young[pid] = now
             self.names.pop(pid, None)
         changed = []
@@ -216,8 +216,7 @@ class Poller:
 
     def close(self) -> None:
         self.pause.cancel()
-        if self.timer:
-            self.timer.cancel()
+        self.timer.cancel()
         if self.events.descriptor >= 0:
             self.loop.remove_reader(self.events.descriptor)
         self.events.close()

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-import psutil
-
 from governor.kernel import proc
 from governor.shim import files
 
@@ -16,12 +14,12 @@ FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 WAITING = re.compile(rb"lock_inode_wait|lock_file_wait|fcntl_setlk")
 
 
-def contended() -> set[bytes]:
+def contended(pids: list[int]) -> set[bytes]:
     """Return the files whose lock something waits for. This can take tens of milliseconds."""
     found = set(re.findall(rb"-> .*?" + FILE, files.read(b"/proc/locks")))
     if os.readlink("/proc/self/ns/pid") != FIRST_PID_NAMESPACE:
         # There /proc/locks hides a lock, with its waiters, once the process that took it has gone.
-        for pid in psutil.pids():
+        for pid in pids:
             if WAITING.search(files.read(f"/proc/{pid}/wchan")):
                 found.update(_open_files(pid))
     return found

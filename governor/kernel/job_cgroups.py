@@ -60,15 +60,20 @@ def cpu_seconds(directory: str) -> float | None:
     return int(words[1]) / 1e6 if words else None  # usage_usec comes first
 
 
+def is_in(job: Job, directory: str) -> bool:
+    """Whether a job is still in a cgroup. It may have put itself under a limit elsewhere."""
+    return job.pid in _own_pids(directory) and proc.find(job.pid, job.start) is not None
+
+
 def move_in(
     job: Job,
-    origin: str,
+    source: str,
     directory: str,
     alone: bool,
     move: Callable[[str, int], None] = job_tree.move,
 ) -> None:
     """Move a job into a new cgroup and, unless `alone`, its children too. Moves are slow."""
-    if not proc.find(job.pid, job.start):
+    if not is_in(job, source):
         raise ProcessLookupError(job.pid)
     with suppress(FileExistsError):
         os.mkdir(directory, 0o755)
@@ -80,7 +85,7 @@ def move_in(
         raise
     tried: set[int] = set()
     for _ in range(MAX_PASSES if job.launched and not alone else 0):
-        children = set(_children_left_behind(job, origin, directory)) - tried
+        children = set(_children_left_behind(job, source, directory)) - tried
         if not children:
             break
         tried |= children
@@ -89,9 +94,9 @@ def move_in(
                 move(directory, pid)
 
 
-def _children_left_behind(job: Job, origin: str, directory: str) -> list[int]:
+def _children_left_behind(job: Job, source: str, directory: str) -> list[int]:
     members = set(pids_in(directory))
-    neighbours = _own_pids(origin)
+    neighbours = _own_pids(source)
     # Pids rise, so most neighbours need not be read, unless the numbers may have wrapped around.
     if proc.age(job.start) < YOUNG_S and job.pid <= proc.newest_pid():
         neighbours = [pid for pid in neighbours if pid > job.pid]
@@ -110,9 +115,9 @@ def dissolve(top: str) -> None:
     """Thaw a job's cgroup, send back what is in it, and remove it. Moves can be slow."""
     write(top, "cgroup.freeze", b"0")
     for _ in range(MAX_PASSES):
-        if pids := pids_in(top):
+        if pids_in(top):
             with suppress(FileNotFoundError):  # the parent has gone, and we with it
-                job_tree.send_back(os.path.dirname(top), pids)
+                job_tree.send_back(os.path.dirname(top), lambda: pids_in(top))
         removed = [remove_if_empty(directory) for directory in reversed(_walk(top))]
         if all(removed):
             return

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from governor.core.job import Job
 from governor.kernel import job_cgroups, proc
-from governor.kernel.new_pids import PidPoller
+from governor.kernel.process_table import ProcessTable, Reader
 
 FULL_LOOK_S = 1.0
 PRUNE_EVERY = 100  # children of one parent
@@ -17,11 +17,12 @@ TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reus
 class JobProcesses:
     """A descendant that has been seen stays in its job when it is orphaned."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: ProcessTable | None = None) -> None:
+        self.table = ProcessTable() if table is None else table
         self.members: dict[int, dict[int, int]] = {}  # by job: each pid and its start
         self.owners: dict[int, int] = {}  # each pid's job
         self.outsiders: dict[int, list[int]] = {}  # by parent: its children that are in no job
-        self.poller = PidPoller()
+        self.reader = Reader(self.table)
         self.refreshed_at = 0.0
         self.in_round = self.is_fresh = False
 
@@ -55,6 +56,13 @@ class JobProcesses:
             found = [proc.find(pid, start) for pid, start in self.members[job.pid].items()]
         return [process for process in found if process]
 
+    def glance(self, job: Job) -> list[proc.Process]:
+        """As `of`, but quicker. It can miss a process for up to a second."""
+        if self.in_round:
+            return self.of(job)
+        with self.one_look():
+            return self.of(job)
+
     @contextmanager
     def one_look(self) -> Iterator[None]:
         """Surround a round over many jobs, for which one quick search for new processes will do."""
@@ -77,13 +85,13 @@ class JobProcesses:
         """Find the jobs' new descendants. A quick look can miss one until the next full look."""
         now = time.monotonic()
         if quickly and now - self.refreshed_at < FULL_LOOK_S:
-            new = set(self.poller.probe(now))
+            new = set(self.reader.new(now))
         else:
             if now - self.refreshed_at > TRUST_PIDS_S:
-                self.poller, self.outsiders = PidPoller(), {}
+                self.reader, self.outsiders = Reader(self.table), {}
             self.refreshed_at = now
-            new, gone = self.poller.scan(now)
-            for pid in gone:
+            new = set(self.reader.new(now, scan_every=0))
+            for pid in [pid for pid in (*self.owners, *self.outsiders) if pid not in self.table]:
                 self._release(pid)
                 self.outsiders.pop(pid, None)
         new.discard(os.getpid())  # a daemon that a job has started must not stop itself with it
@@ -95,6 +103,6 @@ class JobProcesses:
             else:
                 siblings = self.outsiders.get(process.parent, [])
                 if len(siblings) % PRUNE_EVERY == 0:
-                    siblings = [pid for pid in siblings if pid in self.poller.known]
+                    siblings = [pid for pid in siblings if pid in self.table]
                 siblings.append(process.pid)
                 self.outsiders[process.parent] = siblings

@@ -1,46 +1,48 @@
 """The cgroup tree that jobs are moved to under systemd, and the way back from it.
 
     user@UID.service/governor.slice/     its weight is lowered
-        governor-jobs-ORIGIN-N.scope/    one for each terminal or login, delegated to us
+        governor-jobs-HOME-N.scope/    one for each terminal or login, delegated to us
             keeper/                      a process that keeps the scope there between two jobs
             governor-TAG-PID-START/      a job
 
 Root puts the scope for a login straight into `user-UID.slice`, and lowers the scope itself.
-ORIGIN is the inode of the cgroup that the jobs came from, so the way back needs no record.
+HOME is the inode of the cgroup that the jobs came from, so the way back needs no record.
 """
 
 import glob
 import os
 import re
+import select
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from governor.kernel import manager, origins, systemd
-from governor.kernel.origins import Origin, Unit
+from governor.kernel import homes, manager, proc, systemd
+from governor.kernel.homes import Home, Unit
 from governor.shim import files
 
 SLICE = "governor.slice"
 KEEPER = "keeper"
 SCOPE = re.compile(
-    rf"(?P<base>{origins.USER_SLICE}(?P<manager>/user@(?P=uid)\.service)?)"
-    rf"(?(manager)/{re.escape(SLICE)})/governor-jobs-(?P<origin>\d+)-\w+\.scope"
+    rf"(?P<base>{homes.USER_SLICE}(?P<manager>/user@(?P=uid)\.service)?)"
+    rf"(?(manager)/{re.escape(SLICE)})/governor-jobs-(?P<home>\d+)-\w+\.scope"
 )
-RELEASED = re.compile(r"governor-released-(?P<origin>\d+)-\w+\.scope")
+RELEASED = re.compile(r"governor-released-(?P<home>\d+)-\w+\.scope")
 MAX_SLICE_DEPTH = 6  # to which a desktop nests its units, with room to spare
 # A user's manager must be able to signal it. With no exec after setuid, the user cannot trace it.
 KEEPER_CODE = "import os, sys; os.setuid(int(sys.argv[1])); os.write(1, b'.'); os.read(0, 1)"
 
 
-def _new_name(kind: str, origin: int | str) -> str:
-    return f"governor-{kind}-{origin}-{time.monotonic_ns():x}.scope"
+def _new_name(kind: str, home: int | str) -> str:
+    return f"governor-{kind}-{home}-{time.monotonic_ns():x}.scope"
 
 
-def origin_id(origin: Origin) -> int:
-    """Identify an origin. What we have released to a scope of its own keeps its first origin."""
-    released = RELEASED.fullmatch(origin.unit)
-    return int(released["origin"]) if released else os.stat(origin.directory).st_ino
+def home_id(home: Home) -> int:
+    """Identify a home. What we have released to a scope of its own keeps its first home."""
+    released = RELEASED.fullmatch(home.unit)
+    return int(released["home"]) if released else os.stat(home.directory).st_ino
 
 
 def move(directory: str, pid: int) -> None:
@@ -55,16 +57,16 @@ def weighted(directory: str | None) -> str | None:
 
 
 class Scope:
-    """The scope for one origin's jobs. systemd removes it once the keeper and the jobs are gone."""
+    """The scope for one home's jobs. systemd removes it once the keeper and the jobs are gone."""
 
-    def __init__(self, origin: Origin, unit: Unit) -> None:
+    def __init__(self, home: Home, unit: Unit) -> None:
         """Start the scope. This call blocks."""
-        self.origin = origin
-        self.origin_id = origin_id(origin)
-        self.name = _new_name("jobs", self.origin_id)
-        self.parent = origin.base if origin.manager is None else f"{origin.base}/{SLICE}"
+        self.home = home
+        self.home_id = home_id(home)
+        self.name = _new_name("jobs", self.home_id)
+        self.parent = home.base if home.manager is None else f"{home.base}/{SLICE}"
         self.keeper = subprocess.Popen(
-            [sys.executable, "-ISc", KEEPER_CODE, str(origin.manager or 0)],
+            [sys.executable, "-ISc", KEEPER_CODE, str(home.manager or 0)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -74,6 +76,8 @@ class Scope:
         )
         try:
             assert self.keeper.stdout
+            if not select.select([self.keeper.stdout], [], [], manager.PATIENCE_S)[0]:
+                raise OSError("the scope's keeper did not start")
             if not self.keeper.stdout.read(1):
                 raise OSError("the daemon may not change its user; run `governor install` again")
             self._start(unit)
@@ -87,21 +91,21 @@ class Scope:
 
     def _start(self, unit: Unit) -> None:
         # Turning `cpu` on where systemd has it off would end the autogroups of other programs.
-        controllers = ["memory", *(["cpu"] if self.origin.has_cpu_controller else [])]
+        controllers = ["memory", *(["cpu"] if self.home.has_cpu_controller else [])]
         settings = unit.settings | {
             "Description": ("s", "Governed jobs"),
             "Slice": ("s", os.path.basename(self.parent)),
             "DelegateControllers": ("as", controllers),
         }
-        if RELEASED.fullmatch(self.origin.unit):
+        if RELEASED.fullmatch(self.home.unit):
             settings.pop("PartOf", None)
-        with manager.connect(self.origin.manager) as connection:
+        with manager.connect(self.home.manager) as connection:
             try:
                 is_new = not os.path.isdir(self.parent)
                 also = {SLICE: {"StopWhenUnneeded": ("b", True)}} if is_new else {}
                 connection.start_scope(self.name, [self.keeper.pid], settings, also)
             except manager.Refused:  # someone has given the slice a unit file of their own
-                self.name = _new_name("jobs", self.origin_id)
+                self.name = _new_name("jobs", self.home_id)
                 connection.start_scope(self.name, [self.keeper.pid], settings, {})
         if not systemd.await_scope(self.keeper.pid, self.name):
             raise OSError("the scope did not start")
@@ -121,9 +125,9 @@ class Scope:
         return bool(glob.glob("governor-*", root_dir=self.directory))
 
     def take(self, directory: str, pid: int) -> None:
-        """Move a process from the origin to a job's cgroup in this scope."""
-        if self.origin.needs_attaching:
-            with manager.connect(self.origin.manager) as connection:
+        """Move a process from the home to a job's cgroup in this scope."""
+        if self.home.needs_attaching:
+            with manager.connect(self.home.manager) as connection:
                 connection.attach(self.name, os.path.basename(directory), pid)
         else:
             move(directory, pid)
@@ -133,22 +137,29 @@ class Scope:
             self.keeper.kill()
 
 
-def send_back(parent: str, pids: list[int]) -> None:
+def send_back(parent: str, members: Callable[[], list[int]]) -> None:
     """Move processes out of a job's cgroup, which is below `parent`. This call blocks.
 
-    In the tree they return to their origin. If that has ended, or only root may enter it, they get
-    a scope of their own. If systemd will not make one, they at least leave the job.
+    In the tree they return home. If that has ended, or only root may enter it, one of them starts a
+    scope that the rest join at the next call. Failing both, they at least leave the job.
+
+    The processes are listed just before they are moved, since a pid can be used again.
     """
     scope = SCOPE.fullmatch(parent)
     if not scope:
-        _move_all(parent, pids)
+        _move_all(parent, members())
         return
     with suppress(OSError):
-        _move_all(_find_origin(scope) or _start_released(scope, pids), pids)
-        return
+        if home := _find_home(scope):
+            _move_all(home, members())
+            return
+        # Root does not wait for a user's manager here, or one user could delay every thaw.
+        may_ask = not scope["manager"] or int(scope["uid"]) == os.geteuid()
+        if may_ask and all(_start_released(scope, pid) for pid in members()[:1]):
+            return
     with suppress(FileExistsError):
         os.mkdir(f"{parent}/{KEEPER}")
-    _move_all(f"{parent}/{KEEPER}", pids)
+    _move_all(f"{parent}/{KEEPER}", members())
 
 
 def _move_all(directory: str, pids: list[int]) -> None:
@@ -157,7 +168,7 @@ def _move_all(directory: str, pids: list[int]) -> None:
             move(directory, pid)
 
 
-def _find_origin(scope: re.Match[str]) -> str | None:
+def _find_home(scope: re.Match[str]) -> str | None:
     """Look only where the scope's owner may move processes too, since a name can be forged."""
     level = [scope["base"]]
     for _ in range(MAX_SLICE_DEPTH if scope["manager"] else 1):
@@ -165,24 +176,25 @@ def _find_origin(scope: re.Match[str]) -> str | None:
         for directory in level:
             released = RELEASED.fullmatch(os.path.basename(directory))
             with suppress(OSError):
-                found = released["origin"] if released else str(os.stat(directory).st_ino)
-                if found == scope["origin"]:
+                found = released["home"] if released else str(os.stat(directory).st_ino)
+                if found == scope["home"]:
                     return directory
     return None
 
 
-def _start_released(scope: re.Match[str], pids: list[int]) -> str:
-    name = _new_name("released", scope["origin"])
-    parent = f"{scope['base']}/app.slice" if scope["manager"] else scope["base"]
+def _start_released(scope: re.Match[str], pid: int) -> bool:
+    """Give a process a scope of its own. Returns whether it has left the job, if only by ending."""
+    name = _new_name("released", scope["home"])
     settings: manager.Properties = {
         "Description": ("s", "Processes that were once governed jobs"),
-        "Slice": ("s", os.path.basename(parent)),
+        "Slice": ("s", "app.slice" if scope["manager"] else os.path.basename(scope["base"])),
         "TasksMax": ("t", manager.INFINITY),
         "DelegateControllers": ("as", []),  # so that one OOM kill does not stop the whole scope
     }
     with manager.connect(int(scope["uid"]) if scope["manager"] else None) as connection:
-        connection.start_scope(name, pids, settings, {})
-    for pid in pids:
-        if systemd.await_scope(pid, name):
-            break
-    return f"{parent}/{name}"
+        if not connection.is_active(os.path.basename(scope[0])):
+            return False  # it is being stopped, and what outlasts the SIGTERM is due a SIGKILL
+        with suppress(manager.Refused):
+            connection.start_scope(name, [pid], settings, {})
+            systemd.await_scope(pid, name)
+    return name.encode() in proc.cgroups(pid) or not proc.find(pid)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jeepney
+from jeepney import low_level
 from jeepney.auth import BEGIN, make_auth_external
 
 from governor.kernel import proc
@@ -30,6 +31,22 @@ Properties = dict[str, tuple[str, Any]]  # each with its D-Bus signature
 
 class Refused(OSError):
     """systemd has answered with an error, or with something that cannot be read."""
+
+
+def _is_empty(kind: Any) -> bool:
+    return isinstance(kind, low_level.Struct) and all(map(_is_empty, kind.fields))
+
+
+class _CheckedArray(low_level.Array):  # type: ignore[misc]
+    """D-Bus forbids an empty struct. jeepney would read an array of them for ever."""
+
+    def __init__(self, element: Any) -> None:
+        if _is_empty(element):
+            raise ValueError("an array of empty structs")
+        super().__init__(element)
+
+
+low_level.Array = _CheckedArray
 
 
 def _pid_depth(pid: int | str) -> int:
@@ -93,6 +110,10 @@ class Connection:
         address = jeepney.DBusAddress(self.call("GetUnit", "s", name), SYSTEMD, interface)
         found = self.ask(jeepney.Properties(address).get_all())
         return {key: value for key, (_, value) in found.items()}
+
+    def is_active(self, name: str) -> bool:
+        address = jeepney.DBusAddress(self.call("GetUnit", "s", name), SYSTEMD, f"{SYSTEMD}.Unit")
+        return bool(self.get(address, "ActiveState") == "active")
 
     def start_scope(
         self, name: str, pids: list[int], settings: Properties, also: dict[str, Properties]

@@ -15,6 +15,7 @@ from governor.kernel import cgroup_limits, proc
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.job_usage import JobUsage
 from governor.kernel.placement import Placements
+from governor.kernel.survey import Survey
 from governor.shim import files
 
 RATE_WINDOW_S = 0.1  # CPU times come in ticks of 10 ms
@@ -111,16 +112,20 @@ class Sensors:
         self.pools: dict[str, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
 
-    def missing(self) -> list[str]:
-        """List what this machine cannot tell us."""
-        notes = []
+    def missing(self) -> dict[str, str]:
+        """Say what this machine cannot tell us, by the boot option that would turn it on."""
+        notes = {}
         if not self.memory_pressure.reading():
-            notes.append("no PSI, so memory and I/O pressure are not measured")
+            notes["psi=1"] = "no PSI, so memory and I/O pressure are not measured"
         hierarchy = self.memory_cgroups
         top = os.fsdecode(hierarchy.mount[0]) if hierarchy.mount else ""
         if not hierarchy.controller and b"memory" not in files.read(f"{top}/cgroup.controllers"):
-            notes.append("no memory controller, so only the machine's free memory counts")
+            note = "no memory controller, so only the machine's free memory counts"
+            notes["cgroup_enable=memory"] = note
         return notes
+
+    def note_survey(self, survey: Survey) -> None:
+        self.background = survey.background
 
     def track(self, job: Job, running: bool, now: float) -> None:
         self.jobs.set_running(job, running, now)

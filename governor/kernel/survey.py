@@ -1,11 +1,9 @@
-"""A look at the processes that are not jobs. It reads all of /proc, so it runs in a thread."""
+"""A look at the processes that are not jobs. It reads each of them, so it runs in a thread."""
 
 import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-import psutil
 
 from governor.kernel import proc, sockets, terminal
 from governor.kernel.cpu_groups import Group
@@ -40,9 +38,11 @@ class Surveyor:
         self.runnable: dict[int, int] = {}
         self.worked_at: dict[Group, float] = {}
 
-    def take(self, jobs: set[int], groups: Collection[Group], now: float) -> Survey:
+    def take(
+        self, pids: list[int], jobs: set[int], groups: Collection[Group], now: float
+    ) -> Survey:
         """Find other work, and the groups where lowering the jobs would slow something else."""
-        outside = self._outside(jobs)
+        outside = self._outside(pids, jobs)
         by_session = {group.session: group for group in groups if group.session}
         survey, listeners = Survey(groups), sockets.Listeners()
         runnable = {}
@@ -71,10 +71,10 @@ class Surveyor:
         self.before, self.before_at, self.runnable = outside, now, runnable
         return survey
 
-    def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:
+    def _outside(self, pids: list[int], jobs: set[int]) -> dict[int, proc.Process]:
         """Return the processes that are not the kernel's, nor jobs or their descendants."""
         inside, outside = set(jobs), {}
-        found = (proc.find(pid) for pid in psutil.pids() if pid not in jobs)
+        found = (proc.find(pid) for pid in pids if pid not in jobs)
         for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
             if process.parent in inside:
                 inside.add(process.pid)

@@ -67,8 +67,7 @@ def note_ending(registry: Registry, request: Request, uid: int) -> None:
 
 
 async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:
-    if registry.dry_run:
-        return Reply(problems=["a dry run freezes nothing; restart the daemon without --dry-run"])
+    registry.freezer.check_hold()
     jobs, problems = _select(registry, request, viewer)
     for job in jobs:
         registry.notice_launch(job)
@@ -83,7 +82,7 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
             )
 
     def is_done(job: Job) -> bool:
-        return job not in registry.paused or registry.is_frozen(job)
+        return job not in registry.paused or registry.freezer.is_frozen(job)
 
     for job in await _not_done(jobs, is_done, CONFIRM_S):
         problems.append(f"job {job.pid} is held, but will freeze only when it leaves the kernel")
@@ -111,13 +110,13 @@ async def thaw(registry: Registry, request: Request, viewer: int | None) -> Repl
 
 def _move_among_own(registry: Registry, own: list[Job], moving: list[Job], position: int) -> None:
     """Reorder one user's waiting jobs. Between them they keep the turns that they had."""
-    turns = [(Slot(job.terminal, job.rank), job.place) for job in own]
+    slots = [job.slot for job in own]
     chosen = set(moving)
     order = [job for job in own if job not in chosen]
     order[position - 1 : position - 1] = moving
-    for job, before, (slot, place) in zip(order, own, turns, strict=True):
+    for job, before, slot in zip(order, own, slots, strict=True):
         if job is not before:
-            registry.set_slot(job, slot, place)
+            registry.set_slot(job, slot)
 
 
 def move(registry: Registry, order: list[Job], request: Request, viewer: int | None) -> Reply:
@@ -131,13 +130,13 @@ def move(registry: Registry, order: list[Job], request: Request, viewer: int | N
         own = [job for job in order if job.uid == viewer]
         _move_among_own(registry, own, moving, request.position)
         return Reply(len(moving), problems)
-    placed = sum(job.place is not None for job in order if job not in chosen)
+    placed = sum(job.slot.position is not None for job in order if job not in chosen)
     order = [job for job in order if job not in chosen]
     order[request.position - 1 : request.position - 1] = moving
     fixed = max(request.position - 1, placed) + len(moving)
-    for place, other in enumerate(order[:fixed]):
-        if other.place != place:
-            registry.set_place(other, place)
+    for position, other in enumerate(order[:fixed]):
+        if other.slot.position != position:
+            registry.set_slot(other, Slot(other.terminal, other.rank, position))
     return Reply(len(moving))
 
 

@@ -57,9 +57,7 @@ class Control:
         self.tasks: set[asyncio.Task[None]] = set()
         self.under_way: Counter[int] = Counter()
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    def listen(self, server: socket.socket) -> None:
-        self.listener = Listener(server, self._read, self._left)
+        self.listener = Listener(self._read, self._left)
 
     def _left(self, peer: Peer) -> None:
         self.unread.pop(peer, None)

@@ -11,10 +11,11 @@ import time
 from dataclasses import dataclass
 
 from governor.core import programs
-from governor.core.job import Job, State
+from governor.core.job import Job, Origin, State
 from governor.jobs.registry import Registry
 from governor.kernel import cpu_alarms, job_memory, proc, sockets, terminal
-from governor.kernel.new_pids import PidPoller
+from governor.kernel.process_table import ProcessTable, Reader
+from governor.kernel.timer import Timer
 from governor.server.intake import Intake
 from governor.server.shells import Shells
 from governor.shim import program, protocol
@@ -48,30 +49,32 @@ def _is_big(process: proc.Process) -> bool:
 
 
 class HeavyFinder:
-    def __init__(self, intake: Intake, shells: Shells, registry: Registry) -> None:
+    def __init__(
+        self, intake: Intake, shells: Shells, registry: Registry, table: ProcessTable
+    ) -> None:
         self.intake = intake
         self.shells = shells
         self.registry = registry
-        self.loop = asyncio.get_running_loop()
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(self._look)
         self.active = False
-        self.poller = PidPoller()
+        self.reader = Reader(table)
         self.alarms = cpu_alarms.CpuAlarms()
         self.new: list[int] = []  # most end before the next look, and so cost nothing
         self.members: dict[int, Member] = {}
         self.jobs: dict[Job, tuple[float, float]] = {}  # when each last worked, and its CPU time
         self.swept_at = self.reviewed_at = 0.0
-        self.loop.add_signal_handler(cpu_alarms.SIGNAL, self._wake_members)
+        asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_members)
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
+    def start(self) -> None:
+        self.active = True
+        self.stir()  # an earlier daemon may have left heavy jobs
+
     def stir(self) -> None:
         """Look again soon, since a program has started."""
-        soon = self.loop.time() + SOONEST_S
-        if self._has_work() and (self.timer is None or self.timer.when() > soon):
-            if self.timer:
-                self.timer.cancel()
-            self.timer = self.loop.call_at(soon, self._look)
+        if self._has_work():
+            self.timer.within(SOONEST_S)
 
     def _has_work(self) -> bool:
         return self.active and bool(self.shells or self.jobs)
@@ -91,15 +94,14 @@ class HeavyFinder:
         self.stir()
 
     def _look(self) -> None:
-        self.timer, now = None, time.monotonic()
+        now = time.monotonic()
         if not self._has_work():
             return
         for pid in self.new:
             self._meet(pid, now)
-        self.new = self.poller.probe(now)
+        self.new = self.reader.new(now, SWEEP_S)
         if now - self.swept_at > SWEEP_S:
             self.swept_at = now
-            self.new += self.poller.scan(now)[0]
             self._wake_members()
         pauses = [self._visit(m, now) for m in list(self.members.values()) if not m.has_alarm]
         if now - self.reviewed_at >= LATEST_S:
@@ -109,8 +111,8 @@ class HeavyFinder:
             pauses.append(SOONEST_S)
         if self.jobs:
             pauses.append(LATEST_S)
-        if self.timer is None and (pause := min(filter(None, pauses), default=None)):
-            self.timer = self.loop.call_later(pause, self._look)
+        if pause := min(filter(None, pauses), default=None):
+            self.timer.within(pause)
 
     def _meet(self, pid: int, now: float) -> None:
         if self.intake.is_taken(pid) or not (process := proc.find(pid)):
@@ -176,7 +178,7 @@ class HeavyFinder:
         if shell is None:
             return
         request = protocol.Request(argv, shell.id.encode(), False, False)
-        job = self.intake.describe(process, who, request, is_shim=False, heavy=True)
+        job = self.intake.describe(process, who, request, Origin.HEAVY)
         if job.terms.exempt:
             del self.members[process.pid]
             return

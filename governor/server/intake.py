@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from governor.core import estimates
-from governor.core.job import Job, State
+from governor.core.job import BATCH_TERMINAL, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
@@ -136,43 +136,47 @@ class Intake:
         process: proc.Process,
         who: proc.Credentials,
         request: protocol.Request,
-        is_shim: bool,
-        heavy: bool = False,
+        origin: Origin,
     ) -> Job:
         ancestors = self.ancestors(process)
         now, directory = time.monotonic(), proc.working_directory(process.pid)
         cgroups = self._placements.cgroups(process.pid, now)
+        mark = request.shell[:32].decode(errors="replace")
+        is_batch, is_heavy = origin is Origin.BATCH, origin is Origin.HEAVY
+        image = process.image if origin in (Origin.SHIM, Origin.BATCH) else None
+        around = self._outer(ancestors)
+        # A heavy process inside a heavy job is that job's worker, and has inherited its score.
+        driver = around if around and around.heavy and is_heavy else None
+        outer = around if around and around.uid == who.effective and not driver else None
+        session = BATCH_TERMINAL if is_batch else process.session
         job = Job(
             pid=process.pid,
             start=process.start,
             uid=who.effective,
             argv=_for_display(request.argv),
-            build=job_control.build(process, ancestors),
-            seniority=(process.start, process.pid),
+            origin=origin,
+            outer=outer.pid if outer else None,
+            build=outer.build if outer else job_control.build(process, ancestors),
+            seniority=outer.seniority if outer else (process.start, process.pid),
+            session=outer.session if outer else session,
             since=now,
             directory=directory,
             command=estimates.command_key(who.effective, directory, request.argv),
-            session=process.session,
-            shell=request.shell[:32].decode(errors="replace"),
+            shell="" if is_batch else mark,
+            batch=mark if is_batch else None,
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
             asked_memory=request.memory or None,
             stated_cpus=request.centi_cpus / 100 or None,
             has_place=request.has_place,
-            preemptible=self._registry.dry_run or job_control.may_stop(process, ancestors),
-            shim_image=process.image if is_shim else None,
-            first_image=process.image if is_shim else None,
-            heavy=heavy,
-            oom_score_before=job_memory.oom_score_adj(process.pid) if heavy else 0,
+            shim_image=image,
+            first_image=image,
             has_timeout=request.has_timeout,
         )
         job.terms = self._settings.terms(job.program, job.uid, who.groups)
-        outer = self._outer(ancestors)
-        if outer and outer.heavy and heavy:  # it has inherited that job's
-            job.oom_score_before = outer.oom_score_before
-        elif outer and outer.uid == job.uid:
-            job.outer, job.build, job.seniority = outer.pid, outer.build, outer.seniority
-            job.session = outer.session
+        if is_heavy:
+            own = job_memory.oom_score_adj(process.pid)
+            job.oom_score_before = driver.oom_score_before if driver else own
         return job
 
     # Taking it in
@@ -222,7 +226,7 @@ class Intake:
         registry = self._registry
         may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
         if directory and may_freeze and _has_only(directory, job):
-            job.cgroup, job.preemptible = directory, True
+            job.cgroup = directory
         elif self._settings.freezer == "cgroup" and not self._warned:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
@@ -233,16 +237,14 @@ class Intake:
         else:
             with registry.answering(job):
                 self._line_up(job)
-        if registry.dry_run and job.state is State.QUEUED:
-            reason = self._scheduler.reasons([job]).get(job)
-            log.info("would queue job %d (%s): %s", job.pid, job.program, reason)
 
     def _line_up(self, job: Job, is_server: bool = False) -> None:
         registry = self._registry
         registry.add(job)
+        job.preemptible = registry.freezer.may_stop(job)
         processes = registry.processes_of(job) if job.launched else []
-        if not (registry.dry_run or is_server):
-            self._lower(job, [process.pid for process in processes] or [job.pid])
+        if not is_server:
+            registry.freezer.lower(job)
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
         outer = registry.jobs.get(job.outer or 0)
         if outer and outer.removed:
@@ -252,14 +254,6 @@ class Intake:
         elif job.heavy or (is_late and self._settings.limit != 0):
             registry.admit(job, "it was found while it ran", pin=is_server)
         self._scheduler.decide(job)
-
-    def _lower(self, job: Job, pids: list[int]) -> None:
-        """Put the job first for the OOM killer. Renice a caught one; a shim renices itself."""
-        for pid in pids:
-            if pid == job.pid or proc.may_signal(job.uid, pid):  # a child may have run `sudo`
-                job_memory.offer_to_oom_killer(pid)
-                if job.launched and not job.heavy:  # a heavy job is given back as it was
-                    proc.renice(pid, job.terms.nice)
 
     def take_back(self, job: Job) -> None:
         """Queue a job that Slurm did not start, and whose shim is asking again."""

@@ -27,33 +27,33 @@ class Peer:
 class Listener:
     """Calls `serve` when a connection has something to read, and `left` once it is closed."""
 
-    def __init__(
-        self,
-        server: socket.socket,
-        serve: Callable[[Peer], None],
-        left: Callable[[Peer], None],
-    ) -> None:
-        self.server = server
+    def __init__(self, serve: Callable[[Peer], None], left: Callable[[Peer], None]) -> None:
+        self.server: socket.socket | None = None
         self.serve = serve
         self.left = left
         self.peers: defaultdict[int, dict[Peer, None]] = defaultdict(dict)
         self.loop = asyncio.get_running_loop()
-        self._open()
 
-    def _open(self) -> None:
-        if self.server.fileno() >= 0:
-            self.loop.add_reader(self.server.fileno(), self._accept)
+    def open(self, server: socket.socket) -> None:
+        """Listen on a socket, in place of any earlier one."""
+        self.close()
+        self.server = server
+        self._resume()
 
-    def _accept(self) -> None:
+    def _resume(self) -> None:
+        if self.server:
+            self.loop.add_reader(self.server.fileno(), self._accept, self.server)
+
+    def _accept(self, server: socket.socket) -> None:
         for _ in range(ACCEPTS_PER_TURN):
             try:
-                connection, _ = self.server.accept()
+                connection, _ = server.accept()
             except BlockingIOError:
                 return
             except OSError as error:
                 log.error("cannot accept a connection: %s", error.strerror)
-                self.loop.remove_reader(self.server.fileno())
-                self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE_S, self._open)
+                self.loop.remove_reader(server.fileno())
+                self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE_S, self._resume)
                 return
             connection.setblocking(False)
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -91,7 +91,9 @@ class Listener:
             self.left(peer)
 
     def close(self) -> None:
-        self.loop.remove_reader(self.server.fileno())
-        self.server.close()
+        if self.server:
+            self.loop.remove_reader(self.server.fileno())
+            self.server.close()
+            self.server = None
         for peer in [peer for peers in self.peers.values() for peer in peers]:
             self.drop(peer)

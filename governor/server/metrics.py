@@ -6,12 +6,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from governor.core.job import Job, State
+from governor.core.settings import Settings
 from governor.jobs import history
+from governor.jobs.background_file import BackgroundFile
 from governor.jobs.registry import Registry
-from governor.jobs.spool import log, replace
+from governor.jobs.spool import replace
 from governor.kernel import users
 
 WRITE_AFTER_S = 2.0
@@ -35,28 +38,24 @@ class Metrics:
         self.registry = registry
         self.status = status
         self.path: str | None = None
-        self.writer: asyncio.Task[None] | None = None
-        self.writing: asyncio.Future[None] | None = None
-        self.failed = False
+        self.file = BackgroundFile(self._prepare, WRITE_AFTER_S, "no metrics; check `metrics_file`")
         self.ended: Counter[tuple[int, str]] = Counter()
         self.seconds: defaultdict[tuple[int, State], float] = defaultdict(float)
         self.cpu: defaultdict[int, float] = defaultdict(float)
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
-    def configure(self, path: str | None) -> None:
-        if self.path and path != self.path:
+    def configure(self, settings: Settings) -> None:
+        if self.path and settings.metrics_file != self.path:
             asyncio.get_running_loop().run_in_executor(None, _remove, self.path)
-        self.path, self.failed = path, False
-        self._changed(None)
+        self.path = settings.metrics_file
+        self.file.changed(at_once=True)
 
     async def close(self) -> None:
-        if self.writer:
-            self.writer.cancel()
-        if self.writing:
-            await asyncio.wait([self.writing], timeout=WRITE_AFTER_S)
-        if self.path:
-            await asyncio.to_thread(_remove, self.path)
+        path, self.path = self.path, None
+        await self.file.close()
+        if path:
+            await asyncio.to_thread(_remove, path)
 
     def _ended(self, job: Job) -> None:
         if not history.has_gone_back(job):
@@ -66,32 +65,16 @@ class Metrics:
             self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
         self._changed(job)
 
-    def _changed(self, job: Job | None) -> None:
-        if self.path and (self.writer is None or self.writer.done()):
-            self.writer = asyncio.create_task(self._keep_writing())
+    def _changed(self, job: Job) -> None:
+        if self.path:
+            self.file.changed()
 
-    async def _keep_writing(self) -> None:
-        """Write the file for as long as there are jobs, and once more after the last."""
-        while self.path:
-            before = self.ended.total(), self._has_jobs()
-            # In a thread, as the file may be on a saturated disk.
-            loop = asyncio.get_running_loop()
-            self.writing = loop.run_in_executor(None, self._write, self.path, self.render())
-            await asyncio.shield(self.writing)
-            await asyncio.sleep(WRITE_AFTER_S)
-            if not self._has_jobs() and before == (self.ended.total(), False):
-                return
-
-    def _has_jobs(self) -> bool:
-        return bool(self.registry.jobs or self.status()["backlogs"])
-
-    def _write(self, path: str, content: bytes) -> None:
-        try:
-            replace(path, content, 0o644)
-        except OSError as error:
-            if not self.failed:
-                log.error("cannot write %s: %s; check `metrics_file`", path, error.strerror)
-            self.failed = True
+    def _prepare(self) -> Callable[[], None] | None:
+        if not self.path:
+            return None
+        if self.registry.jobs or self.status()["backlogs"]:  # their figures change by themselves
+            self.file.changed()
+        return partial(replace, self.path, self.render(), 0o644)
 
     def render(self) -> bytes:
         from prometheus_client import CollectorRegistry, Gauge, generate_latest

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from governor.core.job import Job
+from governor.core.settings import Settings
 from governor.jobs.spool import Spool
-from governor.kernel import job_cgroups, job_tree, origins, proc, systemd
-from governor.kernel.origins import Origin, Stays
+from governor.kernel import homes, job_cgroups, job_tree, proc, systemd
+from governor.kernel.homes import Home, Stays
 from governor.kernel.placement import Placements
 from governor.server.trees import Trees
 from governor.shim import cgroup
@@ -18,6 +19,10 @@ from governor.shim import cgroup
 EQUAL_TO_LOGIN = (
     "without root, this login's other programs only rank equal to all jobs together; "
     "a root daemon puts them first"
+)
+NO_ANCHOR = (
+    "a program that `watch` catches in this login gets only signals; "
+    "keep a `governor shell` open in it"
 )
 
 
@@ -36,11 +41,11 @@ class Mover:
         self._trees = trees
         self._tag = bytes(spool.path)
         self._mount = cgroup.mount()
-        self._has_systemd = origins.is_possible()
-        self._freezer = "signal"
+        self._has_systemd = homes.is_possible()
+        self._freezer, self._watches = "signal", False
 
-    def configure(self, freezer: str) -> None:
-        self._freezer = freezer
+    def configure(self, settings: Settings) -> None:
+        self._freezer, self._watches = settings.freezer, bool(settings.watch)
         self.tell_shims()
 
     def tell_shims(self) -> None:
@@ -109,8 +114,8 @@ class Mover:
         try:
             await asyncio.to_thread(job_cgroups.move_in, job, current, directory, alone, scope.take)
         except OSError as error:
-            if proc.find(job.pid, job.start) and proc.may_signal(os.geteuid(), job.pid):
-                self._trees.failed(scope.origin, error)
+            if job_cgroups.is_in(job, current) and proc.may_signal(os.geteuid(), job.pid):
+                self._trees.failed(scope.home, error)
             raise
         return directory
 
@@ -132,7 +137,11 @@ class Mover:
         notes = []
         if self._has_systemd:
             try:
-                return _in_tree((await self._trees.check(pid, directory))[0], priority)
+                home, _ = await self._trees.check(pid, directory)
+                outlook = _in_tree(home, priority)
+                if self._watches and not self._trees.is_anchored(home):
+                    outlook.notes.append(NO_ANCHOR)
+                return outlook
             except Stays as reason:
                 notes.append(f"jobs from here stay in their cgroup, as {reason}")
         if self._would_hide_from_oomd():
@@ -144,9 +153,9 @@ class Mover:
         return Outlook("cgroup" if may_write else "signal", priority, notes)
 
 
-def _in_tree(origin: Origin, priority_outside: str) -> Outlook:
-    if origin.has_cpu_controller:
-        return Outlook("cgroup", "cgroup", [EQUAL_TO_LOGIN] if origin.needs_attaching else [])
+def _in_tree(home: Home, priority_outside: str) -> Outlook:
+    if home.has_cpu_controller:
+        return Outlook("cgroup", "cgroup", [EQUAL_TO_LOGIN] if home.needs_attaching else [])
     # Root's tree for a login would have the controller if the login had it.
     note = "systemd does not delegate the cpu controller here; it does from version 252"
     return Outlook("cgroup", priority_outside, [note])

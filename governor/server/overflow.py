@@ -1,6 +1,5 @@
 """Choosing the jobs that go to Slurm. Their shims submit them; the daemon runs nothing."""
 
-import asyncio
 import math
 import time
 from collections import Counter, defaultdict
@@ -14,6 +13,7 @@ from governor.jobs.history import History
 from governor.jobs.registry import Registry
 from governor.jobs.spool import log
 from governor.kernel import users
+from governor.kernel.timer import Timer
 from governor.shim import protocol, stay_local
 
 FIRST_PAUSE_S = 10.0
@@ -37,18 +37,17 @@ class Overflow:
         self.registry = registry
         self.history = history
         self.cluster = cluster
-        self.loop = asyncio.get_running_loop()
         self.candidates: set[Job] = set()
         self.remote: set[Job] = set()
         self.back_offs: defaultdict[int, BackOff] = defaultdict(BackOff)
         self.next_submission = 0.0
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(self._review)
         self.active = False
         registry.on_change.append(self._changed)
         registry.on_end.append(self._changed)
 
     def start(self) -> None:
-        self.active = not self.registry.dry_run
+        self.active = True
         self.reconsider()
 
     def reconsider(self) -> None:
@@ -78,13 +77,10 @@ class Overflow:
         return max(waited, self.back_offs[job.uid].until, self.next_submission)
 
     def _review_at(self, when: float) -> None:
-        if self.active and (self.timer is None or when < self.timer.when()):
-            if self.timer:
-                self.timer.cancel()
-            self.timer = self.loop.call_at(when, self._review)
+        if self.active:
+            self.timer.by(when)
 
     def _review(self) -> None:
-        self.timer = None
         now = time.monotonic()
         in_slurm = Counter(job.uid for job in self.remote)
         # While Slurm is failing a user, one job at a time finds out whether it still does.

@@ -8,13 +8,17 @@ from itertools import islice
 
 from governor.core.job import Job
 from governor.core.policy.adaptive import Adaptive
+from governor.core.policy.classic import Classic
+from governor.core.settings import Settings
 from governor.core.yielding import Yielding
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool
 from governor.kernel import cpu_groups
 from governor.kernel.cpu_groups import Group
 from governor.kernel.placement import Placements
+from governor.kernel.process_table import ProcessTable
 from governor.kernel.survey import Survey, Surveyor
+from governor.kernel.timer import Timer
 
 REVIEW_S = cpu_groups.RETRY_S + 0.005
 # Of CPU time within a second. A lone job that uses less, such as a step of `configure` or a quiet
@@ -28,11 +32,13 @@ MAX_AHEAD = 128  # waiting jobs whose groups are looked at
 
 
 class Priorities:
-    def __init__(self, spool: Spool, guardian: GuardianLink, placements: Placements) -> None:
+    def __init__(
+        self, spool: Spool, guardian: GuardianLink, placements: Placements, table: ProcessTable
+    ) -> None:
         self.spool = spool
         self.guardian = guardian
         self.placements = placements
-        self.loop = asyncio.get_running_loop()
+        self.table = table
         self.enabled = False
         self.on_survey: list[Callable[[Survey], None]] = []
         self.group_of: dict[Job, Group | None] = {}
@@ -46,7 +52,11 @@ class Priorities:
         self.survey_due = self.survey_allowed = self.pulsed_at = -math.inf
         self.busy_at: dict[Group, float] = {}
         self.policy: Adaptive | None = None
-        self.timer: asyncio.TimerHandle | None = self.loop.call_later(REVIEW_S, self._review)
+        self.timer = Timer(self._review)
+        self.timer.within(REVIEW_S)
+
+    def configure(self, settings: Settings) -> None:
+        self.enabled = settings.lowers_jobs
 
     def add(self, job: Job) -> None:
         if job not in self.group_of:
@@ -61,18 +71,16 @@ class Priorities:
                 del self.members[group]
                 self.refused.discard(group)
 
-    def follow(self, policy: Adaptive | None) -> None:
+    def follow(self, policy: Adaptive | Classic) -> None:
         """Call this after each sample. Under `classic` there is nothing to follow."""
-        self.policy = policy
-        if self.timer is None and policy and policy.awake:
+        self.policy = policy if isinstance(policy, Adaptive) else None
+        if not self.timer.is_set and self.policy and self.policy.awake:
             self._review()
 
     def close(self) -> list[Group]:
         """Stop, and return the groups that are still lowered."""
         self.policy, self.enabled = None, False
-        if self.timer:
-            self.timer.cancel()
-            self.timer = None
+        self.timer.cancel()
         return list(self.lowered)
 
     def _review(self) -> None:
@@ -80,7 +88,8 @@ class Priorities:
         awake = self.policy.awake if self.policy else set()
         if awake:
             self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
-        self.timer = self.loop.call_later(REVIEW_S, self._review) if awake or self.lowered else None
+        if awake or self.lowered:
+            self.timer.within(REVIEW_S)
         wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
         at_work = {self.group_of[job] for job in awake}
         try:
@@ -158,12 +167,13 @@ class Priorities:
             self.surveying = asyncio.create_task(self._take_survey(now))
 
     async def _take_survey(self, now: float) -> None:
+        pids = self.table.all(now, SURVEY_S)
         jobs = {job.pid for job in self.group_of}
         groups = set(self.members) if self.enabled else set()
 
         def take() -> tuple[Survey, float]:
             began = time.thread_time()
-            return self.surveyor.take(jobs, groups, now), time.thread_time() - began
+            return self.surveyor.take(pids, jobs, groups, now), time.thread_time() - began
 
         try:
             self.survey, cost = await asyncio.to_thread(take)
@@ -173,6 +183,5 @@ class Priorities:
         self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
         for observer in self.on_survey:
             observer(self.survey)
-        if self.timer:
-            self.timer.cancel()
-            self._review()
+        if self.timer.is_set:
+            self.timer.within(0)

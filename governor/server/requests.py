@@ -1,10 +1,8 @@
 """Answering each operation of the control socket."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,20 +11,14 @@ from governor.jobs.api import Orders, Reply, Request, Timing
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
 from governor.server import commands, control, hindrances
+from governor.server.configuration import Configuration
 from governor.server.inner_waits import InnerWaits
 from governor.server.life import Life
 from governor.server.listener import Peer
 from governor.server.reports import Reports, as_seen_by
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shell, Shells
-
-
-class Hooks(NamedTuple):
-    """The operations that involve every part of the daemon."""
-
-    status: Callable[[Peer], dict[str, Any]]
-    set: Callable[[dict[str, Any]], None]
-    reload: Callable[[], Awaitable[None]]
+from governor.server.status import Status
 
 
 @dataclass
@@ -37,11 +29,11 @@ class Requests:
     reports: Reports
     history: History
     shells: Shells
-    hooks: Hooks
+    configuration: Configuration
+    status: Status
 
     def __post_init__(self) -> None:
         self.inner_waits = InnerWaits(self.registry)
-        self.changed: dict[str, float] = {}  # by `ctl set`
 
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
@@ -50,7 +42,7 @@ class Requests:
         loop = asyncio.get_running_loop()
         match request.operation:
             case "status":
-                return Reply(self.hooks.status(peer))
+                return Reply(await self.status.for_terminal(peer.pid))
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
@@ -65,11 +57,9 @@ class Requests:
             case "set":
                 given = {key: getattr(request, key) for key in ("limit", "max_time", "interval")}
                 changes = {key: value for key, value in given.items() if value is not None}
-                self.hooks.set(changes)
-                self.changed |= changes
+                self.configuration.set(changes)
             case "reload":
-                await self.hooks.reload()
-                self.changed.clear()
+                await self.configuration.reload()
             case "backlog":
                 return Reply(self._hear_runner(request, peer))
             case "ending":
@@ -84,7 +74,6 @@ class Requests:
                 return commands.move(self.registry, self.scheduler.policy.order(), request, viewer)
             case _:
                 return await self._act(request, peer, viewer)
-        self.scheduler.decide()
         return Reply()
 
     def _hear_runner(self, request: Request, peer: Peer) -> Orders:
@@ -129,7 +118,9 @@ class Requests:
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
         try:
-            await control.send(peer, Reply(self.hooks.status(peer) | {"changed": self.changed}))
+            await self.status.mover.prepare(peer.pid)
+            changed = {"changed": self.configuration.changed}
+            await control.send(peer, Reply(self.status.of_daemon() | changed))
             shell.tell = tell if request.tell_waits else None
             waits = [
                 asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),

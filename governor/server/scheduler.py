@@ -1,11 +1,10 @@
 """Running the policy: when to measure, and carrying out what it decides."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
 from governor.core.estimates import Estimates
-from governor.core.job import Event, Job, State
+from governor.core.job import Event, Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.classic import Classic
 from governor.core.policy.model import Action, Sample
@@ -13,6 +12,7 @@ from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
 from governor.kernel.sensors import Sensors
+from governor.kernel.timer import Timer
 
 
 class Scheduler:
@@ -20,8 +20,7 @@ class Scheduler:
         self.registry = registry
         self.sensors = sensors
         self.estimates = estimates
-        self.loop = asyncio.get_running_loop()
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(self._tick)
         self.latest = Sample(now=0.0)
         self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
@@ -42,7 +41,7 @@ class Scheduler:
 
     def _changed(self, job: Job) -> None:
         now = time.monotonic()
-        self.sensors.track(job, job.state is State.RUNNING or self.registry.dry_run, now)
+        self.sensors.track(job, not self.registry.freezer.stops(job), now)
         self.policy.update(job, now)
 
     def _ended(self, job: Job) -> None:
@@ -97,7 +96,6 @@ class Scheduler:
             observer()
 
     def _tick(self) -> None:
-        self.timer = None
         try:
             self._measure(ours=1)
         finally:
@@ -105,8 +103,7 @@ class Scheduler:
 
     def _set_timer(self) -> None:
         when = self.policy.next_sample(time.monotonic())
-        if self.timer and (when is None or when < self.timer.when()):
+        if when is None:
             self.timer.cancel()
-            self.timer = None
-        if when is not None and self.timer is None:
-            self.timer = self.loop.call_at(when, self._tick)
+        else:
+            self.timer.by(when)

@@ -1,5 +1,6 @@
 """The open `governor shell`s: which processes are in each, and what it is told of its jobs."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,13 +40,17 @@ class Shells:
         self.registry = registry
         self.logins = logins  # whether `governor install` has made every login a governed shell
         self.open: dict[str, Shell] = {}
+        self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
         self.on_change: list[Callable[[], None]] = []  # called when a shell has opened or closed
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
     def __bool__(self) -> bool:
-        return self.logins or bool(self.open)
+        return self.logins or bool(self.open or self.batch)
+
+    def pids(self) -> list[int]:
+        return list(map(int, self.open))
 
     def add(self, shell: Shell) -> None:
         self.open[shell.id] = shell
@@ -83,6 +88,8 @@ class Shells:
         for shell in filter(None, map(self.open.get, candidates)):
             if shell.uid == uid:
                 return shell
+        if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
+            return Shell("", uid)
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
             mark = mark or _mark(proc.environment(ancestor.pid))
         spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
@@ -115,6 +122,10 @@ class Shells:
         return shell if shell and shell.uid == job.uid else None
 
     def _changed(self, job: Job) -> None:
+        if job.batch and job.has_run and job.pid not in self.batch:
+            self.batch[job.pid] = job
+            if len(self.batch) == 1:
+                asyncio.get_running_loop().call_soon(self._opened_or_closed)
         if not (shell := self._shell_of(job)):
             return
         if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
@@ -130,6 +141,8 @@ class Shells:
             shell.waited += job.time_in(State.QUEUED, time.monotonic())
 
     def _ended(self, job: Job) -> None:
+        if self.batch.pop(job.pid, None) and not self.batch:
+            asyncio.get_running_loop().call_soon(self._opened_or_closed)
         if shell := self._shell_of(job):
             shell.running.discard(job)
             shell.present.discard(job)

@@ -1,17 +1,18 @@
 """Answering shims."""
 
 import asyncio
-import socket
 import time
 from collections import OrderedDict
 from contextlib import suppress
 
 from governor.core import programs
-from governor.core.job import Job, State
+from governor.core.job import Job, Origin, State
+from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool
 from governor.kernel import proc
+from governor.kernel.timer import Timer
 from governor.server import intake
 from governor.server.intake import Intake
 from governor.server.listener import Listener, Peer
@@ -21,6 +22,10 @@ from governor.shim import protocol
 
 NOTICE_EVERY_S = 60.0
 SWEEP_AFTER_S = 1.0
+
+
+def _origin(request: protocol.Request) -> Origin:
+    return Origin.BATCH if request.is_batch() else Origin.SHIM
 
 
 class ShimRequests:
@@ -36,10 +41,11 @@ class ShimRequests:
         self.always_notify = False  # as in 1984
         self.answered: dict[Peer, Job | None] = {}
         self.noticed: OrderedDict[tuple[int, int], float] = OrderedDict()  # by user and build
-        self.sweep_due = False
+        self.sweeper = Timer(self._sweep)
+        self.listener = Listener(self._read, self._left)
 
-    def listen(self, server: socket.socket) -> None:
-        self.listener = Listener(server, self._read, self._left)
+    def configure(self, settings: Settings) -> None:
+        self.always_notify = settings.policy == "classic"
 
     def _read(self, peer: Peer) -> None:
         message = peer.connection.recv(protocol.MAX_MESSAGE)
@@ -69,7 +75,7 @@ class ShimRequests:
         elif self.intake.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"
             self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
-        elif (new := self.intake.describe(process, who, request, is_shim=True)).terms.exempt:
+        elif (new := self.intake.describe(process, who, request, _origin(request))).terms.exempt:
             self._answer(peer, protocol.RUN, b"0")
         else:
             self.intake.take(
@@ -90,10 +96,9 @@ class ShimRequests:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
         elif job.state is State.REMOTE:
             self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
-        elif job.state is State.RUNNING or job.launched or self.registry.dry_run:
+        elif job.launched or not self.registry.freezer.stops(job):
             self.registry.launch(job)
-            nice = 0 if self.registry.dry_run else job.terms.nice
-            self._answer(peer, protocol.RUN, b"%d" % nice, keep_cgroup)
+            self._answer(peer, protocol.RUN, b"%d" % job.terms.nice, keep_cgroup)
         else:
             self.answered[peer] = job
             notice = protocol.NOTICE if self._should_notify(job, request) else b""
@@ -123,13 +128,11 @@ class ShimRequests:
         job = self.answered.pop(peer, None)
         if job and job in self.registry:
             self.registry.freeze(job)
-        elif peer.pid not in self.registry.jobs and not self.sweep_due:
+        elif peer.pid not in self.registry.jobs:
             # A shim that dies before it is a job leaves a cgroup that only its tag can find.
-            self.sweep_due = True
-            asyncio.get_running_loop().call_later(SWEEP_AFTER_S, self._sweep)
+            self.sweeper.within(SWEEP_AFTER_S)
 
     def _sweep(self) -> None:
-        self.sweep_due = False
         keep = {job.cgroup for job in self.registry.jobs.values()}
         loop = asyncio.get_running_loop()
         loop.run_in_executor(None, recovery.sweep, self.spool, keep, True)

@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from governor.core.errors import Problem
 from governor.jobs import recovery
@@ -16,8 +15,7 @@ from governor.shim import cgroup, files
 NICE = -15
 
 
-def take_spool(path: Path) -> Spool:
-    spool = Spool(path)
+def take(spool: Spool) -> None:
     spool.create()
     deadline = time.monotonic() + recovery.LOCK_PATIENCE_S
     try:
@@ -27,7 +25,6 @@ def take_spool(path: Path) -> Spool:
                 raise Problem(f"{holder} holds {spool.path}/lock; stop it with `governor ctl stop`")
     except OSError as error:
         raise spool.unusable(error) from None
-    return spool
 
 
 def leave_job_cgroup(spool: Spool) -> None:
@@ -36,7 +33,7 @@ def leave_job_cgroup(spool: Spool) -> None:
     outside, inside, _ = directory.partition(b"/" + cgroup.prefix(bytes(spool.path)))
     if inside:
         try:
-            job_tree.send_back(os.fsdecode(outside), [os.getpid()])
+            job_tree.send_back(os.fsdecode(outside), lambda: [os.getpid()])
         except OSError as error:
             raise Problem(
                 f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from governor.jobs.spool import ANCHOR_COMMAND, Spool, log
-from governor.kernel import job_tree, origins
+from governor.kernel import homes, job_tree
+from governor.kernel.homes import Home, Stays, Unit
 from governor.kernel.job_tree import Scope
-from governor.kernel.origins import Origin, Stays, Unit
-from governor.shim import files, login
+from governor.kernel.timer import Timer
+from governor.shim import cgroup, files, login
 
 ANSWER_KEPT_S = 30.0  # also a refusal, so that systemd is not asked again for each job
 IDLE_S = 15.0  # a scope outlasts the pauses within a build
@@ -33,10 +34,10 @@ class Kept:
             self.anchor.communicate()
 
 
-def _start_anchor(origin: Origin) -> "subprocess.Popen[bytes]":
+def _start_anchor(home: Home) -> "subprocess.Popen[bytes]":
     """Put an anchor into a login, which only root may do from outside."""
     anchor = subprocess.Popen(
-        [*ANCHOR_COMMAND, origin.directory],
+        [*ANCHOR_COMMAND, home.directory],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -45,7 +46,7 @@ def _start_anchor(origin: Origin) -> "subprocess.Popen[bytes]":
         start_new_session=True,
     )
     try:
-        files.write(f"{origin.directory}/cgroup.procs", b"%d" % anchor.pid)
+        files.write(f"{home.directory}/cgroup.procs", b"%d" % anchor.pid)
     except OSError:
         with anchor:
             anchor.kill()
@@ -54,102 +55,108 @@ def _start_anchor(origin: Origin) -> "subprocess.Popen[bytes]":
 
 
 class Trees:
-    def __init__(self, spool: Spool, shells: Callable[[], Iterable[str | None]]) -> None:
-        """`shells` lists the cgroups that have a governed shell, and so keep their scopes."""
+    def __init__(self, spool: Spool, shells: Callable[[], Iterable[int]]) -> None:
+        """`shells` lists the pids of the governed shells, whose terminals keep their scopes."""
         self.spool = spool
         self.shells = shells
-        self.kept: dict[str, Kept] = {}  # by origin
+        self.kept: dict[str, Kept] = {}  # by home
         self.answers: dict[str, tuple[float, Unit | str]] = {}  # the same, with when it was given
         # A user can stall their own manager. That must cost the daemon only one of its threads.
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(self._tidy)
 
-    async def check(self, pid: int, directory: str) -> tuple[Origin, Unit]:
+    async def check(self, pid: int, directory: str) -> tuple[Home, Unit]:
         """Raise `Stays` unless a job may leave this cgroup for the tree."""
-        origin = origins.of(pid, directory)
-        if self._answer(origin) is None:
-            async with self.turns[origin.uid]:
-                if self._answer(origin) is None:
+        home = homes.of(pid, directory)
+        if self._answer(home) is None:
+            async with self.turns[home.uid]:
+                if self._answer(home) is None:
                     try:
-                        self._remember(origin, await asyncio.to_thread(origins.ask_systemd, origin))
+                        self._remember(home, await asyncio.to_thread(homes.ask_systemd, home))
                     except Stays as reason:
-                        self._remember(origin, str(reason))
+                        self._remember(home, str(reason))
         _, answer = self.answers[directory]
         if isinstance(answer, str):
             raise Stays(answer)
-        origins.check_limits(origin, answer)
-        return origin, answer
+        homes.check_limits(home, answer)
+        return home, answer
 
-    def _answer(self, origin: Origin) -> Unit | str | None:
-        given_at, answer = self.answers.get(origin.directory, (0.0, None))
+    def _answer(self, home: Home) -> Unit | str | None:
+        given_at, answer = self.answers.get(home.directory, (0.0, None))
         return answer if time.monotonic() - given_at < ANSWER_KEPT_S else None
 
-    def _remember(self, origin: Origin, answer: Unit | str) -> None:
+    def _remember(self, home: Home, answer: Unit | str) -> None:
         now = time.monotonic()
         self.answers = {
             key: kept for key, kept in self.answers.items() if now - kept[0] < ANSWER_KEPT_S
         }
-        self.answers[origin.directory] = now, answer
+        self.answers[home.directory] = now, answer
 
     async def scope_for(self, pid: int, directory: str) -> Scope:
         """Return the scope for a job that starts in this cgroup, or raise `Stays`."""
-        origin, unit = await self.check(pid, directory)
-        if not self._is_ready(origin):
-            async with self.turns[origin.uid]:
-                if not self._is_ready(origin):
-                    await self._start(origin, unit)
+        home, unit = await self.check(pid, directory)
+        if not self._is_ready(home):
+            async with self.turns[home.uid]:
+                if not self._is_ready(home):
+                    await self._start(home, unit)
         kept = self.kept[directory]
         kept.used_at = time.monotonic()
         self.tidy_later()
-        if origin.needs_attaching:  # now that the scope is there, a live anchor stays
-            if (held := login.hold(bytes(self.spool.path), os.fsencode(directory))) is None:
-                raise Stays("nothing would keep this login open for them")
-            os.close(held)
+        if not self.is_anchored(home):  # now that the scope is there, a live anchor stays
+            raise Stays("nothing would keep this login open for them")
         return kept.scope
 
-    def _is_ready(self, origin: Origin) -> bool:
-        kept = self.kept.get(origin.directory)
-        if not (
-            kept and kept.scope.is_alive and kept.scope.origin_id == job_tree.origin_id(origin)
-        ):
+    def is_anchored(self, home: Home) -> bool:
+        """Whether a login whose anchor is not ours to start has one."""
+        if not home.needs_attaching:
+            return True
+        held = login.hold(bytes(self.spool.path), os.fsencode(home.directory))
+        if held is not None:
+            os.close(held)
+        return held is not None
+
+    def _is_ready(self, home: Home) -> bool:
+        kept = self.kept.get(home.directory)
+        if not (kept and kept.scope.is_alive and kept.scope.home_id == job_tree.home_id(home)):
             return False
         return kept.anchor is None or kept.anchor.poll() is None
 
-    async def _start(self, origin: Origin, unit: Unit) -> None:
-        if isinstance(answer := self._answer(origin), str):  # it failed while we waited our turn
+    async def _start(self, home: Home, unit: Unit) -> None:
+        if isinstance(answer := self._answer(home), str):  # it failed while we waited our turn
             raise Stays(answer)
-        self._retire(origin.directory)
-        if sum(k.scope.origin.uid == origin.uid for k in self.kept.values()) >= MAX_SCOPES_PER_USER:
+        self._retire(home.directory)
+        if sum(k.scope.home.uid == home.uid for k in self.kept.values()) >= MAX_SCOPES_PER_USER:
             raise Stays(f"more than {MAX_SCOPES_PER_USER} terminals have jobs")
         try:
-            self.kept[origin.directory] = await asyncio.to_thread(self._make, origin, unit)
+            self.kept[home.directory] = await asyncio.to_thread(self._make, home, unit)
         except OSError as error:
-            raise self.failed(origin, error) from None
+            raise self.failed(home, error) from None
 
-    def _make(self, origin: Origin, unit: Unit) -> Kept:
-        kept = Kept(Scope(origin, unit), None, time.monotonic())
-        if origin.manager is None:
+    def _make(self, home: Home, unit: Unit) -> Kept:
+        kept = Kept(Scope(home, unit), None, time.monotonic())
+        if home.manager is None:
             try:
-                kept.anchor = _start_anchor(origin)
+                kept.anchor = _start_anchor(home)
             except OSError:
                 kept.scope.close()
                 raise
         return kept
 
-    def failed(self, origin: Origin, error: OSError) -> Stays:
-        """Leave an origin's jobs where they are for a while."""
+    def failed(self, home: Home, error: OSError) -> Stays:
+        """Leave a home's jobs where they are for a while."""
         reason = f"systemd has not taken them: {error.strerror or error}"
-        log.warning("the jobs of %s stay there, as %s", origin.unit, reason)
-        self._remember(origin, reason)
+        log.warning("the jobs of %s stay there, as %s", home.unit, reason)
+        self._remember(home, reason)
         return Stays(reason)
 
     def tidy_later(self) -> None:
-        if self.timer is None and self.kept:
-            self.timer = asyncio.get_running_loop().call_later(IDLE_S / 3, self._tidy)
+        if self.kept:
+            self.timer.within(IDLE_S / 3)
 
     def _tidy(self) -> None:
-        self.timer, now = None, time.monotonic()
-        for directory in self.kept.keys() - set(self.shells()):
+        now, mount = time.monotonic(), cgroup.mount()
+        with_shell = {os.fsdecode(cgroup.directory_of(pid, mount) or b"") for pid in self.shells()}
+        for directory in self.kept.keys() - with_shell:
             kept = self.kept[directory]
             if kept.scope.has_jobs:
                 kept.used_at = now

@@ -2,15 +2,15 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Iterable
 
-import psutil
-
 from governor.core import programs
-from governor.core.job import Job
+from governor.core.job import Job, Origin
 from governor.core.settings import Settings
 from governor.jobs.spool import log
 from governor.kernel import exec_events, proc
+from governor.kernel.process_table import ProcessTable
 from governor.server.intake import Intake
 from governor.server.shells import Shells
 from governor.shim import program, protocol
@@ -48,10 +48,16 @@ def _is_own_job(name: str, outer: Job, named: tuple[str, ...]) -> bool:
 
 class Watcher:
     def __init__(
-        self, intake: Intake, shells: Shells, stir: Callable[[], None], for_shells: bool
+        self,
+        intake: Intake,
+        shells: Shells,
+        table: ProcessTable,
+        stir: Callable[[], None],
+        for_shells: bool,
     ) -> None:
         self.intake = intake
         self.shells = shells
+        self.table = table
         self.stir = stir  # called when any program has started
         self.for_shells = for_shells
         self.patterns: tuple[str, ...] = ()
@@ -89,14 +95,14 @@ class Watcher:
             self._use(None)
             return
         if self.source is None:
-            self._use(exec_events.Poller(self._heard, self.intake.is_taken))
+            self._use(exec_events.Poller(self.table, self._heard, self.intake.is_taken))
         # One shell is not worth the time that pyroute2 takes to import.
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:
             self.connecting = asyncio.create_task(self._connect())
         if (watch, bool(self.shells)) != self.scanned_for:
             self.scanned_for = watch, bool(self.shells)
-            self._heard(psutil.pids())
+            self._heard(self.table.all(time.monotonic()))
 
     def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
         if self.source:
@@ -114,8 +120,8 @@ class Watcher:
             events.close()
             self.connecting = None
         else:
-            self._use(exec_events.Connector(events, self._heard, self._reopen))
-            self._heard(psutil.pids())
+            self._use(exec_events.Connector(events, self.table, self._heard, self._reopen))
+            self._heard(self.table.all(time.monotonic()))
 
     def _reopen(self) -> None:
         self._use(None)
@@ -171,7 +177,7 @@ class Watcher:
         else:
             return None
         request = protocol.Request(argv, mark, has_timeout=False, on_terminal=False)
-        job = self.intake.describe(process, who, request, is_shim=False)
+        job = self.intake.describe(process, who, request, Origin.CAUGHT)
         return None if job.terms.exempt else job
 
     def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:

@@ -40,13 +40,16 @@ class Request:
 
     def __init__(self, argv: list[bytes], shell: bytes, has_timeout: bool, on_terminal: bool):
         self.argv = argv
-        self.shell = shell  # which `governor shell` counts this job, if any
+        self.shell = shell  # which `governor shell` counts this job, if any; or a batch label
         self.has_timeout = has_timeout
         self.on_terminal = on_terminal
         self.report = b""
         self.memory = 0  # bytes, if the user has stated it
         self.centi_cpus = 0  # the same, in hundredths of a CPU
         self.has_place = False  # a batch job under `--at-once`, which keeps no CPU while it sleeps
+
+    def is_batch(self) -> bool:
+        return self.shell[:1] == b"b" and self.shell[1:2].isdigit()
 
     def encode(self) -> bytes:
         flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from governor.core.job import Job, State
+from governor.freezer import Freezer
 from governor.jobs.guardian import Pulse
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool
@@ -54,7 +55,7 @@ class Bench:
         self.spool.create()
         self.guardian = FakeGuardian()
         self.processes = JobProcesses()
-        self.registry = Registry(self.spool, self.processes, self.guardian)
+        self.registry = Registry(self.spool, Freezer(self.processes), self.guardian)
         self.children = {}
 
     def start(self, script="echo; exec sleep 1000", **fields):

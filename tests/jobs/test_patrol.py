@@ -14,7 +14,7 @@ async def frozen(bench, *script):
     patrol = Patrol(bench.registry, bench.processes, bench.guardian)
     job = bench.start(*script)
     bench.registry.preempt(job, "for the test")
-    await eventually(lambda: bench.registry.is_frozen(job))
+    await eventually(lambda: bench.registry.freezer.is_frozen(job))
     return patrol, job
 
 
@@ -56,7 +56,7 @@ async def test_a_frozen_job_is_thawed_when_something_waits_for_its_lock(bench):
 async def test_the_rounds_and_the_guardians_alarm_stop_when_no_job_waits(bench):
     patrol, job = await frozen(bench)
     patrol.round()
-    assert patrol.timer and bench.guardian.pulse.armed
+    assert patrol.timer.is_set and bench.guardian.pulse.armed
     bench.registry.admit(job, "for the test")
     patrol.round()
-    assert not (patrol.timer or bench.guardian.pulse.armed)
+    assert not (patrol.timer.is_set or bench.guardian.pulse.armed)

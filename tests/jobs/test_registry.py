@@ -3,6 +3,7 @@ import shutil
 import signal
 
 from governor.core.job import State
+from governor.freezer import Freezer
 from governor.jobs.registry import Registry
 from governor.kernel import proc
 from governor.kernel.job_processes import JobProcesses
@@ -69,7 +70,7 @@ async def test_a_new_registry_restores_live_jobs_and_drops_the_rest(bench):
     await bench.registry.close()
     bench.children[dead.pid].kill()
     bench.children[dead.pid].wait()
-    successor = Registry(bench.spool, JobProcesses(), FakeGuardian())
+    successor = Registry(bench.spool, Freezer(JobProcesses()), FakeGuardian())
     for _, _, job in list(bench.spool.records()):
         successor.restore(job)
     assert bench.recorded() == {held.pid: State.HELD}

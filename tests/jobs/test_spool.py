@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from governor.core.job import Job, State, Terms
+from governor.core.job import Job, Origin, Slot, State, Terms
 from governor.jobs.spool import BadRecord, decode_record, encode_record
 
 pids = st.integers(1, 2**22)
@@ -76,4 +76,28 @@ def test_a_version_1_record_opens_whole():
         "cpu": 0.5, "peak_memory": 4096, "slurm_id": 12, "stays_local": "why",
     }  # fmt: skip
     job, _ = decode_record(json.dumps({"version": 1, "boot": "b", "job": stored}).encode())
-    assert json.loads(msgspec.json.encode(job)) == stored
+    slot = {"terminal": 5, "rank": [90, 6, 100, 7], "position": stored.pop("place")}
+    assert json.loads(msgspec.json.encode(job)) == stored | {"slot": slot}
+
+
+@pytest.mark.parametrize(
+    ("stored", "origin", "shell", "batch", "slot"),
+    [
+        ({"first_image": 9, "shell": "77"}, Origin.SHIM, "77", None, Slot(3, (2, 1, 2, 1))),
+        ({"session": 8, "place": 0}, Origin.CAUGHT, "", None, Slot(8, (2, 1, 2, 1), 0)),
+        ({"heavy": True, "shell": "login"}, Origin.HEAVY, "login", None, Slot(3, (2, 1, 2, 1))),
+        ({"shell": "b4.1f", "session": -1}, Origin.BATCH, "", "b4.1f", Slot(-1, (2, 1, 2, 1))),
+        (
+            {"shim_image": 9, "slot": {"terminal": 6, "rank": [5, 5, 5, 5]}, "place": 2},
+            Origin.SHIM,
+            "",
+            None,
+            Slot(6, (5, 5, 5, 5), 2),
+        ),
+    ],
+)
+def test_a_record_of_version_1_keeps_its_kind_and_its_turn(stored, origin, shell, batch, slot):
+    fields = {"pid": 1, "start": 2, "uid": 0, "argv": ["a"], "build": 3, "seniority": [2, 1]}
+    record = {"version": 1, "boot": "boot", "job": {**fields, "since": 0, **stored}}
+    job, _ = decode_record(json.dumps(record).encode())
+    assert (job.origin, job.shell, job.batch, job.slot) == (origin, shell, batch, slot)

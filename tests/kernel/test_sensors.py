@@ -25,7 +25,7 @@ def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
     sample = sensors.sample(Reserve(fraction=0.1), now=100)
     assert (sample.load_average, sample.others, sample.io_pressure) == (1.5, 0, 0)
     assert sample.free == {MACHINE: 500 * 1024}
-    assert "no PSI" in sensors.missing()[0]
+    assert "no PSI" in sensors.missing()["psi=1"]
 
 
 def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):

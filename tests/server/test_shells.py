@@ -7,8 +7,9 @@ import subprocess
 import psutil
 import pytest
 
+from governor.kernel.exec_events import POLL_S
 from tests.conftest import need_programs, need_root
-from tests.machine import ROOMY, is_frozen, lines, until
+from tests.machine import is_frozen, lines, until
 
 WAIT = "until [ -e end ]; do sleep 0.02; done; :"
 # A daemon keeps looking while any process starts, so this hides the rest of the machine from it.
@@ -168,21 +169,29 @@ def assert_daemon_falls_idle(started):
     numbers = {"aarch64": "22", "x86_64": "232"}  # epoll_pwait and epoll_wait
     call = numbers.get(os.uname().machine) or pytest.skip("system call numbers are not known here")
 
-    def has_no_timer_soon():
+    def polls_slowly():
         with open(f"/proc/{pid}/syscall") as file:
             words = file.read().split()
-        return words[0] == call and int(words[4], 16) & 0xFFFFFFFF > 5000
+        return words[0] == call and int(words[4], 16) & 0xFFFFFFFF > 2000 * POLL_S
 
-    assert until(has_no_timer_soon)
+    assert until(polls_slowly)
 
 
-def test_an_idle_shell_does_not_wake_its_daemon(plain):
+def test_a_static_compiler_is_caught_on_a_quiet_machine(plain):
     need_root()
+    need_programs("cc")
+    source = "#include <unistd.h>\nint main(void) { return pause(); }"
+    subprocess.run(
+        ["cc", "-static", "-xc", "-", "-o", "cc"], input=source, text=True, cwd=plain.work
+    )
     script = "cp -a /etc/ld.so.cache cache; mount --bind cache /etc/ld.so.cache"  # others' execs
-    inner = f"governor shell -L {ROOMY} sh -c 'echo > log; sleep 999; :'"
-    started = plain.start(*ALONE, "sh", "-c", f"{script}; exec {inner}")
+    inner = "governor shell -L 0 sh -c 'echo > log; read line; ./cc; :'"
+    started = plain.start(*ALONE, "sh", "-c", f"{script}; exec {inner}", stdin=subprocess.PIPE)
     until(plain.log.exists)
     assert_daemon_falls_idle(started)
+    started.stdin.write(b"\n")
+    started.stdin.flush()
+    assert until(lambda: programs(plain)) == ["cc"]
 
 
 def test_the_guardians_own_shell_is_never_a_job(plain):
@@ -192,3 +201,18 @@ def test_the_guardians_own_shell_is_never_a_job(plain):
     plain.start("governor", "shell", "env", stand_in(plain, "cc"), "-c", WAIT)
     until(lambda: "cc" in programs(plain))
     assert understudy.pid not in plain.jobs()
+
+
+def test_a_batch_jobs_compiler_is_governed_though_its_runner_was_killed(plain):
+    plain.start_daemon()
+    os.mkfifo(plain.work / "go")
+    script = f"read line < go; {stand_in(plain, 'cc')} -c '{WAIT}'; :"
+    plain.governor("submit", "sh", "-c", script)
+    [job] = until(lambda: plain.in_state("running"))
+    supervisor = psutil.Process(job).parent()
+    runner = supervisor.parent()
+    assert "runner" in runner.cmdline()
+    runner.kill()
+    until(lambda: supervisor.ppid() != runner.pid)
+    (plain.work / "go").write_text("\n")
+    assert until(lambda: "cc" in programs(plain))

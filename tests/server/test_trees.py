@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from governor.kernel import job_cgroups, origins
+from governor.kernel import homes, job_cgroups
 from tests.desktop import cgroup_of
 from tests.machine import BURN, is_alive, is_frozen, is_stopped, lines, makes_progress, until
 
@@ -85,22 +85,47 @@ def test_what_a_job_leaves_behind_returns_to_its_terminal(plain, desktop, as_roo
 
 
 @DAEMONS
-def test_a_job_outlives_its_closed_terminal_and_what_it_leaves_gets_a_scope(
-    plain, desktop, as_root
-):
+def test_a_job_outlives_its_closed_terminal_and_so_does_what_it_leaves(plain, desktop, as_root):
     terminal = desktop.terminal()
     desktop.start_daemon(as_root)
     script = f"read line; {LEAVE_BEHIND}"
     job = plain.submit(script, stdin=subprocess.PIPE, **desktop.at(terminal))
-    for pid in job_cgroups.pids_in(str(terminal)):
-        os.kill(pid, signal.SIGHUP)
-    until(lambda: not terminal.exists(), "the terminal's scope to go")
+    close(terminal)
     assert_is_in_the_tree(desktop, job)
     job.stdin.close()
     assert plain.finish(job) == [0]
     left = int(lines(plain.log)[0])
-    until(lambda: cgroup_of(left).name.startswith("governor-released-"))
-    assert cgroup_of(left).parent.name == "app.slice" and is_alive(left)
+    until(lambda: cgroup_of(left).name.startswith("keeper" if as_root else "governor-released-"))
+    assert (as_root or cgroup_of(left).parent.name == "app.slice") and is_alive(left)
+
+
+def close(terminal):
+    for pid in job_cgroups.pids_in(str(terminal)):
+        os.kill(pid, signal.SIGHUP)
+    until(lambda: not terminal.exists(), "the terminal's scope to go")
+
+
+def test_a_job_with_brief_children_and_no_home_leaves_the_tree_whole(plain, desktop):
+    terminal = desktop.terminal()
+    desktop.start_daemon()
+    job = plain.burner(
+        "for n in 1 2; do while :; do /bin/true; done & done", **desktop.at(terminal)
+    )
+    close(terminal)
+    plain.ask("stop")
+    assert until(lambda: not desktop.tree.exists())
+    assert cgroup_of(job).name.startswith("governor-released-")
+
+
+def test_a_child_that_outlasts_the_stop_of_its_unit_is_still_killed(plain, desktop):
+    terminal = desktop.terminal("terminal", "TimeoutStopSec=2")
+    desktop.start_daemon()
+    stubborn = "sh -c 'trap \"\" TERM; echo $$ > log; exec sleep 999' & :"
+    job = plain.burner(stubborn, **desktop.at(terminal))
+    child = int(until(lambda: lines(plain.log))[0])
+    assert_is_in_the_tree(desktop, job)
+    desktop.systemctl("stop", "terminal.scope")
+    assert until(lambda: not is_alive(child))
 
 
 @DAEMONS
@@ -275,10 +300,10 @@ def test_only_a_limit_that_the_tree_is_not_under_keeps_a_job(tmp_path, where, na
     scope = tmp_path / "user@7.service/app.slice/a.scope"
     scope.mkdir(parents=True)
     (tmp_path / "user@7.service" / where / name).write_text(f"{value}\n")
-    origin = origins.Origin(str(scope), str(tmp_path), 7, "a.scope", is_login=False)
+    home = homes.Home(str(scope), str(tmp_path), 7, "a.scope", is_login=False)
     try:
-        origins.check_limits(origin, origins.Unit(default_tasks=4915, settings={}))
-    except origins.Stays as reason:
+        homes.check_limits(home, homes.Unit(default_tasks=4915, settings={}))
+    except homes.Stays as reason:
         assert stays and name in str(reason)
     else:
         assert not stays

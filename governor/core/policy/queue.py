@@ -51,10 +51,10 @@ class Queue:
     def _review(self, job: Job) -> None:
         if job in self.waiting.keys and self.places.allows(job):
             self.ready.add(job)
-            if job.place is None:
+            if job.slot.position is None:
                 self.line.add(job)
             else:
-                self.moved.put(job, (job.place, job.pid))
+                self.moved.put(job, (job.slot.position, job.pid))
         elif job in self.ready:
             self.ready.remove(job)
             self.moved.discard(job)

@@ -163,7 +163,7 @@ class Rules:
                 and now - waiting.since >= lasting
                 and now - job.since >= SHORTEST_TURN_S
                 and (limits.strict or not is_last)
-                and (waiting.place is not None or self.shares.is_owed(waiting, by=job))
+                and (waiting.slot.position is not None or self.shares.is_owed(waiting, by=job))
                 and self._fits_without_a_cpu(waiting, now)
             ):
                 yield Action(waiting, Event.ADMIT, "it is this job's turn")

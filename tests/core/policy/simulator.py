@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from governor.core.estimates import Estimates
-from governor.core.job import Event, Job, State, Terms
+from governor.core.job import Event, Job, Origin, State, Terms
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.model import MACHINE, Sample, Usage
 from governor.core.settings import Limits, Settings
@@ -29,7 +29,7 @@ commands = itertools.count(1)
 
 def batch(number):
     """The fields that make a job a batch job."""
-    return {"shell": f"b{number}.0"}
+    return {"origin": Origin.BATCH, "batch": f"b{number}.0"}
 
 
 @dataclass(eq=False)

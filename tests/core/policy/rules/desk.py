@@ -6,7 +6,7 @@ The simulator shows that the rules work together. These tests show what each one
 import itertools
 
 from governor.core.estimates import Estimates, Run
-from governor.core.job import Event, Job, State, Terms
+from governor.core.job import Event, Job, Slot, State, Terms
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.model import MACHINE, Sample, Usage
 from governor.core.settings import Limits
@@ -28,14 +28,17 @@ class Desk:
         self.actions = {}  # the last for each job
         self.read(0)
 
-    def add(self, terminal=1, uid=1, program="cc", inside=None, is_batch=False, **fields):
+    def add(
+        self, terminal=1, uid=1, program="cc", inside=None, is_batch=False, position=None, **fields
+    ):
         """Queue a job, with no decision. Fields of `Terms` may be given with the job's own."""
         pid = next(self.pids)
         terms = {key: fields.pop(key) for key in Terms.__struct_fields__ if key in fields}
         job = Job(
             pid=pid, start=pid, uid=uid, argv=[program], build=terminal, since=self.now,
             seniority=inside.seniority if inside else (pid, pid), outer=inside and inside.pid,
-            terms=Terms(**terms), **fields, **(batch(pid) if is_batch else {}),
+            terms=Terms(**terms), slot=Slot(0, (), position),
+            **fields, **(batch(pid) if is_batch else {}),
         )  # fmt: skip
         self.usage[job] = {"runnable": 1, "cpu_pool": job.cpu_pool}
         self.policy.update(job, self.now)
@@ -66,6 +69,9 @@ class Desk:
     def apply(self, job, event):
         job.apply(event, self.now)
         self.policy.update(job, self.now)
+
+    def move(self, job, position):
+        self.change(job, slot=Slot(job.terminal, job.rank, position))
 
     def change(self, job, **fields):
         for name, value in fields.items():

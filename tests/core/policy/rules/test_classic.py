@@ -16,7 +16,7 @@ def classic(limit, load):
 def test_it_shares_the_queues_moves_and_places():
     desk = classic(limit=2, load=2)
     a, b, c, d = desk.ask(at_once=1), desk.ask(at_once=1), desk.ask(), desk.ask()
-    desk.change(d, place=1)
+    desk.move(d, 1)
     assert desk.policy.order() == [d, a, c, b]
     assert desk.reason(a) == "load average 2.00, limit 2"
     assert desk.reason(b) == "a rule allows 1 such jobs at once"

@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from governor.core.job import Event
+from governor.core.job import Event, Origin
 from tests.core.policy.rules.desk import ASLEEP, Desk, running
 
 POOL = ("0,1", 2)
@@ -108,7 +108,7 @@ def test_other_work_and_heavy_jobs_take_half_of_the_limit_unless_it_is_strict(
 ):
     desk = Desk(4, strict, others=0 if is_heavy else 9)
     if is_heavy:
-        desk.run({"runnable": 9}, heavy=True, uid=2)
+        desk.run({"runnable": 9}, origin=Origin.HEAVY, uid=2)
     desk.read(1)
     jobs = [desk.add() for _ in range(5)]
     desk.decide()

@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from governor.core.job import Event
+from governor.core.job import Event, Origin
 from tests.core.policy.rules.desk import ASLEEP, Desk, running
 from tests.core.policy.simulator import GIB, MIB
 
@@ -58,7 +58,7 @@ def test_a_new_job_reserves_what_it_is_expected_to_need(room, fields, claim):
     [
         (9000, 100, {}, 300),
         (9000, 0.1, {}, 380),
-        (9000, 0.1, {"heavy": True}, 300),
+        (9000, 0.1, {"origin": Origin.HEAVY}, 300),
         (9000, 100, {"asked_memory": 99 * MIB}, 300),
         (9000, 100, {"asked_memory": 150 * MIB}, 50),
         (9000, 100, {"program": "unseen"}, 924),

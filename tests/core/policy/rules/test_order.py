@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from governor.core.job import Event, Slot
+from governor.core.job import Event, Origin, Slot
 from governor.core.policy.ledger import Obstacle, Resource
 from tests.core.policy.rules.desk import ASLEEP, Desk, running
 from tests.core.policy.simulator import GIB
@@ -70,7 +70,7 @@ def test_a_job_that_ends_before_it_is_read_has_had_a_turn():
 def test_moved_jobs_go_first_and_an_owners_move_can_change_the_terminal():
     desk = paused()
     a, b, c, d, e = (desk.add() for _ in range(5))
-    desk.change(e, place=2), desk.change(d, place=3), desk.change(c, slot=Slot(2, c.rank))
+    desk.move(e, 2), desk.move(d, 3), desk.change(c, slot=Slot(2, c.rank))
     assert desk.policy.order() == [e, d, a, c, b]
     desk.change(a, suspended=True)
     assert desk.policy.order() == [e, d, b, c]
@@ -124,7 +124,7 @@ def test_a_job_passes_only_so_many_that_do_not_fit(ahead, starts):
 def test_a_moved_job_starts_first(others):
     desk = Desk(1, strict=True, others=others)
     desk.read(1)
-    jobs = desk.add(), desk.add(place=1)
+    jobs = desk.add(), desk.add(position=1)
     desk.decide()
     assert running(*jobs) == [False, True]
 
@@ -160,7 +160,7 @@ def test_a_user_with_nothing_running_gets_one_job_and_a_moved_one_comes_first():
     desk.run(ASLEEP, uid=2)
     desk.read()
     jobs = [desk.add(uid=uid, terminal=n, stated_cpus=1) for n, uid in enumerate((2, 2, 3, 3, 3))]
-    desk.change(jobs[3], place=1), desk.change(jobs[4], place=2)
+    desk.move(jobs[3], 1), desk.move(jobs[4], 2)
     desk.decide()
     assert running(*jobs) == [True, False, False, True, False]
 
@@ -242,10 +242,10 @@ def test_a_terminal_gets_another_extra_job_once_the_first_is_no_longer_one(chang
     assert desk.starts() is (change != "nothing")
 
 
-@pytest.mark.parametrize("forced", ["pinned", "heavy"])
+@pytest.mark.parametrize("forced", [{"pinned": True}, {"origin": Origin.HEAVY}])
 def test_a_job_that_never_waited_for_a_cpu_does_not_take_the_extra_place(forced):
     desk, _ = full()
-    desk.run(**{forced: True})
+    desk.run(**forced)
     assert desk.starts()
 
 

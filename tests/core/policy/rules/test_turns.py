@@ -1,6 +1,6 @@
 import pytest
 
-from governor.core.job import Event
+from governor.core.job import Event, Origin
 from tests.core.policy.rules.desk import ASLEEP, Desk, running
 
 
@@ -35,7 +35,7 @@ def test_no_job_is_frozen_if_that_would_leave_much_of_a_cpu_idle(limit, frozen):
         {"pinned": True},
         {"spared_until": 102.1},
         {"preemptible": False},
-        {"heavy": True},
+        {"origin": Origin.HEAVY},
         {"usage": {"listens": True}},
         {"usage": {"typed_at": True}},
         {"usage": {"runnable": 0, "in_io": True}},
@@ -88,7 +88,7 @@ def test_a_turn_lasts_at_least_a_second():
 
 def test_a_turn_goes_only_to_a_job_that_is_owed_one_or_has_been_moved():
     assert not swaps(ran=11, waited=5, terminal=1)
-    assert swaps(ran=11, waited=5, terminal=1, place=1)
+    assert swaps(ran=11, waited=5, terminal=1, position=1)
     assert swaps(ran=11, waited=5, uid=2)
 
 
@@ -145,7 +145,7 @@ def test_no_job_is_frozen_for_one_that_its_user_has_just_stopped():
         (0, {}, False),
         (1, {"freeze_after": 0.5}, False),
         (1, {"held_by_owner": True}, False),
-        (0, {"heavy": True, "freeze_after": 0, "held_by_owner": True}, True),
+        (0, {"origin": Origin.HEAVY, "freeze_after": 0, "held_by_owner": True}, True),
     ],
     ids=str,
 )
@@ -155,6 +155,6 @@ def test_a_job_that_was_frozen_only_for_memory_goes_on_whatever_the_load(limit, 
     job = desk.run(freeze_after=fields.get("freeze_after", 600))
     desk.now += 1
     desk.apply(job, Event.PREEMPT)
-    desk.change(job, **{key: True for key in fields if key != "freeze_after"})
+    desk.change(job, **{key: value for key, value in fields.items() if key != "freeze_after"})
     desk.decide()
     assert running(job) == [thawed]

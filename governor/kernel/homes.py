@@ -43,7 +43,7 @@ class Stays(Exception):
     """Says why jobs stay where they start."""
 
 
-class Origin(NamedTuple):
+class Home(NamedTuple):
     directory: str
     user_slice: str
     uid: int  # whose login or desktop it is. After `sudo`, a job can have another owner.
@@ -79,10 +79,10 @@ class Origin(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """What systemd has said of an origin."""
+    """What systemd has said of a home."""
 
     default_tasks: int
-    settings: manager.Properties  # that make the jobs' scope end as the origin would
+    settings: manager.Properties  # that make the jobs' scope end as the home would
 
 
 def is_possible() -> bool:
@@ -90,16 +90,16 @@ def is_possible() -> bool:
     return os.path.isdir("/run/systemd/system") and cgroup.mount() == (ROOT.encode(), b"")
 
 
-def of(pid: int, directory: str) -> Origin:
+def of(pid: int, directory: str) -> Home:
     found = LOGIN.fullmatch(directory) or APPLICATION.fullmatch(directory)
     if not found:
         raise Stays("this is not a login or a desktop application")
-    origin = Origin(directory, found["slice"], int(found["uid"]), found["unit"], found.re is LOGIN)
-    if os.geteuid() not in (0, origin.uid):
+    home = Home(directory, found["slice"], int(found["uid"]), found["unit"], found.re is LOGIN)
+    if os.geteuid() not in (0, home.uid):
         raise Stays("this login is another user's")
-    if _is_confined(pid, origin.unit):
+    if _is_confined(pid, home.unit):
         raise Stays("this is a container or a sandbox")
-    return origin
+    return home
 
 
 def _is_confined(pid: int, unit: str) -> bool:
@@ -112,9 +112,9 @@ def _is_confined(pid: int, unit: str) -> bool:
     return is_strict_snap or unit.startswith(CONTAINERS) or not sees_our_cgroups
 
 
-def check_limits(origin: Origin, unit: Unit) -> None:
+def check_limits(home: Home, unit: Unit) -> None:
     """Refuse a move that would leave a limit behind, or would bring the job under a new one."""
-    here, there = ({path, *path.parents} for path in map(PurePath, (origin.directory, origin.base)))
+    here, there = ({path, *path.parents} for path in map(PurePath, (home.directory, home.base)))
     for directory in sorted(here ^ there):
         for name in LIMIT_FILES:
             value = files.read(f"{directory}/{name}").split()[:1]
@@ -123,34 +123,34 @@ def check_limits(origin: Origin, unit: Unit) -> None:
                 raise Stays(f"{directory.name} has a limit of its own ({name})")
 
 
-def ask_systemd(origin: Origin) -> Unit:
-    """Learn how an origin is set up. This call blocks."""
+def ask_systemd(home: Home) -> Unit:
+    """Learn how a home is set up. This call blocks."""
     try:
-        with manager.connect(None if origin.is_login else origin.uid) as systemd:
-            if origin.is_login and systemd.kills_at_logout(origin.uid):
+        with manager.connect(None if home.is_login else home.uid) as systemd:
+            if home.is_login and systemd.kills_at_logout(home.uid):
                 raise Stays("this login's processes are killed at logout (KillUserProcesses)")
             default_tasks = int(systemd.get(manager.MANAGER, "DefaultTasksMax"))
-            settings = systemd.unit(origin.unit)
-        if origin.needs_attaching:
-            with manager.connect(origin.uid):
+            settings = systemd.unit(home.unit)
+        if home.needs_attaching:
+            with manager.connect(home.uid):
                 pass
         for name, unset in LIMIT_SETTINGS.items():
             if settings.get(name, unset) != unset:
-                raise Stays(f"{origin.unit} has a limit of its own ({name})")
-        return Unit(default_tasks, _same_ending(origin, settings))
+                raise Stays(f"{home.unit} has a limit of its own ({name})")
+        return Unit(default_tasks, _same_ending(home, settings))
     except OSError as error:
         raise Stays(f"systemd cannot be asked: {error.strerror or error}") from None
     except (LookupError, TypeError, ValueError, AttributeError):
         raise Stays("systemd cannot be asked: its answer cannot be read") from None
 
 
-def _same_ending(origin: Origin, settings: dict[str, Any]) -> manager.Properties:
+def _same_ending(home: Home, settings: dict[str, Any]) -> manager.Properties:
     copied: manager.Properties = {
         "TasksMax": ("t", int(settings["TasksMax"])),
         "SendSIGHUP": ("b", bool(settings["SendSIGHUP"])),
         "TimeoutStopUSec": ("t", int(settings["TimeoutStopUSec"])),
     }
     # `PartOf` passes on a stop that somebody asks for, but not the end of a unit that is empty.
-    if settings["KillMode"] in ("control-group", "mixed") and not origin.needs_attaching:
-        copied["PartOf"] = ("as", [origin.unit])
+    if settings["KillMode"] in ("control-group", "mixed") and not home.needs_attaching:
+        copied["PartOf"] = ("as", [home.unit])
     return copied
