@@ -29,10 +29,11 @@ def _is_halted(process: proc.Process) -> bool:
 
 
 def _needs_stop(pid: int, start: int) -> bool:
-    """A second SIGSTOP could arrive just after the first took effect, and pass for the user's.
+    """Whether a process has yet to be sent SIGSTOP.
 
-    A process that gets little CPU leaves the first one pending for long. So this looks for that
-    first, and at its state only afterwards.
+    A second one could arrive just after the first took effect, and pass for the user's. A process
+    that gets little CPU leaves the first one pending for long. So this looks for a pending signal
+    first, and at the process's state only afterwards.
     """
     if proc.pending_signals(pid) & proc.bit(signal.SIGSTOP):
         return False

@@ -172,7 +172,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
 
     @property
     def waiting_since(self) -> float:
-        """When its wait began. A failed attempt in Slurm does not restart it."""
+        """Return when its wait began. A failed attempt in Slurm does not restart it."""
         earlier = self.spent.get(State.QUEUED, 0.0) + self.spent.get(State.REMOTE, 0.0)
         return self.since - (earlier if self.state is State.QUEUED else 0.0)
 

@@ -94,7 +94,7 @@ class Settings:
 
     @property
     def named_programs(self) -> tuple[str, ...]:
-        """The patterns that every governed shell governs, besides compilers and linkers."""
+        """Return the patterns that every governed shell governs, besides compilers and linkers."""
         in_rules = (name for rule in self.rules for name in rule.program if name.strip("*"))
         return (*self.wrap, *in_rules)
 

@@ -30,7 +30,7 @@ def is_held() -> bool:
 
 
 def is_login_ending() -> bool:
-    """Only systemd's signal counts. One from `pkill python` must not end the jobs."""
+    """Whether systemd has sent SIGTERM. One from `pkill python` must not end the jobs."""
     while received := signal.sigtimedwait(SIGNALS, 0):
         if (received.si_signo, received.si_pid) == (signal.SIGTERM, 1):
             return True

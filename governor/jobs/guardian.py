@@ -28,8 +28,8 @@ from governor.shim import rescue
 MODULE = "governor.jobs.guardian"
 POLL_S = 0.1
 SILENCE_SLICE_S = 1.0
-STARVING_S = 2.0  # of silence: the daemon is no longer there to see that lowered jobs starve
-UNANSWERED_S = 8.0  # of silence, after a caller has waited as long and complained
+STARVING_S = 2.0  # after this much silence, nobody is watching whether lowered jobs starve
+UNANSWERED_S = 8.0  # the silence that is allowed once a caller has complained
 PING = signal.SIGUSR1  # the daemon answers it with a pulse
 # This outlives `pkill -9 -f governor`, since its command line does not have that word.
 UNDERSTUDY = 'read line; exec "$RESCUE_PYTHON" -EP -m "$RESCUE_MODULE" $RESCUE_ARGUMENTS'
@@ -44,7 +44,7 @@ class Pulse(msgspec.Struct, tag=True):
 
 
 class Note(msgspec.Struct, tag=True):
-    """A waiting job under signals, in case the spool is deleted."""
+    """Tells of a job that waits under signals, so that it is freed even if the spool is gone."""
 
     pid: int
     job: Job | None  # None: it runs again
@@ -177,7 +177,10 @@ class Guardian:
 
 
 def main() -> None:
-    """Takes the daemon's pid and start, and from an understudy the grace. A rescue takes none."""
+    """Guard a daemon or, with no arguments, free the jobs of a dead one.
+
+    The arguments are the daemon's pid and start. An understudy adds the grace.
+    """
     spool = Spool(Path(os.environ["GOVERNOR_SPOOL"]))
     spool.start_log()
     if not sys.argv[1:]:

@@ -19,7 +19,7 @@ from governor.kernel.job_processes import JobProcesses
 from governor.kernel.timer import Timer
 
 ROUND_S = 0.5  # signals are promised within a second
-SLOW_CHECKS_PER_ROUND = 32  # of shims, in rotation, for what no promise puts a time on
+SLOW_CHECKS_PER_ROUND = 32  # jobs take turns at the checks that no promise puts a time on
 SCAN_EVERY_S = 10.0  # for a process that the table's quick look has missed
 CONFIRM_S = 2.0
 HANDLER_POLL_S = 0.02

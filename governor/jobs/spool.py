@@ -84,9 +84,12 @@ def replace(path: Path | str, content: bytes, mode: int = 0o600) -> None:
     draft = f"{directory}/.{name}.{os.getpid()}.new"
     try:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
-        with open(descriptor, "wb") as file:
+        try:
             os.fchmod(descriptor, mode)
-            file.write(content)
+            while content:
+                content = content[os.write(descriptor, content) :]
+        finally:
+            os.close(descriptor)
         os.replace(draft, path)
     except OSError:
         with suppress(OSError):
@@ -196,7 +199,7 @@ class Spool:
         os.pwrite(self._lock, b"%d\n" % os.getpid(), 0)
 
     def signer(self) -> int | None:
-        """The pid of the daemon that holds the lock."""
+        """Return the pid of the daemon that holds the lock."""
         try:
             with open(self.path / "lock", "rb") as file:
                 try:
@@ -223,7 +226,7 @@ class Spool:
         ]
 
     def listen(self) -> tuple[socket.socket, socket.socket]:
-        """The sockets for shims and for control."""
+        """Make the sockets for shims and for control."""
         listeners = []
         for path, kind in zip(
             self._sockets(), (socket.SOCK_SEQPACKET, socket.SOCK_STREAM), strict=True
@@ -287,7 +290,7 @@ class Spool:
             os.unlink(f"{self.jobs}/{pid}-{start}")
 
     def records(self) -> Iterator[tuple[int, int, Job | None]]:
-        """Each record's pid, start and job, or None if it cannot be read. Needs the lock."""
+        """Yield each record's pid, start and job, or None if unreadable. This needs the lock."""
         for path in list(self.jobs.glob("*")):
             pid, _, start = path.name.partition("-")
             job = None

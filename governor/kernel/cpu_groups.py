@@ -44,7 +44,7 @@ def _leader_first(session: int) -> Iterator[int]:
 
 
 def uses_autogroups(hierarchy: Hierarchy, directory: str | None) -> bool:
-    """They apply only outside every cgroup that has the `cpu` controller."""
+    """Whether autogroups apply, which they do only outside every cgroup with `cpu` turned on."""
     if files.read("/proc/sys/kernel/sched_autogroup_enabled") != b"1\n":
         return False
     if hierarchy.controller:  # on v1 only the real root has this file

@@ -62,7 +62,7 @@ class ExitEvents:
             loop.add_reader(handle, self.ended, job)
 
     def send(self, job: Job, number: int) -> None:
-        """As `proc.send`, but cheaper where we hold the pidfd already."""
+        """Signal a job's process, through its pidfd if we hold that already."""
         if job not in self.handles:
             proc.send(job.pid, job.start, number)
             return

@@ -56,7 +56,7 @@ class Home(NamedTuple):
 
     @property
     def manager(self) -> int | None:
-        """Whose manager makes its tree: a user's, or None for the system's.
+        """Return the user whose manager makes its tree, or None for the system's manager.
 
         Even root keeps a desktop's jobs below the user's manager. That is what systemd-oomd
         watches, and with the jobs elsewhere it would kill the editor for their pressure.
@@ -65,7 +65,7 @@ class Home(NamedTuple):
 
     @property
     def base(self) -> str:
-        """The cgroup that its tree is made in."""
+        """Return the cgroup that its tree is made in."""
         return self.user_slice if self.manager is None else self.user_manager
 
     @property

@@ -12,7 +12,7 @@ from governor.core.job import Job
 from governor.kernel import job_tree, proc
 from governor.shim import cgroup, files
 
-MAX_PASSES = 50  # over a job that forks as fast as we catch up with it
+MAX_PASSES = 50  # a job can fork as fast as we catch up with its processes
 EXIT_PAUSE_S = 0.01  # an exiting process cannot be moved, and keeps its cgroup busy for a moment
 YOUNG_S = 1.0  # too short for pids to wrap around twice
 # systemd removes a scope, and our cgroups with it, at logout. ENODEV: it went while we had it open.

@@ -24,7 +24,7 @@ WAITING_FOR_CHILD = (b"do_wait", b"sigsuspend")  # in the name of the function t
 
 
 def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterator[proc.Process]:
-    """The ancestors that belong to the same typed command."""
+    """Yield the ancestors that belong to the same typed command."""
     group = process.group
     for ancestor in ancestors:
         # A shell that does job control ignores Ctrl-Z, and each group below it is one command.

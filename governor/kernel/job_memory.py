@@ -39,7 +39,7 @@ class Shared(NamedTuple):
 
 
 def _read_shared(pids: list[int]) -> Shared:
-    """This walks the page tables, which is slow, so it runs in a thread."""
+    """Read how much memory some processes share. It walks page tables, so it needs a thread."""
     began = time.thread_time()
     total = pss = 0
     for pid in pids:

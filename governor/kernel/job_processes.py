@@ -10,7 +10,7 @@ from governor.kernel import job_cgroups, proc
 from governor.kernel.process_table import ProcessTable, Reader
 
 FULL_LOOK_S = 1.0
-PRUNE_EVERY = 100  # children of one parent
+PRUNE_EVERY = 100  # a parent's list of children drops the ended ones at each multiple of this
 TRUST_PIDS_S = 5.0  # too short for the kernel to run through every pid and reuse one
 
 
@@ -57,7 +57,7 @@ class JobProcesses:
         return [process for process in found if process]
 
     def glance(self, job: Job) -> list[proc.Process]:
-        """As `of`, but quicker. It can miss a process for up to a second."""
+        """Return the job's processes quickly. A new one can be missed for up to a second."""
         if self.in_round:
             return self.of(job)
         with self.one_look():

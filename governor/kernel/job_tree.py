@@ -56,6 +56,14 @@ def weighted(directory: str | None) -> str | None:
     return top if top and os.access(f"{top}/cpu.weight", os.W_OK) else None
 
 
+def start_helper(command: list[str]) -> "subprocess.Popen[bytes]":
+    """Start a keeper or an anchor. The end of its standard input tells it that we have gone."""
+    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=nowhere, cwd="/", env={}, start_new_session=True
+    )
+
+
 class Scope:
     """The scope for one home's jobs. systemd removes it once the keeper and the jobs are gone."""
 
@@ -65,15 +73,7 @@ class Scope:
         self.home_id = home_id(home)
         self.name = _new_name("jobs", self.home_id)
         self.parent = home.base if home.manager is None else f"{home.base}/{SLICE}"
-        self.keeper = subprocess.Popen(
-            [sys.executable, "-ISc", KEEPER_CODE, str(home.manager or 0)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={},
-            start_new_session=True,
-        )
+        self.keeper = start_helper([sys.executable, "-ISc", KEEPER_CODE, str(home.manager or 0)])
         try:
             assert self.keeper.stdout
             if not select.select([self.keeper.stdout], [], [], manager.PATIENCE_S)[0]:

@@ -13,7 +13,7 @@ from governor.kernel.job_processes import JobProcesses
 from governor.kernel.oom_kills import OomKills
 from governor.kernel.placement import Cgroups, Placements
 
-SLEEPERS_PER_SAMPLE = 16  # in rotation
+SLEEPERS_PER_SAMPLE = 16  # sleeping jobs take turns, so that many of them cost no more than these
 ASLEEP_AFTER_S = 0.6  # long enough for the policy to see that it has stopped growing
 # Reading a thread's state takes 15 microseconds, so a job with many has them read less often.
 THREAD_PAUSE_S = 0.001  # for each thread of a busy job

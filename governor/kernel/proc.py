@@ -55,7 +55,7 @@ def bit(number: int) -> int:
 
 
 def find(pid: int, start: int | None = None) -> Process | None:
-    """The live process with this pid, if it is the one that started at `start`."""
+    """Return the live process with this pid, if it is the one that started at `start`."""
     head, _, tail = read(f"/proc/{pid}/stat").rpartition(b")")
     f = tail.split()
     # A process whose first thread has exited shows as a zombie while the others work on.
@@ -139,7 +139,7 @@ def working_directory(pid: int) -> str:
 
 
 def open_handle(pid: int, start: int) -> int | None:
-    """A pidfd for exactly this process."""
+    """Return a pidfd for exactly this process."""
     try:
         handle = pidfd.open_process(pid)
     except (ProcessLookupError, FileNotFoundError):

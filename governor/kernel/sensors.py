@@ -75,7 +75,10 @@ class Cpus:
         self.in_our_quota = Rate(RATE_WINDOW_S)
 
     def competing(self, runnable: float, jobs_cpu: float, now: float) -> float:
-        """The kernel counts runnable threads for the whole host, so CPU time has to place them."""
+        """Return how many of the host's runnable threads compete for our CPUs.
+
+        The kernel gives only their total, so the CPU time that is used has to show where they run.
+        """
 
         def threads(rate: Rate) -> int:
             return math.ceil(rate.value - 0.25)  # one that shares a CPU still wants all of it

@@ -52,7 +52,7 @@ class InnerWaits:
             self._update(outer)
 
     def _update(self, node: Node | None) -> None:
-        """A running job stands still if it has inner jobs, and none of them gets anywhere."""
+        """Add up the time in which a job, and each one around it, has had only waiting inner jobs."""
         now = time.monotonic()
         while node:
             is_running = node.job.state is State.RUNNING or bool(node.job.slurm_id)

@@ -78,9 +78,9 @@ class Mover:
         return is_ours and job_tree.SCOPE.fullmatch(parent) is not None
 
     def _would_hide_from_oomd(self) -> bool:
-        """systemd-oomd skips a scope that has a child with no memory controller.
+        """Whether a job's cgroup inside its terminal's scope would hide that from systemd-oomd.
 
-        It would then kill the editor in place of the build.
+        It skips a scope that has a child with no memory controller, and kills the editor instead.
         """
         return self._freezer == "auto" and systemd.is_oomd_running()
 

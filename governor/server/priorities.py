@@ -21,8 +21,8 @@ from governor.kernel.survey import Survey, Surveyor
 from governor.kernel.timer import Timer
 
 REVIEW_S = cpu_groups.RETRY_S + 0.005
-# Of CPU time within a second. A lone job that uses less, such as a step of `configure` or a quiet
-# server, is not worth lowering.
+# A lone job that uses less CPU time than this in a second is not worth lowering. It may be a step
+# of `configure`, or a quiet server.
 BUSY_S = 0.15
 IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or waits
 SURVEY_S = 0.5

@@ -14,7 +14,7 @@ from governor.kernel import homes, job_tree
 from governor.kernel.homes import Home, Stays, Unit
 from governor.kernel.job_tree import Scope
 from governor.kernel.timer import Timer
-from governor.shim import cgroup, files, login
+from governor.shim import cgroup, login
 
 ANSWER_KEPT_S = 30.0  # also a refusal, so that systemd is not asked again for each job
 IDLE_S = 15.0  # a scope outlasts the pauses within a build
@@ -28,7 +28,7 @@ class Kept:
     used_at: float
 
     def close(self) -> None:
-        """This call blocks until the anchor ends, which released processes can put off."""
+        """Give up the scope, and wait for the anchor. Released processes can keep it for long."""
         self.scope.close()
         if self.anchor:
             self.anchor.communicate()
@@ -36,17 +36,9 @@ class Kept:
 
 def _start_anchor(home: Home) -> "subprocess.Popen[bytes]":
     """Put an anchor into a login, which only root may do from outside."""
-    anchor = subprocess.Popen(
-        [*ANCHOR_COMMAND, home.directory],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        env={},
-        start_new_session=True,
-    )
+    anchor = job_tree.start_helper([*ANCHOR_COMMAND, home.directory])
     try:
-        files.write(f"{home.directory}/cgroup.procs", b"%d" % anchor.pid)
+        job_tree.move(home.directory, anchor.pid)
     except OSError:
         with anchor:
             anchor.kill()

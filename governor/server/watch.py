@@ -141,7 +141,7 @@ class Watcher:
         return found
 
     def _may_match(self, short_name: bytes) -> bool:
-        """A first test, which is made at every exec on the machine."""
+        """Whether a name is worth a closer look. This runs at every exec on the machine."""
         name = short_name.decode(errors="backslashreplace")
         may_be_script = self.patterns and programs.INTERPRETER.fullmatch(name)
         return bool(
@@ -181,7 +181,7 @@ class Watcher:
         return None if job.terms.exempt else job
 
     def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
-        """A system service counts only if a rule names it."""
+        """Whether `watch` covers a process. It covers a system service only if a rule names it."""
         if not programs.matches(name, self.settings.watch):
             return False
         if not any(path in proc.cgroups(pid) for path in SERVICE_CGROUPS):

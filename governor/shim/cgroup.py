@@ -7,7 +7,7 @@ from governor.shim.locate import digest
 
 
 def mount(controller: bytes = b"") -> tuple[bytes, bytes] | None:
-    """Where cgroup v2, or a v1 controller, is mounted, and which cgroup the mount shows."""
+    """Return where cgroup v2, or a v1 controller, is mounted, and the cgroup at its top."""
     kind = b" - cgroup " if controller else b" - cgroup2 "
     found = None
     for line in read(b"/proc/self/mountinfo").split(b"\n"):
@@ -20,7 +20,7 @@ def mount(controller: bytes = b"") -> tuple[bytes, bytes] | None:
 
 
 def directory_of(pid: int, at: tuple[bytes, bytes] | None, controller: bytes = b"") -> bytes | None:
-    """The directory of a process's cgroup, if the mount `at` shows it."""
+    """Return the directory of a process's cgroup, if the mount `at` shows it."""
     if at is None:
         return None
     point, top = at
@@ -34,12 +34,12 @@ def directory_of(pid: int, at: tuple[bytes, bytes] | None, controller: bytes = b
 
 
 def prefix(spool: bytes) -> bytes:
-    """How the names of one spool's cgroups begin. `spool` has no symbolic links in it."""
+    """Return how the names of a spool's cgroups begin. `spool` has no symbolic links in it."""
     return b"governor-%s-" % digest(spool)
 
 
 def job_directory(current: bytes, spool: bytes, pid: int, start: int) -> bytes:
-    """Where the cgroup belongs of a job that starts in the cgroup `current`."""
+    """Return the directory for a job that starts in the cgroup `current`."""
     ours = prefix(spool)
     parent, _, name = current.rpartition(b"/")
     # A frozen ancestor would override a thaw, so an inner job goes beside the outer one.

@@ -30,15 +30,16 @@ def user_spool() -> bytes:
 
 
 def spools() -> list[bytes]:
-    """The spools to try, in order."""
+    """Return the spools to try, in order."""
     chosen = posix.environ.get(b"GOVERNOR_SPOOL")
     return [chosen] if chosen else [SYSTEM_SPOOL, user_spool()]
 
 
 def _may_be_roots(spool: bytes, owner: int) -> bool:
-    """In a user namespace root shows as uid 65534, as the owner of /proc does.
+    """Whether a spool may be root's, as seen from inside a user namespace.
 
-    So does every other stranger, who could have made the default spool in /dev/shm or /tmp.
+    There root shows as uid 65534, as the owner of /proc does. So does every other stranger, who
+    could have made the default spool in /dev/shm or /tmp.
     """
     return owner == posix.stat(b"/proc").st_uid and spool != user_spool()
 
@@ -63,5 +64,5 @@ def check_spool(spool: bytes) -> int:
 
 
 def digest(data: bytes) -> bytes:
-    """A short fingerprint, without the cost of importing hashlib. It guards against accidents."""
+    """Return a short fingerprint that guards against accidents. hashlib is slow to import."""
     return b"%012x" % (int.from_bytes(data) % 0x9E3779B97F51)  # a prime far from any power of two

@@ -78,6 +78,6 @@ def encode_answer(verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False
 
 
 def decode_answer(message: bytes) -> tuple[bytes, bytes, bool]:
-    """The verdict, its detail, and whether the daemon uses the cgroup that the shim joined."""
+    """Return the verdict, its detail, and whether the daemon uses the shim's own cgroup."""
     verdict, detail, flags, *_ = message.split(b"\0")
     return verdict, detail, b"c" in flags

@@ -88,7 +88,7 @@ class Cpus(Resource):
         return self.governed.total + self._other_work()
 
     def _other_work(self) -> float:
-        """Unless the limit is strict, other work counts for at most half of it."""
+        """Return the other work that counts: at most half of the limit, unless that is strict."""
         most = math.inf if self.limits.strict else self.limits.load / 2
         return min(self.others.cpus + self.heavy.total, most)
 
