@@ -1,7 +1,30 @@
-"""The `governor` command. `run` goes to the wrapper before anything slow is imported."""
+"""The `governor` command. `run` and `submit` are taken up before anything slow is imported."""
 
+import gc
 import io
 import sys
+
+
+def _import_msgspec_quickly() -> None:
+    """Hide typing_extensions from msgspec, which has no need of it here, and would load much."""
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        import msgspec  # noqa: F401
+
+        del sys.modules["typing_extensions"]
+
+
+def _command() -> object:
+    if sys.argv[1:2] == ["submit"]:
+        from governor.cli import quick_submit
+
+        if arguments := quick_submit.parse(sys.argv[2:]):
+            return quick_submit.queue_jobs(**arguments)
+
+    from governor.cli import app
+
+    gc.enable()
+    return app.main()
 
 
 def main() -> None:
@@ -16,19 +39,21 @@ def main() -> None:
         run_batch_jobs(*sys.argv[2:])
         return
 
-    from governor.cli import launcher
-    from governor.cli.app import main as command_line
+    gc.disable()  # importing makes many objects, and no garbage
+    _import_msgspec_quickly()
+
+    from governor.cli import launcher, running
+    from governor.jobs import api
 
     launcher.harden()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command_line()
+        sys.exit(running.status_of(_command))
     finally:
         if sys.argv[1:2] not in (["daemon"], []):  # a daemon leaves its jobs to the next one
-            from governor.jobs import api
-
             api.free_abandoned_jobs()
+        gc.freeze()  # or Python would look through every object as it exits
 
 
 if __name__ == "__main__":

@@ -145,18 +145,22 @@ class Turn:
         self.leave()
         return protocol.RUN, b"0"
 
-    def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
-        address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
-        spool = address.rpartition(b"/")[0]
+    def join_cgroup(self, spool: bytes) -> None:
         if self.joined is None or not posix.access(self.joined[1], posix.F_OK):
             wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
             self.joined = cgroup.join(spool, again=self.announced) if wanted else None
-            if self.anchor is None and posix.access(
-                spool + b"/" + locate.ANCHOR_COMMAND, posix.F_OK
-            ):
-                from governor.shim import login
 
-                self.anchor = login.anchor(spool)
+    def prepare(self, spool: bytes) -> None:
+        """Do what the daemon of a spool expects of a job before it asks."""
+        self.join_cgroup(spool)
+        if self.anchor is None and posix.access(spool + b"/" + locate.ANCHOR_COMMAND, posix.F_OK):
+            from governor.shim import login
+
+            self.anchor = login.anchor(spool)
+
+    def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
+        address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
+        self.prepare(address.rpartition(b"/")[0])
         connection.send(self.request.encode())
         verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
         if not keep_cgroup:

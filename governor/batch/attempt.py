@@ -10,8 +10,8 @@ import errno
 import fcntl
 import math
 import os
-import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,10 +19,11 @@ import msgspec
 
 from governor.batch.directory import Directory, sync
 from governor.batch.job import Result, State
-from governor.jobs.spool import boot_id
 from governor.kernel import proc
+from governor.shim import files
 
 T = TypeVar("T")
+THIS_BOOT = files.read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 class Start(msgspec.Struct):
@@ -33,7 +34,7 @@ class Start(msgspec.Struct):
     memory: int  # bytes that the process had used before it became the program
 
     def is_alive(self) -> bool:
-        return self.boot == boot_id() and proc.find(*self.process) is not None
+        return self.boot == THIS_BOOT and proc.find(*self.process) is not None
 
 
 class Refusal(msgspec.Struct):
@@ -59,13 +60,14 @@ class Attempt:
     def create(self) -> int:
         """Make the directory, and return the lock that its supervisor is to hold."""
         self.path.mkdir(0o700, parents=True)
-        sync(self.path.parent)
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         return lock
 
     def write(self, note: Start | Refusal | Result | Waiter) -> None:
         """Add a note, durably. Raises FileNotFoundError if the attempt has been withdrawn."""
+        if isinstance(note, Start):  # a job whose attempt a power cut erased would run again
+            sync(self.path.parent)
         os.symlink(msgspec.json.encode(note), self._place(type(note)))
         sync(self.path)
 
@@ -117,8 +119,10 @@ class Attempt:
         return False
 
     def is_over(self) -> bool:
+        if self.read(Result):
+            return True
         if self.is_supervised():
-            return self.read(Result) is not None
+            return False
         start = self.read(Start)
         return not (start and start.is_alive())
 
@@ -131,10 +135,13 @@ class Attempt:
         result = Result(State.INTERRUPTED, time.time(), "its supervisor was killed")
         if start := self.read(Start):
             result.pid, result.began = start.process[0], start.began
-            if start.boot != boot_id():
+            if start.boot != THIS_BOOT:
                 result.reason = "the machine was restarted"
                 result.ended = max(start.began, proc.epoch_of(0))
         return result
 
     def delete(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        with suppress(OSError):
+            for note in self.path.iterdir():
+                note.unlink()
+            self.path.rmdir()

@@ -1,19 +1,19 @@
 """What a job inherits from the process that submitted it."""
 
 import os
+import posix
 import resource
 from contextlib import suppress
 
-import psutil
 from msgspec import Struct
 
 from governor.batch import limits
 from governor.batch.limits import Limit
+from governor.kernel import io_priority
 from governor.kernel.inheritance import RESOURCES, Restrictions, unsigned
 from governor.shim import files, program
 
 PR_SET_NO_NEW_PRIVS = 38
-WITH_LEVELS = (psutil.IOPRIO_CLASS_RT, psutil.IOPRIO_CLASS_BE)
 
 
 def find_program(name: bytes) -> bytes:
@@ -38,7 +38,6 @@ class Context(Struct):
     def of_this_process(cls) -> "Context":
         umask = os.umask(0o077)
         os.umask(umask)
-        io_class, io_level = psutil.Process().ionice()
         return cls(
             files.read("/proc/self/environ"),  # Python has added to `os.environ`
             umask,
@@ -47,7 +46,7 @@ class Context(Struct):
             {number: resource.getrlimit(number) for number in RESOURCES},
             limits.of(os.getpid()),
             (os.sched_getscheduler(0), os.sched_getparam(0).sched_priority),
-            (int(io_class), io_level if io_class in WITH_LEVELS else 0),
+            io_priority.current(),
             Restrictions.of(os.getpid()),
         )
 
@@ -62,11 +61,12 @@ class Context(Struct):
 
     def enter(self) -> None:
         """Take on what the daemon and Slurm need to see while the job waits."""
-        os.environb.clear()
-        for entry in reversed(self.environment.split(b"\0")):  # getenv finds the first of two
-            name, equals, value = entry.partition(b"=")
-            if name and equals:
-                os.environb[name] = value
+        # In reverse, since getenv finds the first of two.
+        entries = (entry.partition(b"=") for entry in reversed(self.environment.split(b"\0")))
+        wanted = {name: value for name, equals, value in entries if name and equals}
+        for name in posix.environ.keys() - wanted.keys():
+            del os.environb[name]
+        os.environb.update(wanted.items() - posix.environ.items())
         os.umask(self.umask)
         with suppress(OSError):  # those CPUs have gone
             os.sched_setaffinity(0, self.affinity)
@@ -75,8 +75,7 @@ class Context(Struct):
             os.setpriority(os.PRIO_PROCESS, 0, self.nice)
         with suppress(OSError):
             os.sched_setscheduler(0, self.scheduling[0], os.sched_param(self.scheduling[1]))
-        with suppress(psutil.AccessDenied, ValueError):
-            psutil.Process().ionice(*self.io_priority)
+        io_priority.change(*self.io_priority)
         if self.restrictions and self.restrictions.no_new_privileges:
             import ctypes
 

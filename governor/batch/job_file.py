@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 from typing import BinaryIO
 
 from governor.core.errors import Problem
@@ -14,6 +13,8 @@ MAX_LINE = 128 * 1024 - 1  # bytes: the kernel's limit for one argument
 
 def bash() -> bytes | None:
     """Return the path of bash, which is what people write their command lines for."""
+    import shutil
+
     found = shutil.which("/bin/bash") or shutil.which("bash")
     return os.fsencode(os.path.abspath(found)) if found else None
 

@@ -4,20 +4,21 @@ import _socket
 import os
 import posix
 import resource
+import select
 import signal
 import time
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from governor import wrapper
-from governor.batch.attempt import Attempt, Refusal, Start
+from governor.batch.attempt import THIS_BOOT, Attempt, Refusal, Start
 from governor.batch.context import Context, find_program
 from governor.batch.directory import Directory
 from governor.batch.job import BatchJob, State
-from governor.jobs.spool import boot_id
 from governor.kernel import proc
 from governor.shim import program, protocol
 
+IN_LINE_S = 30.0  # for a job's first answer from the daemon
 MAX_REASON = 150  # characters, so that with escapes a note fits in a symbolic link
 
 
@@ -33,6 +34,19 @@ class Offer(NamedTuple):
         return Attempt(self.directory, self.job.label)
 
 
+class Cues(NamedTuple):
+    """The ends of pipes by which jobs that get ready together ask the daemon in order."""
+
+    ahead: int | None  # its other end is the `in_line` of the job before this one
+    in_line: int  # the job closes it when the daemon has answered
+
+
+def await_close(pipe: int) -> None:
+    """Wait until the other end of a pipe is closed, and close this one."""
+    select.select([pipe], [], [], IN_LINE_S)
+    os.close(pipe)
+
+
 def _identity(pid: int) -> tuple[int, int]:
     if (process := proc.find(pid)) is None:
         raise ProcessLookupError(pid)
@@ -45,10 +59,11 @@ class Launch(wrapper.Turn):
     If it exits and has left no note in its attempt, the job is queued again.
     """
 
-    def __init__(self, offer: Offer, supervisor: int, in_line: int) -> None:
+    def __init__(self, offer: Offer, supervisor: int, cues: Cues) -> None:
         self.offer = offer
         self.supervisor = supervisor
-        self.in_line: int | None = in_line  # closing it tells the runner to offer the next job
+        self.ahead = cues.ahead
+        self.in_line: int | None = cues.in_line
         self.verdict = b""
         self._take_context()
         self._enter_directory()
@@ -100,7 +115,7 @@ class Launch(wrapper.Turn):
         """Record that the job starts. This fails if it has been withdrawn."""
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         identities = _identity(os.getpid()), _identity(self.supervisor)
-        self.offer.attempt.write(Start(boot_id(), *identities, time.time(), memory))
+        self.offer.attempt.write(Start(THIS_BOOT, *identities, time.time(), memory))
         self.offer.directory.tell_runners()
 
     def refuse(
@@ -112,6 +127,13 @@ class Launch(wrapper.Turn):
     def ask(self) -> tuple[bytes, bytes]:
         self.verdict = b""
         return super().ask()
+
+    def prepare(self, spool: bytes) -> None:
+        """Start no anchor, which the supervisor would adopt. The runner holds one."""
+        self.join_cgroup(spool)
+        if self.ahead is not None:
+            await_close(self.ahead)
+            self.ahead = None
 
     def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
         self.verdict, detail = super().converse(connection)
@@ -130,6 +152,6 @@ class Launch(wrapper.Turn):
         return report
 
     def give_up(self, cause: str) -> NoReturn:
-        if cause == protocol.REMOVED_CAUSE.decode():
+        if protocol.REMOVED in signal.sigpending():
             self.refuse("", state=State.REMOVED)
         self.refuse(cause)

@@ -65,9 +65,14 @@ class Lineup:
         full: set[str],
     ) -> Iterator[BatchJob]:
         """Yield the first job of each lane that has room, and whose name is not `full`."""
+
         # A lane is full if enough jobs like its own are hindered, whatever their names and posts.
-        ruled = Counter(job.lane.program for job in waiting if hindered.get(job.label) == "rule")
-        needy = Counter(_needs(job.lane) for job in waiting if hindered.get(job.label) == "room")
+        # A job that is still on its way to the daemon may turn out to be.
+        def lanes_with(hindrance: Hindrance) -> list[Lane]:
+            return [job.lane for job in waiting if hindered.get(job.label, hindrance) == hindrance]
+
+        ruled = Counter(lane.program for lane in lanes_with("rule"))
+        needy = Counter(map(_needs, lanes_with("room")))
 
         def has_room(lane: Lane) -> bool:
             return max(ruled[lane.program], needy[_needs(lane)]) < WINDOW

@@ -9,17 +9,17 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from governor.batch import store, supervisor
+from governor.batch import launch, store, supervisor
 from governor.batch.backlog import Backlog
 from governor.batch.database import PassingProblem, StoreProblem
 from governor.batch.directory import JOIN_ONLY, START_DAEMON, Directory
 from governor.batch.job import BatchJob, State
-from governor.batch.launch import Offer
+from governor.batch.launch import Cues, Offer
 from governor.batch.lineup import Hindrances, Lineup
 from governor.batch.post import Post
 from governor.core.errors import Problem
@@ -27,7 +27,6 @@ from governor.jobs import api
 
 MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 ROUND_S = 1.0
-IN_LINE_S = 30.0  # for a job's first answer from the daemon
 IDLE_S = 5.0  # so that a script which submits and waits in turn keeps its runner and daemon
 KEPT_S = 30 * 86400.0  # ended jobs and their output
 PRUNE_EVERY_S = 86400.0
@@ -57,6 +56,7 @@ class Runner:
         self.most_offered = MOST_OFFERED
         self.why_no_daemon = STOPPED
         self.pruned_at = -math.inf
+        self.has_offered = False  # in the last round, so that there may be room for more
         self.offered_at: dict[int, float] = {}  # by number, for the jobs that were offered lately
 
     def run(self, lock: int) -> None:
@@ -96,24 +96,26 @@ class Runner:
 
     def _round(self) -> bool:
         """Offer the jobs that are due. Returns whether one of this post's own is under way."""
-        while True:
-            with store.opened(self.directory) as jobs:
-                self._tidy(jobs)
-                jobs.release_due()
-                if not jobs.has_work():
-                    self.backlog.withdraw()
-                    return False
-                client = self._daemon()
-                hindered = self.backlog.report(jobs, client.spool)
-                offered = jobs.in_state(State.OFFERED)
-                has_room = len(offered) < self.most_offered
-                if not (has_room and (taken := jobs.offer(partial(self._choose, jobs, hindered)))):
-                    return any(job.lane.post == self.post.key for job in offered)
-                job, context, lock = taken
-                has_place = job.lane.name in jobs.groups.places()
-            self._offer(Offer(self.directory, job, context, client.spool, has_place), lock)
-            if select.select([client.connection], [], [], 0)[0]:  # the daemon has gone
-                return True
+        with store.opened(self.directory) as jobs:
+            self._tidy(jobs)
+            jobs.release_due()
+            if not jobs.has_work():
+                self.backlog.withdraw()
+                return False
+            spool = self._daemon().spool
+            hindered = self.backlog.report(jobs, spool)
+            earlier, places = jobs.in_state(State.OFFERED), jobs.groups.places()
+            room = self.most_offered - len(earlier)
+            new = jobs.offer(partial(self._choose, jobs, hindered), room)
+        with ExitStack() as locks:
+            for each in new:
+                locks.callback(os.close, each.lock)
+            self._start(
+                (Offer(self.directory, job, context, spool, job.lane.name in places), lock)
+                for job, context, lock in new
+            )
+        self.has_offered = bool(new)
+        return bool(new) or any(job.lane.post == self.post.key for job in earlier)
 
     def _choose(self, jobs: store.Store, hindered: Hindrances) -> BatchJob | None:
         """Pick the next job, unless it has just come back. On a full disk it would without end."""
@@ -122,24 +124,38 @@ class Runner:
         job = self.lineup.choose(jobs, hindered)
         return None if job is None or job.number in self.offered_at else job
 
-    def _offer(self, offer: Offer, lock: int) -> None:
-        """Start a job's supervisor, and wait until the job is in line, so that jobs keep order."""
+    def _start(self, offers: Iterable[tuple[Offer, int]]) -> None:
+        """Start jobs' supervisors, and wait until the daemon has answered each of the jobs."""
+        answers: list[int] = []
+        try:
+            for offer, lock in offers:
+                self.offered_at[offer.job.number] = time.monotonic()
+                ahead = answers[-1] if answers else None
+                answer, in_line = os.pipe()
+                answers.append(answer)
+                try:
+                    self._fork_supervisor(offer, lock, Cues(ahead, in_line))
+                finally:
+                    os.close(in_line)
+        finally:
+            for answer in answers:
+                launch.await_close(answer)
+
+    def _fork_supervisor(self, offer: Offer, lock: int, cues: Cues) -> None:
+        """Return once the job has a process, since the daemon orders jobs by the age of those."""
 
         def supervise() -> None:
             if self.client:  # so that nothing closes its descriptor's number later
                 self.client.close()
-            supervisor.close_all_but(lock, in_line)
-            supervisor.Supervisor(offer).run(in_line)
+            supervisor.close_all_but(lock, unborn, *cues)
+            supervisor.Supervisor(offer, cues).run(unborn)
 
-        self.offered_at[offer.job.number] = time.monotonic()
-        answered, in_line = os.pipe()
-        with open(answered, "rb") as answer:
-            try:
-                supervisor.fork(supervise)
-            finally:
-                os.close(in_line)
-                os.close(lock)
-            select.select([answer], [], [], IN_LINE_S)
+        born, unborn = os.pipe()
+        try:
+            supervisor.fork(supervise)
+        finally:
+            os.close(unborn)
+            launch.await_close(born)
 
     def _daemon(self) -> api.Client:
         if self.client is None:
@@ -158,7 +174,8 @@ class Runner:
 
     def _sleep(self) -> None:
         connections = [self.client.connection.fileno()] if self.client else []
-        readable = select.select([self.pipe, *connections], [], [], ROUND_S)[0]
+        pause, self.has_offered = 0 if self.has_offered else ROUND_S, False
+        readable = select.select([self.pipe, *connections], [], [], pause)[0]
         if self.client and self.client.connection.fileno() in readable:
             self._hear_daemon(self.client)
         if self.pipe in readable and START_DAEMON in os.read(self.pipe, 2**16):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import groupby, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -39,6 +39,12 @@ LANES = """
         WHERE state = 'queued' AND blocked = ?1 AND lane = found ORDER BY position LIMIT 1
     ) ORDER BY position
 """
+
+
+class Offered(NamedTuple):
+    job: BatchJob
+    context: Context
+    lock: int  # of its attempt; the caller must close it
 
 
 @contextmanager
@@ -242,27 +248,26 @@ class Store:
                 self._run(f"UPDATE submissions SET not_before = NULL WHERE id {AMONG}", submissions)
                 dependencies.review(self._database, submissions)
 
-    def offer(self, choose: Callable[[], BatchJob | None]) -> tuple[BatchJob, Context, int] | None:
-        """Give the chosen job an attempt. Returns the job, its context and the attempt's lock."""
-        lock = None
+    def offer(self, choose: Callable[[], BatchJob | None], most: int) -> list[Offered]:
+        """Give an attempt to each job that `choose` returns, up to `most` of them."""
+        offered: list[Offered] = []
         try:
             with self.transaction():
-                while job := choose():
+                while len(offered) < most and (job := choose()):
                     if (context := self.context(job)) is None:
                         self.end([job], Result(State.FAILED, time.time(), DAMAGED))
                         continue
                     job = msgspec.structs.replace(job, token=os.urandom(4).hex())
-                    lock = self.attempt(job).create()
+                    offered.append(Offered(job, context, self.attempt(job).create()))
                     self._run(
                         "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",
                         *(job.token, job.number),
                     )
-                    return job, context, lock
         except BaseException:
-            if lock is not None:
-                os.close(lock)
+            for each in offered:
+                os.close(each.lock)
             raise
-        return None
+        return offered
 
     def settle(self) -> None:
         """Record the attempts that are over. A job that never started is queued again."""

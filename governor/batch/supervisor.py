@@ -22,7 +22,7 @@ from governor.batch.attempt import Refusal, Start
 from governor.batch.clock import Clock
 from governor.batch.directory import LOOK
 from governor.batch.job import Result, State
-from governor.batch.launch import Launch, Offer
+from governor.batch.launch import Cues, Launch, Offer
 from governor.batch.output import DISK_FULL, Output
 from governor.core import text
 from governor.core.errors import Problem
@@ -62,24 +62,27 @@ def announce_end(pid: int, state: State, spools: list[Path] | None = None) -> No
 
 
 class Supervisor:
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: Offer, cues: Cues) -> None:
         self.offer = offer
+        self.cues = cues
         self.attempt = offer.attempt
         self.ended_as: State | None = None  # if we have ended the job
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
 
-    def run(self, in_line: int) -> None:
+    def run(self, unborn: int) -> None:
+        """See a job to its end. `unborn` is closed when the job has a process."""
         signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
         # Orphans then stay below us, so that the whole tree can be ended.
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor, job = os.getpid(), self.offer.job
         try:
             self.output = Output(self.offer.directory, job.number, job.failed_tries > 0)
-            self.pid = fork(lambda: self._launch(supervisor, in_line))
+            self.pid = fork(lambda: self._launch(supervisor))
         except OSError as error:
             self._cannot_start(error)
             return
-        os.close(in_line)
+        for descriptor in filter(None, (unborn, *self.cues)):
+            os.close(descriptor)
         self.output.start()
         result = self._result(*self._watch())
         while not self.output.finish(WATCH_S):
@@ -94,14 +97,14 @@ class Supervisor:
             self._record(result)
         self._wake_runner()
 
-    def _launch(self, supervisor: int, in_line: int) -> None:
+    def _launch(self, supervisor: int) -> None:
         os.setsid()  # or a script's `kill 0` would reach other jobs
         os.dup2(self.output.writer, 1)
         os.dup2(self.output.writer, 2)
-        close_all_but(in_line)
+        close_all_but(*self.cues)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         try:
-            Launch(self.offer, supervisor, in_line).run()
+            Launch(self.offer, supervisor, self.cues).run()
         except OSError as error:
             self._cannot_start(error)
 
@@ -205,7 +208,7 @@ class Supervisor:
                 time.sleep(REVIVE_S)
 
 
-def close_all_but(*kept: int) -> None:
+def close_all_but(*kept: int | None) -> None:
     """Close every descriptor but these and the standard three."""
     # Some builds of Python close a range one by one, and the limit can be 2**30.
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:

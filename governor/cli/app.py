@@ -1,15 +1,13 @@
-"""Puts the commands together, and turns every failure into a line."""
+"""Puts the commands together."""
 
 import os
-import signal
 import sys
 from contextlib import suppress
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from governor import ctl
-from governor.batch import lock_holders
 from governor.batch.directory import Directory
 from governor.cli import (
     clean,
@@ -29,7 +27,6 @@ from governor.cli import (
     wait,
     wrap,
 )
-from governor.cli.common import say
 from governor.core.errors import Problem
 
 app = typer.Typer(
@@ -115,26 +112,11 @@ app.command("help")(help_command.show_help)
 app.add_typer(ctl.app, name="ctl")
 
 
-def _fail(lines: list[str], status: int) -> NoReturn:
-    for line in lines:
-        say(line)
-    sys.exit(status)
-
-
-def main() -> NoReturn:
-    lock_holders.accept_nudges()
+def main() -> object:
     try:
-        status = app(prog_name="governor", standalone_mode=False)
-        if sys.stdout:
-            sys.stdout.flush()
-    except Problem as problem:
-        _fail(str(problem).splitlines(), problem.status)
+        return app(prog_name="governor", standalone_mode=False)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         message = " ".join(error.format_message().split()).rstrip(".")
-        _fail([f"{message}; see `{context.command_path if context else 'governor'} --help`"], 2)
-    except BrokenPipeError:  # as in `governor queue | head`
-        os._exit(128 + signal.SIGPIPE)
-    except OSError as error:
-        _fail([f"{error}; `governor doctor` may say more"], 1)
-    sys.exit(status)
+        command = context.command_path if context else "governor"
+        raise Problem(f"{message}; see `{command} --help`", status=2) from None

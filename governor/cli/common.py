@@ -20,7 +20,7 @@ PRIORITIES = {
 }
 
 
-def parsed(read: Callable[[object], float], metavar: str, *names: str, help: str) -> Any:
+def parsed(read: Callable[[str], float], metavar: str, *names: str, help: str) -> Any:
     def parse(value: str) -> float:
         try:
             return read(value)
@@ -59,10 +59,6 @@ Builds = Annotated[
     list[int] | None,
     typer.Option("--build", metavar="BUILD", help="Every job of this build.", min=0, max=2**31),
 ]
-
-
-def say(line: str) -> None:
-    print(f"governor: {text.printable(line)}", file=sys.stderr)
 
 
 def memory_parts(status: dict[str, Any]) -> tuple[int, int, int]:

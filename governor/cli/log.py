@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from governor.batch.directory import Directory
-from governor.cli.common import BatchIds, say
+from governor.cli.common import BatchIds
+from governor.cli.running import say
 from governor.core import text
 from governor.core.errors import Problem
 

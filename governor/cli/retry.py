@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from governor.batch.directory import Directory
-from governor.cli.common import BatchIds, Json, say
+from governor.cli.common import BatchIds, Json
+from governor.cli.running import say
 from governor.cli.selection import Touched, print_touched
 from governor.cli.submit import Cpus, Memory, Retries, TimeLimit
 from governor.core import text

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from governor.batch.directory import START_DAEMON, Directory
-from governor.cli.common import BatchIds, say
+from governor.cli.common import BatchIds
+from governor.cli.running import say
 from governor.core import text
 from governor.core.errors import Problem
 

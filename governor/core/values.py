@@ -3,12 +3,11 @@
 Each reader takes what was written, and returns the value or raises ValueError with the remedy.
 """
 
-import difflib
 import math
 import re
 import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from governor.shim import units
 
@@ -16,8 +15,7 @@ NUMBER = r"(\d+\.?\d*|\.\d+)"
 MIN_INTERVAL_S = 0.01
 
 
-@dataclass(frozen=True)
-class Reserve:
+class Reserve(NamedTuple):
     """Memory to keep free: a number of bytes, or a fraction of the machine's."""
 
     size: int = 0
@@ -28,6 +26,8 @@ class Reserve:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    import difflib
+
     return next(iter(difflib.get_close_matches(word.lower(), list(known), 1, 0.55)), None)
 
 

@@ -29,7 +29,7 @@ def stepping(store):
     step()
 
 
-ACTS = ("os.mkdir", "os.fork", "os.rmdir", "shutil.rmtree")
+ACTS = ("os.mkdir", "os.fork", "os.rmdir", "os.remove")
 sys.addaudithook(lambda event, _: event in ACTS and step())
 os.register_at_fork(after_in_parent=step)
 Store.transaction = stepping

@@ -76,14 +76,14 @@ def test_an_attempt_either_starts_or_is_withdrawn(directory):
     with store.opened(directory, create=True) as jobs:
         submit(jobs)
         start = Start("an earlier boot", (os.getpid(), proc.find(os.getpid()).start), (1, 1), 1, 0)
-        job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
+        [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
         assert jobs.attempt(job).withdraw()
         with pytest.raises(FileNotFoundError):
             jobs.attempt(job).write(start)
         os.close(lock)
         jobs.settle()
 
-        job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
+        [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
         jobs.attempt(job).write(start)
         assert not jobs.attempt(job).withdraw()
         os.close(lock)
@@ -130,7 +130,7 @@ def test_a_job_that_ran_out_of_memory_is_tried_again_with_more_room(directory):
     with store.opened(directory, create=True) as jobs:
         jobs.submit(Submission([[b"true"]], b"/", Options(retries=1)), CONTEXT)
         for state in (State.QUEUED, State.OUT_OF_MEMORY):
-            job, _, lock = jobs.offer(lambda: jobs.ready(1)[0])
+            [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
             jobs.attempt(job).write(Result(State.OUT_OF_MEMORY, 2.0, began=1.0, peak_memory=2**30))
             os.close(lock)
             jobs.settle()
@@ -151,7 +151,7 @@ def test_the_cost_of_a_job_does_not_grow_with_the_queue(tmp_path):
     def run_one(jobs):
         lineup = Lineup(jobs.directory, own_key())
         assert jobs.has_work() and jobs.backlog() and jobs.lanes()
-        job, _, lock = jobs.offer(lambda: lineup.choose(jobs, {}))
+        [(job, _, lock)] = jobs.offer(lambda: lineup.choose(jobs, {}), 1)
         os.close(lock)
         with jobs.transaction():
             jobs.end([job], Result(State.FAILED, 1.0))

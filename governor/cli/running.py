@@ -1,0 +1,34 @@
+"""Running a command, so that every failure becomes a line and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from governor.batch import lock_holders
+from governor.core import text
+from governor.core.errors import Problem
+
+
+def say(line: str) -> None:
+    print(f"governor: {text.printable(line)}", file=sys.stderr)
+
+
+def status_of(command: Callable[[], object]) -> int:
+    lock_holders.accept_nudges()
+    try:
+        status = command()
+        if sys.stdout:
+            sys.stdout.flush()
+    except Problem as problem:
+        for line in str(problem).splitlines():
+            say(line)
+        return problem.status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `governor queue | head`
+        os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        say(f"{error}; `governor doctor` may say more")
+        return 1
+    return status if isinstance(status, int) else 0
