@@ -1,6 +1,6 @@
 """A batch job, as the store keeps it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import lru_cache
@@ -9,11 +9,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from governor.batch import job_file
 from governor.core import text
 from governor.shim import protocol
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
 NO_POST = "any"  # for a job that any runner may start
+MOST_LANES = 8  # of one submission, since each lane may have jobs that wait as processes
 
 
 class State(StrEnum):
@@ -42,6 +44,13 @@ class Options(Struct, omit_defaults=True):
     time_limit: float | None = None  # seconds
     retries: int = 0
     shell: bytes | None = None  # for the lines of a file: the bash that runs them in place of sh
+    has_lines: bool = False  # its commands are the lines of a file, each known by its own program
+
+    def program(self, command: bytes) -> bytes:
+        """Return the name by which rules and totals know a command, given with its NULs."""
+        if self.has_lines:
+            return job_file.program(command.rpartition(b"\0")[2])
+        return command.partition(b"\0")[0].rpartition(b"/")[2]
 
 
 class Result(Struct, omit_defaults=True):
@@ -88,8 +97,22 @@ class Lane(NamedTuple):
 
     @classmethod
     def of(cls, post: str, options: Options, command: bytes) -> "Lane":
-        program = command.partition(b"\0")[0].rpartition(b"/")[2].decode(errors="replace")
+        program = options.program(command).decode(errors="replace")
         return cls(post, options.name or "", program, options.cpus, options.memory)
+
+    @classmethod
+    def chooser(cls, post: str, options: Options) -> Callable[[bytes], str]:
+        """Return a function that gives each command of a submission its lane, as it is stored."""
+        lanes: dict[Lane, str] = {}
+        shared = cls(post, options.name or "", "", options.cpus, options.memory).encode()
+
+        def choose(command: bytes) -> str:
+            lane = cls.of(post, options, command)
+            if lane not in lanes and len(lanes) < MOST_LANES:
+                lanes[lane] = lane.encode()
+            return lanes.get(lane, shared)
+
+        return choose
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

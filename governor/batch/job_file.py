@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from typing import BinaryIO
 
 from governor.core.errors import Problem
@@ -9,6 +10,26 @@ from governor.core.errors import Problem
 MAX_LINES = 100_000
 MAX_BYTES = 64 * 2**20
 MAX_LINE = 128 * 1024 - 1  # bytes: the kernel's limit for one argument
+
+
+# Just enough of the shell's grammar to find a line's program. It decides nothing about how it runs.
+WORD = rb"""(?:[^\s;&|<>()'"`\\]++|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++"""
+PREPARING = rb"(?:cd|conda|echo|export|mkdir|module|set|source|ulimit|umask|unset|\.)"
+BEFORE_PROGRAM = (
+    rb"[\s;&]++|\((?!\()|\{\s",
+    rb"\w++=(?:%s)?+(?=[\s;&])" % WORD,
+    rb"(?:env|exec|nice|nohup|time)\s++(?!-)",
+    rb"%s(?:[\s<>]++&?%s)*+\s*+(?:;|&&)(?=\s*+[^\s#])" % (PREPARING, WORD),
+)
+FIRST_COMMAND = rb"(?:%s)*+(%s)(?![(`])" % (b"|".join(BEFORE_PROGRAM), WORD)
+NO_PROGRAM = rb"case|coproc|eval|for|function|if|select|until|while|[0-9.]*|.*[][!#$*=?{}\\].*"
+
+
+def program(line: bytes) -> bytes:
+    """Name the first program of a line, after any `cd` or the like. A loop, say, is `sh`."""
+    found = re.match(FIRST_COMMAND, line)
+    name = found[1].rpartition(b"/")[2].translate(None, b"'\"") if found else b""
+    return b"sh" if re.fullmatch(NO_PROGRAM, name) else name
 
 
 def bash() -> bytes | None:

@@ -77,8 +77,8 @@ class Launch(wrapper.Turn):
         self.argv = argv
         super().__init__(argv, {b"--memory": memory or 0, b"--cpus": options.cpus or 0})
         self.request.has_place = offer.has_place
-        if options.shell:  # rules know the lines of a file as `sh`, whichever shell runs them
-            self.request.argv = offer.job.argv
+        if options.has_lines:
+            self.request.argv = [options.program(offer.job.command), arguments[-1]]
         self.request.shell = offer.job.label.encode()
 
     def _take_context(self) -> None:

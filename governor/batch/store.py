@@ -197,7 +197,7 @@ class Store:
     def submit(self, wanted: Submission, context: Context) -> range:
         """Queue all of the commands or none, and return their numbers."""
         encode, post, name = msgspec.json.encode, own_key(), wanted.options.name or ""
-        lane = cache(lambda program: Lane.of(post, wanted.options, program).encode())
+        lane, commands = Lane.chooser(post, wanted.options), map(b"\0".join, wanted.commands)
         with self.transaction():
             needs = self._needed(wanted.after_any, True) | self._needed(wanted.after, False)
             self.directory.expect_work(post)
@@ -213,13 +213,13 @@ class Store:
             )
             last = self._value("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'") or 0
             numbers, now = range(last + 1, last + 1 + len(wanted.commands)), time.time()
-            jobs = zip(numbers, wanted.commands, wanted.items or repeat(None), strict=False)
+            jobs = zip(numbers, commands, wanted.items or repeat(None), strict=False)
             self._database.run_for_each(
                 "INSERT INTO jobs (id, position, command, lane, item, submission, submitted, name,"
                 " state) VALUES (?1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, 'queued')",
                 (
-                    (number, b"\0".join(argv), lane(argv[0]), item, submission, now, name)
-                    for number, argv, item in jobs
+                    (number, command, lane(command), item, submission, now, name)
+                    for number, command, item in jobs
                 ),
             )
             if needs or wanted.not_before:
@@ -391,13 +391,11 @@ class Store:
             siblings = list(grouped)
             options = msgspec.structs.replace(siblings[0].options, **changes)
             submissions.append(new := self._copy_submission(siblings[0], options, here))
+            lane = Lane.chooser(post, options)
             self._database.run_for_each(
                 "UPDATE jobs SET submission = ?, submitted = ?, lane = ?, failed_tries = 0,"
                 " state = 'queued', ended = NULL, result = NULL WHERE id = ?",
-                (
-                    (new, now, Lane.of(post, options, job.command).encode(), job.number)
-                    for job in siblings
-                ),
+                ((new, now, lane(job.command), job.number) for job in siblings),
             )
             self._drop_if_empty(siblings[0].submission)
             self.directory.expect_work(post)

@@ -90,6 +90,7 @@ def queue_jobs(
             submission.check_program(program)
     else:
         commands, options.shell = _read_file(file or ""), job_file.bash()
+        options.has_lines = True
     conditions = after, after_any, at, at_once
     wanted = Submission(commands, submission.working_directory(), options, items, *conditions)
     numbers = submission.submit(directory := Directory(), wanted)

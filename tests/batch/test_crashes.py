@@ -86,7 +86,7 @@ def test_the_daemon_may_be_killed_at_any_step(machine, queue):
 
 
 def test_a_job_and_its_status_outlive_the_runner_and_the_queue_goes_on_by_itself(plain, queue):
-    plain.start_daemon(config="[[rule]]\nprogram = 'sh'\nat_once = 1")
+    plain.start_daemon(config="[[rule]]\nat_once = 1")
     queue.submit_lines(f"{GATE}; exit 3", *(f"echo {n} >> log" for n in range(8)))
     queue.pid("b1", "running")
     kill_all([queue.runner()])
@@ -129,7 +129,7 @@ def test_nothing_starts_while_no_daemon_answers(plain, queue):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["power cut", "shutdown"])
 def test_after_a_reboot_waiting_jobs_run_and_a_running_one_is_interrupted(plain, queue, number):
-    plain.start_daemon(config="[[rule]]\nprogram = 'sh'\nat_once = 1")
+    plain.start_daemon(config="[[rule]]\nat_once = 1")
     queue.submit_lines(f"echo first >> log; {GATE}", "echo second >> log")
     queue.submit("echo third >> log", "--after", "b1")
     queue.pid("b2", "queued")

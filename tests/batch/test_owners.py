@@ -5,7 +5,7 @@ import pytest
 from tests.batch.conftest import GATE, Queue
 from tests.machine import ROOMY, is_alive, is_frozen, lines, makes_progress, until
 
-ONE_AT_A_TIME = "[[rule]]\nprogram = 'sh'\nat_once = 1"
+ONE_AT_A_TIME = "[[rule]]\nat_once = 1"
 
 
 @pytest.fixture

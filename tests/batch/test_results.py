@@ -20,19 +20,39 @@ def supervisor_of(plain, queue, id_):
     return psutil.Process(queue.pid(id_, "running")).parent()
 
 
-def test_the_lines_of_a_file_are_run_by_bash_and_rules_know_them_as_sh(plain, queue):
+def test_the_lines_of_a_file_are_run_by_bash(plain, queue):
     need_programs("bash")
-    plain.start_daemon(config="[[rule]]\nprogram = 'sh'\nat_once = 1")
+    plain.start_daemon()
     (plain.work / "activate").write_text("NAME=venv")
     (plain.directory / "home").mkdir(exist_ok=True)
     (plain.directory / "home/.bashrc").write_text("echo bashrc")
     plain.env["SSH_CLIENT"] = "::1 1 22"
     queue.submit_lines(f"sh -c '{GATE}; exit 3' &> out", "source ./activate; echo $NAME")
-    until(lambda: "a rule allows 1" in queue.listed()["b2"]["reason"])
     queue.open_gate()
     queue("wait", "b1", status=3)
     queue("wait", "b2")
     assert queue("log", "b2") == "venv\n"
+
+
+def test_rules_and_totals_know_a_line_by_its_program(plain, queue):
+    plain.start_daemon(config="[[rule]]\nprogram = 'train'\nat_once = 1")
+    plain.script("work/train", GATE)
+    queue.submit_lines(*(f"cd . && SEED={n} ./train > out" for n in range(2)), "true")
+    queue("wait", "b3")
+    until(lambda: "a rule allows 1" in queue.listed()["b2"]["reason"])
+    assert "sh -c 'cd . && SEED=1 ./train > out'" in queue("queue")
+    queue.open_gate()
+    queue("wait")
+    totals = {each["program"]: each["jobs"] for each in queue.json("history")["programs"]}
+    assert totals == {"train": 2, "true": 1}
+
+
+def test_a_line_lends_its_place_to_the_program_that_it_starts(plain, queue):
+    plain.start_daemon(config="[[rule]]\nprogram = 'touch'\nat_once = 1")
+    plain.wrap("touch")
+    queue.submit_lines("touch a; touch b; echo one", "touch c | cat")
+    queue("wait")
+    assert {"a", "b", "c"} <= {path.name for path in plain.work.iterdir()}
 
 
 def test_a_job_that_opens_its_own_streams_again_keeps_all_its_output(plain, queue):

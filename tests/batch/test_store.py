@@ -17,7 +17,7 @@ from governor.batch import job_file, runner, schema, store
 from governor.batch.attempt import Start
 from governor.batch.context import Context
 from governor.batch.directory import Directory
-from governor.batch.job import ENDED, UNSUCCESSFUL, Options, Result, State, Submission
+from governor.batch.job import ENDED, MOST_LANES, UNSUCCESSFUL, Options, Result, State, Submission
 from governor.batch.lineup import Lineup
 from governor.batch.post import own_key
 from governor.core.errors import Problem
@@ -192,6 +192,45 @@ def read(content):
 def test_an_untidy_file_reads_like_a_clean_one(scripts, mark, ending, filler, is_ended):
     rows = [row for script in scripts for row in (*filler, script)]
     assert read(mark + ending.join(rows) + ending * is_ended) == scripts
+
+
+@pytest.mark.parametrize(
+    ("line", "program"),
+    [
+        ("./train --seed 1 > out 2>&1", "train"),
+        ("  python3.12 a.py | gzip", "python3.12"),
+        ("A=1 B='x y' C= nice \"$HOME/my bin/g++\" a.c", "g++"),
+        ("cd 'a;b' && source env/bin/activate; echo go >&2; time train>out", "train"),
+        ("(mkdir -p out && exec train)", "train"),
+        ("n=3; 'train' $n", "train"),
+        ("echo done; # a note", "echo"),
+        ("echo x | wc", "echo"),
+        ("nice -n 5 train", "nice"),
+        ("for n in 1 2; do train; done", "sh"),
+        ("$PROGRAM a", "sh"),
+        ("A=$(date) train", "sh"),
+        ("f() { train; }; f", "sh"),
+        ("2>err train", "sh"),
+        ("[ -e x ] || train", "sh"),
+        ("'train", "sh"),
+    ],
+)
+def test_a_line_is_known_by_its_first_program(line, program):
+    assert job_file.program(line.encode()) == program.encode()
+
+
+@given(st.lists(st.sampled_from([*"a/;& ()'\"\\=$\udcff", "cd ", "env ", "A="]), max_size=12))
+def test_any_line_has_a_name(parts):
+    name = job_file.program(os.fsencode("".join(parts)))
+    assert name and b"/" not in name
+
+
+def test_a_file_of_many_programs_has_few_lanes(directory):
+    commands = [[b"/bin/sh", b"-c", b"./job%d" % n] for n in range(100)]
+    with store.opened(directory, create=True) as jobs:
+        jobs.submit(Submission(commands, b"/", Options(has_lines=True)), CONTEXT)
+        programs = [lane.program for lane, _ in jobs.lanes()]
+    assert programs == [*(f"job{n}" for n in range(MOST_LANES)), ""]
 
 
 def test_a_lone_carriage_return_does_not_split_a_line():

@@ -55,7 +55,7 @@ def test_a_job_has_the_context_of_its_own_submission_and_no_shell(plain, queue):
 
 
 def test_jobs_start_in_order_and_within_the_limit(plain, queue):
-    plain.start_daemon(limit=0, config="[[rule]]\nprogram = 'sh'\nat_once = 1")
+    plain.start_daemon(limit=0, config="[[rule]]\nat_once = 1")
     ids = queue.submit_lines(*(f"echo {n} >> log; echo {n} >> log" for n in range(12)))
     assert ids == [f"b{n}" for n in range(1, 13)] == list(queue.listed())
     queue.pid("b1", "queued")

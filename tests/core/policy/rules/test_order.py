@@ -98,6 +98,27 @@ def test_a_job_has_its_place_from_its_start_to_its_end():
     assert running(a, c, d) == [True, False, True]
 
 
+def test_a_job_lends_its_place_to_one_job_inside_it_at_a_time():
+    desk = Desk()
+    outer, stranger = desk.ask(at_once=1), desk.ask(at_once=1)
+    between = desk.ask(inside=outer)
+    a, b = desk.ask(at_once=1, inside=between), desk.ask(at_once=1, inside=outer)
+    innermost = desk.ask(at_once=1, inside=a)
+    assert running(a, innermost, b, stranger) == [True, True, False, False]
+    desk.end(innermost, a)
+    assert running(b, stranger) == [True, False]
+    desk.end(outer)
+    assert running(stranger) == [False]
+    desk.end(b)
+    assert running(stranger) == [True]
+
+
+def test_a_lent_place_counts_once():
+    desk = Desk()
+    inner = desk.ask(at_once=2, inside=desk.ask(at_once=2))
+    assert running(inner, desk.ask(at_once=2), desk.ask(at_once=2)) == [True, True, False]
+
+
 def test_overdue_jobs_start_one_a_check_and_batch_jobs_are_overdue_only_once_started():
     desk = Desk(0, strict=True, max_time=10)
     submitted, first, second = desk.add(is_batch=True), desk.add(), desk.add()
