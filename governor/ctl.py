@@ -41,9 +41,9 @@ def status(as_json: Json = False) -> None:
     Example:
       governor status --json
     """
-    state = api.ask(Request("status"))
+    state = api.status()
     if as_json:
-        print_json(state)
+        print_json(dict(state))
         return
     dry_run = ", a dry run" if state["dry_run"] else ""
     print_table(
@@ -51,13 +51,13 @@ def status(as_json: Json = False) -> None:
         [
             ("policy", state["policy"]),
             ("freezer", state["freezer"]),
-            ("priority", PRIORITIES[state.get("priority", "nice")]),
+            ("priority", PRIORITIES[state["priority"]]),
             ("load", f"{state['load']:g}, limit {state['limit']:g}"),
             ("memory", describe_memory(state)),
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
-            *(("backlog", text.backlog(each)) for each in state.get("backlogs", [])),
+            *(("backlog", text.backlog(each)) for each in state["backlogs"]),
             *([("watch", state["watch"])] if state["watch"] else []),
             *(("note", note) for note in state["notes"]),
         ],
@@ -102,7 +102,7 @@ def thaw(
     count = 0
     if everything:
         try:
-            api.ask(Request("status"))
+            api.status()
         except api.NoDaemon:
             from governor.jobs import recovery
 

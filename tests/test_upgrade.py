@@ -64,6 +64,11 @@ def assert_knows_what_python_needs(machine):
     assert not (machine.spool / "peaks").exists()
 
 
+def assert_history_has(machine, entries):
+    shown = machine.json("history")["jobs"]
+    assert entries and all(a.items() >= b.items() for a, b in zip(shown, entries, strict=True))
+
+
 def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
     config = (STORED / "config.toml").read_text()
     old.wrap("touch")
@@ -92,7 +97,7 @@ def test_a_new_release_takes_over_the_jobs_shims_and_files_of_the_first(old):
     assert sorted(essentials(old.jobs())) == sorted(essentials(jobs))
     assert old.in_state("queued") == [job.pid for job in queued]
     assert is_frozen(held.pid) and is_frozen(frozen.pid) and not is_frozen(running.pid)
-    assert old.json("history")["jobs"] == history != []
+    assert_history_has(old, history)
 
     queued.append(old.start(shell_shim.strip(), "third"))
     until(lambda: old.state(queued[2]) == "queued")
@@ -158,9 +163,9 @@ def test_the_first_history_and_peaks_open(plain):
     for name in ("history", "peaks"):
         (plain.spool / name).write_bytes((STORED / name).read_bytes())
     stored = [json.loads(line) for line in (STORED / "history").read_text().splitlines()]
-    assert plain.json("history")["jobs"] == stored
+    assert_history_has(plain, stored)
     plain.start_daemon()
-    assert plain.json("history")["jobs"] == stored
+    assert_history_has(plain, stored)
     assert "killed while queued" in plain.governor("history").stdout
     plain.ask("stop")
     assert_knows_what_python_needs(plain)

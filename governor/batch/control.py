@@ -7,17 +7,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import dropwhile
-from typing import Any
 
 import psutil
 
-from governor.batch import database, process_tree, store, supervisor, views
+from governor.batch import database, process_tree, store, supervisor
 from governor.batch.attempt import Attempt, Refusal, Start
 from governor.batch.directory import Directory
 from governor.batch.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
 from governor.core.job import KILL_AFTER_S
-from governor.jobs import api
+from governor.jobs import api, view
 from governor.kernel import proc
 
 POLL_S = 0.02
@@ -31,11 +30,9 @@ def _until(is_done: Callable[[], bool], seconds: float) -> None:
         time.sleep(POLL_S)
 
 
-def _at_daemon() -> dict[str, dict[str, Any]]:
-    try:
-        return views.by_label(api.ask(api.Request("queue")))
-    except api.NoDaemon:
-        return {}
+def _at_daemon() -> dict[str | None, view.Pending]:
+    """Return this user's batch jobs in the daemon's queue, by label."""
+    return {job.batch: job for job in view.queue() if job.is_own_batch_job}
 
 
 def _end_started(attempt: Attempt) -> None:
@@ -79,15 +76,16 @@ class Control:
 
     def _withdraw(self, jobs: store.Store, job: BatchJob) -> bool:
         """Take back a job that has not started. An admin's hold would be lost, so it stays."""
-        if self.at_daemon.get(job.label, {}).get("held_by_admin") or not jobs.withdraw(job):
+        known = self.at_daemon.get(job.label)
+        if (known and known.held_by_admin) or not jobs.withdraw(job):
             return False
         if job.state is State.OFFERED:
             self.withdrawn.add(job.label)
         return True
 
     def _leave_to_daemon(self, job: BatchJob, attempt: Attempt) -> None:
-        if view := self.at_daemon.get(job.label):
-            self.pids.append(view["pid"])
+        if (known := self.at_daemon.get(job.label)) and known.pid:
+            self.pids.append(known.pid)
         elif start := attempt.read(Start):
             self.pids.append(start.process[0])
 
@@ -151,8 +149,8 @@ class Control:
             jobs.release(held)
             for job in chosen:
                 if job.state is State.OFFERED:
-                    is_held = self.at_daemon.get(job.label, {}).get("state") == "held"
-                    if is_held or job.number in self.by_id:
+                    known = self.at_daemon.get(job.label)
+                    if (known and known.state == "held") or job.number in self.by_id:
                         self._leave_to_daemon(job, jobs.attempt(job))
                 elif job.state is State.QUEUED and job.number in self.by_id:
                     self.problems.append(f"job {job.id} is not held; `ctl move` brings it forward")

@@ -7,13 +7,11 @@ manager is stopped after the last logout, with all that is under it, unless the 
 import os
 import pwd
 import re
-import subprocess
 from contextlib import suppress
 
 from governor.batch import limits
-from governor.kernel import proc, systemd
+from governor.kernel import manager, proc, systemd
 
-LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 ADVICE = (
     "this system ends your jobs when you log out; to prevent that, run `loginctl enable-linger`"
 )
@@ -34,23 +32,9 @@ def _is_under(unit: bytes) -> bool:
 
 
 def _logind_kills() -> bool:
-    """Apply the rule of logind.conf(5)."""
-    settings = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
-    try:
-        answer = subprocess.run(
-            ["busctl", "get-property", *LOGIND, *settings],
-            check=True,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            text=True,
-            timeout=systemd.PATIENCE_S,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return False
-    kills, only, excluded = (line.replace('"', "").split() for line in answer.stdout.splitlines())
-    if _user() in (excluded[2:] or ["root"]):  # a list is printed as `as COUNT NAME...`
-        return False
-    return _user() in only[2:] if only[2:] else kills[1] == "true"
+    with suppress(OSError), manager.connect(None) as logind:
+        return logind.kills_at_logout(os.geteuid())
+    return False
 
 
 def _needs_lingering() -> bool:

@@ -1,5 +1,6 @@
 """Ending the processes below one process."""
 
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from governor.core.job import KILL_AFTER_S
 
 GIVE_UP_S = 2.0  # on a process that is stuck in the kernel, or runs as another user
 POLL_S = 0.05
-SERVERS = (["-m", "governor", "runner"], ["-m", "governor", "daemon"])
+SERVERS = re.compile(r"-m governor( runner| daemon|\.jobs\.anchor)\b")
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -23,12 +24,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def below(top: psutil.Process, job: int) -> list[psutil.Process]:
-    """List a process's descendants, but for a runner or daemon that was started among them."""
+    """List a process's descendants, but for a runner, daemon or anchor that started among them."""
     found = top.children(recursive=True)
     spared: set[psutil.Process] = set()
     for process in found:
         with suppress(psutil.Error):
-            if process.pid != job and process.cmdline()[2:5] in SERVERS:
+            if process.pid != job and SERVERS.match(" ".join(process.cmdline()[2:5])):
                 spared.update([process, *process.children(recursive=True)])
     return [process for process in found if process not in spared]
 

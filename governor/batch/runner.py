@@ -9,10 +9,9 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
 
 from governor.batch import launch, store, supervisor
 from governor.batch.backlog import Backlog
@@ -24,6 +23,7 @@ from governor.batch.lineup import Hindrances, Lineup
 from governor.batch.post import Post
 from governor.core.errors import Problem
 from governor.jobs import api
+from governor.jobs.link import Link
 
 MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 ROUND_S = 1.0
@@ -32,28 +32,16 @@ KEPT_S = 30 * 86400.0  # ended jobs and their output
 PRUNE_EVERY_S = 86400.0
 STOPPED = "no daemon answers; `governor wait` or the next `governor submit` starts one"
 
-# Joins or starts a daemon. Returns the connection that keeps it alive, and its status.
-Connect = Callable[[], tuple[api.Client, dict[str, Any]]]
-
-
-def _join() -> tuple[api.Client, dict[str, Any]]:
-    """Join a daemon as a governed shell does, but start none."""
-    client = api.Client()
-    return client, client.join(api.Request("shell"))
-
 
 class Runner:
-    def __init__(self, directory: Directory, post: Post, connect: Connect, message: bytes) -> None:
+    def __init__(self, directory: Directory, post: Post, message: bytes) -> None:
         self.directory = directory
         self.post = post
         self.lineup = Lineup(directory, post.key)
         self.backlog = Backlog(directory)
         self.has_complained = True  # an earlier runner may have
-        self.connect = connect
-        self.may_start_daemon = message != JOIN_ONLY
-        self.client: api.Client | None = None
-        self.is_our_daemon = False
-        self.most_offered = MOST_OFFERED
+        self.link = Link(api.Request("shell"))
+        self.link.may_start = message != JOIN_ONLY
         self.why_no_daemon = STOPPED
         self.pruned_at = -math.inf
         self.has_offered = False  # in the last round, so that there may be room for more
@@ -105,7 +93,7 @@ class Runner:
             spool = self._daemon().spool
             hindered = self.backlog.report(jobs, spool)
             earlier, places = jobs.in_state(State.OFFERED), jobs.groups.places()
-            room = self.most_offered - len(earlier)
+            room = self._most_offered() - len(earlier)
             new = jobs.offer(partial(self._choose, jobs, hindered), room)
         with ExitStack() as locks:
             for each in new:
@@ -145,8 +133,7 @@ class Runner:
         """Return once the job has a process, since the daemon orders jobs by the age of those."""
 
         def supervise() -> None:
-            if self.client:  # so that nothing closes its descriptor's number later
-                self.client.close()
+            self.link.close()  # so that nothing closes its descriptor's number later
             supervisor.close_all_but(lock, unborn, *cues)
             supervisor.Supervisor(offer, cues).run(unborn)
 
@@ -158,41 +145,31 @@ class Runner:
             launch.await_close(born)
 
     def _daemon(self) -> api.Client:
-        if self.client is None:
+        try:
+            client = self.link.connect()
+        except Problem as problem:
+            if self.link.may_start:
+                self.why_no_daemon = str(problem)
+            raise Problem(self.why_no_daemon) from None
+        finally:
             # If a daemon cannot start, the user has to change something before we try again.
-            may_start, self.may_start_daemon = self.may_start_daemon, False
-            try:
-                self.client, status = self.connect() if may_start else _join()
-            except Problem as problem:
-                if may_start:
-                    self.why_no_daemon = str(problem)
-                raise Problem(self.why_no_daemon) from None
-            self.is_our_daemon, self.why_no_daemon = status["for_shells"], STOPPED
-            cpus = math.ceil(status["cpus"])
-            self.most_offered = cpus if status["dry_run"] else max(MOST_OFFERED, 2 * cpus)
-        return self.client
+            self.link.may_start = False
+        self.why_no_daemon = STOPPED
+        return client
+
+    def _most_offered(self) -> int:
+        cpus: int = math.ceil(self.link.status["cpus"])
+        return cpus if self.link.status["dry_run"] else max(MOST_OFFERED, 2 * cpus)
 
     def _sleep(self) -> None:
-        connections = [self.client.connection.fileno()] if self.client else []
+        client = self.link.client
+        watched = [self.pipe, *([client.connection.fileno()] if client else [])]
         pause, self.has_offered = 0 if self.has_offered else ROUND_S, False
-        readable = select.select([self.pipe, *connections], [], [], pause)[0]
-        if self.client and self.client.connection.fileno() in readable:
-            self._hear_daemon(self.client)
+        readable = select.select(watched, [], [], pause)[0]
+        if client and watched[1] in readable and self.link.hear(client).get("stopped"):
+            self.backlog.is_held = False  # `ctl stop` ends every hold
         if self.pipe in readable and START_DAEMON in os.read(self.pipe, 2**16):
-            self.may_start_daemon = True
-
-    def _hear_daemon(self, client: api.Client) -> None:
-        """Replace our own daemon if it has died. One that was stopped, or is another's, is not."""
-        try:
-            farewell = client.read().result
-            if "stopped" not in farewell:
-                return
-            self.may_start_daemon = self.is_our_daemon and not farewell["stopped"]
-            self.backlog.is_held &= not farewell["stopped"]  # `ctl stop` ends every hold
-        except Problem:
-            self.may_start_daemon = self.is_our_daemon
-        client.close()
-        self.client = None
+            self.link.may_start = True
 
     def _retire(self) -> bool:
         """Close the post if it has no work. A `submit` opens it inside a transaction too."""

@@ -13,8 +13,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import psutil
 
 from governor.batch import process_tree
@@ -26,7 +26,7 @@ from governor.batch.launch import Cues, Launch, Offer
 from governor.batch.output import DISK_FULL, Output
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import api, view
 from governor.kernel import proc
 from governor.shim import protocol
 
@@ -40,6 +40,7 @@ SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
 
 _prctl = ctypes.CDLL(None).prctl
+msgspec.json.Decoder(view.Ended)  # studies the type now, so that each supervisor need not
 
 
 def fork(work: Callable[[], object]) -> int:
@@ -166,13 +167,12 @@ class Supervisor:
             with suppress(OSError):
                 self.offer.directory.resume(message)
 
-    def _daemons_entry(self) -> dict[str, Any]:
+    def _daemons_entry(self) -> view.Ended | None:
         """Return what the daemon has measured, if it is there to ask."""
         with suppress(Problem):
-            for entry in api.ask(api.Request("history", ids=[self.pid]), [self.offer.spool]):
-                if entry.get("batch") == self.offer.job.label:
-                    return dict(entry)
-        return {}
+            entries = view.ended(api.ask(api.Request("history", [self.pid]), [self.offer.spool]))
+            return next((entry for entry in entries if entry.batch == self.offer.job.label), None)
+        return None
 
     def _result(self, status: int, usage: resource.struct_rusage) -> Result:
         result = Result(State.FAILED if status else State.FINISHED, time.time(), status=status)
@@ -181,20 +181,21 @@ class Supervisor:
         if (start := self.attempt.read(Start)) is None:
             result.state = self.ended_as or result.state
             return result
-        entry = self._daemons_entry()
         result.pid, result.began = self.pid, start.began
-        result.frozen, result.slurm_id = entry.get("frozen", 0.0), entry.get("slurm_id")
-        result.cpu = round(max(usage.ru_utime + usage.ru_stime, entry.get("cpu", 0.0)), 3)
+        if entry := self._daemons_entry():
+            result.frozen, result.slurm_id = entry.frozen, entry.slurm_id
+            result.cpu, result.peak_memory = entry.cpu, entry.peak_memory
+        result.cpu = round(max(usage.ru_utime + usage.ru_stime, result.cpu), 3)
         # The kernel's figure is exact, but is for one process, and includes the launch's own.
         largest = usage.ru_maxrss * 1024
-        is_the_programs = largest > start.memory + MEMORY_SLACK and not result.slurm_id
-        result.peak_memory = max(entry.get("peak_memory", 0), largest if is_the_programs else 0)
+        if largest > start.memory + MEMORY_SLACK and not result.slurm_id:
+            result.peak_memory = max(result.peak_memory, largest)
         if self.ended_as:
             result.state = self.ended_as
         elif -status in (*STOPS, signal.SIGKILL) and self._is_shutting_down():
             result.state, result.reason = State.INTERRUPTED, "a shutdown or logout ended it"
-        elif status and entry.get("outcome") in (State.REMOVED, State.OUT_OF_MEMORY):
-            result.state = State(entry["outcome"])
+        elif status and entry and entry.outcome in (State.REMOVED, State.OUT_OF_MEMORY):
+            result.state = State(entry.outcome)
         if result.state is State.TIMED_OUT:
             result.reason = f"its limit was {text.duration(self.clock.limit or 0)}"
         return result

@@ -1,26 +1,28 @@
-"""Batch jobs as `queue`, `history` and `top` list them, beside the daemon's own lists."""
+"""The jobs of a batch store and of the daemon in one list, for `queue`, `history` and `top`."""
 
 import os
 import time
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import structs
 
 from governor.batch import store
 from governor.batch.directory import Directory
-from governor.batch.job import ENDED, FAILURES, PENDING, BatchJob, State
+from governor.batch.job import ENDED, FAILURES, PENDING, BatchJob, Result, State
 from governor.core import text
-from governor.jobs.history import exit_fields
+from governor.jobs.view import Ended, Group, Pending, View
 from governor.kernel import users
 
-View = dict[str, Any]
+V = TypeVar("V", bound=View)
 
 TAIL_BYTES = 8192
 FAILED_LATELY_S = 86400.0
 
 
 class Queue(NamedTuple):
-    jobs: list[View]
+    jobs: list[Pending]
     unlisted: int  # batch jobs that wait behind those
     progress: dict[str, int]
     failures: dict[str, dict[str, int]]  # the figures of each name that has ended with some lately
@@ -30,37 +32,51 @@ def _decode(word: bytes) -> str:
     return word.decode(errors="backslashreplace")
 
 
-def _describe(job: BatchJob) -> View:
-    argv = _decode(job.command).split("\0")
-    return {
-        "id": job.id,
-        "pid": None,
-        "uid": os.geteuid(),
-        "user": users.name(os.geteuid()),
-        "name": job.options.name,
-        "program": argv[0].rpartition("/")[2],
-        "argv": argv,
-        "folder": _decode(job.directory),
-        "started": round(job.submitted, 2),
-        "build": None,
-        "heavy": False,
-        "batch": job.id,
-        "waited": round(max(time.time() - job.submitted, 0.0), 3),
-        "ran": 0.0,
-        "frozen": 0.0,
-        "cpu": 0.0,
-        "peak_memory": 0,
-        "slurm_id": None,
-    }
+def _view(kind: type[V], job: BatchJob, **fields: Any) -> V:
+    return kind(
+        id=job.id,
+        uid=os.geteuid(),
+        user=users.name(os.geteuid()),
+        name=job.options.name,
+        program=_decode(job.options.program(job.command)),
+        argv=_decode(job.command).split("\0"),
+        folder=_decode(job.directory),
+        started=round(job.submitted, 2),
+        batch=job.id,
+        **fields,
+    )
 
 
-def _is_own_batch_job(view: View) -> bool:
-    return bool(view.get("batch")) and view["uid"] == os.geteuid()
+def _seconds(difference: float) -> float:
+    return round(max(difference, 0.0), 3)
 
 
-def by_label(listed: list[View]) -> dict[str, View]:
-    """Pick this user's batch jobs from the daemon's queue."""
-    return {view["batch"]: view for view in listed if _is_own_batch_job(view)}
+def _pending(job: BatchJob, known: Pending) -> Pending:
+    """Describe a job that the daemon has. It knows nothing of the time in the store."""
+    waited = _seconds(time.time() - job.submitted - known.ran - known.frozen)
+    own = _view(View, job, waited=waited)
+    stored = ("id", "batch", "name", "argv", "started", "waited")
+    return structs.replace(known, **{field: getattr(own, field) for field in stored})
+
+
+def _ended(job: BatchJob, result: Result) -> Ended:
+    began, is_signal = result.began or result.ended, (result.status or 0) < 0
+    return _view(
+        Ended,
+        job,
+        pid=result.pid,
+        outcome=result.state.value,
+        reason=result.reason,
+        ended=round(result.ended, 2),
+        waited=_seconds(began - job.submitted),
+        ran=_seconds(result.ended - began - result.frozen),
+        frozen=result.frozen,
+        cpu=result.cpu,
+        peak_memory=result.peak_memory,
+        slurm_id=result.slurm_id,
+        exit_status=None if is_signal else result.status,
+        signal=-result.status if result.status and is_signal else None,
+    )
 
 
 def progress(
@@ -104,27 +120,23 @@ def _reason(job: BatchJob, needs: list[int], obstacle: str, places: int | None) 
     return obstacle or "it waits for the jobs ahead of it"
 
 
-def _group(first: View, figures: dict[str, int], mean_run: float | None, load: float) -> View:
-    """Describe the jobs of one name, given the first of them."""
-    line = summary(figures)
+def _group(members: list[Pending], figures: dict[str, int], mean_run: float | None) -> Group:
+    """Describe the jobs of one name, given those of them that are listed."""
+    first, line = members[0], summary(figures)
     if not figures["running"]:
-        line += f"; {first['reason']}"
+        line += f"; {first.reason}"
     elif mean_run:
         left = mean_run * (figures["waiting"] / figures["running"] + 0.5)
         line += f"; about {text.duration(left)} left"
-    return first | {
-        "id": first["name"],
-        "build": None,
-        "group": figures,
-        "reason": line,
-        "load": load,
-    }
+    load = sum(member.load for member in members)
+    own: dict[str, Any] = {"id": first.name, "build": None, "reason": line, "load": load}
+    return Group(**structs.asdict(first) | own)
 
 
-def queue(directory: Directory, listed: list[View], limit: int = -1) -> Queue:
-    """Add batch jobs to the daemon's queue: all that it has, and `limit` of those behind them.
+def queue(directory: Directory, known: list[Pending], limit: int = -1) -> Queue:
+    """List the daemon's jobs, which are `known`, and `limit` of the batch jobs behind them.
 
-    With a limit, the jobs of one name are one entry, whose `group` has their figures.
+    With a limit, the jobs of one name are one entry.
     """
     with store.opened(directory) as jobs:
         offered = {job.label: job for job in jobs.in_state(State.OFFERED)}
@@ -141,7 +153,12 @@ def queue(directory: Directory, listed: list[View], limit: int = -1) -> Queue:
         unmet, figures, places = jobs.unmet(), progress(jobs, []), jobs.groups.places()
     taken = Counter(job.lane.name for job in offered.values())
     full = {name: most for name, most in places.items() if taken[name] >= most}
-    views = _splice(listed, offered)
+    views = []
+    for view in known:
+        if not view.is_own_batch_job:
+            views.append(view)
+        elif job := offered.pop(view.batch or "", None):
+            views.append(_pending(job, view))
     obstacle = directory.obstacle()
     for job in (*offered.values(), *behind):
         if job.label in started:
@@ -149,58 +166,29 @@ def queue(directory: Directory, listed: list[View], limit: int = -1) -> Queue:
         else:
             state = "held" if job.state is State.HELD else "queued"
             reason = _reason(job, unmet.get(job.submission, []), obstacle, full.get(job.lane.name))
-        rest = {"state": state, "reason": reason, "cgroup": None, "load": 0.0}
-        views.append(_describe(job) | rest | {"held_by_admin": False})
+        waited = _seconds(time.time() - job.submitted)
+        views.append(_view(Pending, job, state=state, reason=reason, waited=waited))
     entries, shown = [], 0
     for view in views:
-        name = view.get("name")
-        if name not in groups:
+        if view.name not in groups:
             entries.append(view)
-            shown += isinstance(view["id"], str)
-        elif group := named.pop(name, None):
-            load = sum(each["load"] for each in views if each.get("name") == name)
-            entries.append(_group(view, group, groups[name], load))
+            shown += view.is_own_batch_job
+        elif group := named.pop(view.name, None):
+            members = [each for each in views if each.name == view.name]
+            entries.append(_group(members, group, groups[view.name]))
             shown += group["running"] + group["waiting"]
     unlisted = figures["running"] + figures["waiting"] - shown if len(behind) == limit else 0
     return Queue(entries, max(unlisted, 0), figures, failures)
 
 
-def _splice(listed: list[View], offered: dict[str, BatchJob]) -> list[View]:
-    """Give this user's batch jobs in the daemon's queue their own ids. They leave `offered`."""
-    views = []
-    for view in listed:
-        if not _is_own_batch_job(view):
-            views.append(view)
-        elif job := offered.pop(view["batch"], None):
-            own = _describe(job)
-            own["waited"] = round(max(own["waited"] - view["ran"] - view["frozen"], 0.0), 3)
-            kept = ("id", "batch", "name", "argv", "started", "waited")
-            views.append(view | {key: own[key] for key in kept})
-    return views
-
-
-def history(directory: Directory, entries: list[View]) -> list[View]:
+def history(directory: Directory, known: list[Ended]) -> list[Ended]:
     """Put the store's ended jobs in place of what the daemon remembers of them."""
-    views = [entry for entry in entries if not _is_own_batch_job(entry)]
+    if not directory.exists():
+        return known
     with store.opened(directory) as jobs:
-        ended = jobs.in_state(*ENDED)
-    for job in ended:
-        if result := job.result:
-            began = result.began or result.ended
-            own = {
-                "pid": result.pid,
-                "outcome": result.state.value,
-                "reason": result.reason,
-                "ended": round(result.ended, 2),
-                "waited": round(max(began - job.submitted, 0.0), 3),
-                "ran": round(max(result.ended - began - result.frozen, 0.0), 3),
-                "frozen": result.frozen,
-                "cpu": result.cpu,
-                "peak_memory": result.peak_memory,
-                "slurm_id": result.slurm_id,
-            }
-            views.append(_describe(job) | own | exit_fields(result.status))
-    return sorted(views, key=lambda view: view["ended"])
+        own = [_ended(job, job.result) for job in jobs.in_state(*ENDED) if job.result]
+    others = (view for view in known if not view.is_own_batch_job)
+    return sorted([*others, *own], key=lambda view: view.ended)
 
 
 def latest_output(directory: Directory, number: int, count: int) -> list[str]:

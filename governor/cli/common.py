@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from governor.cli.completion import batch_ids, job_ids
@@ -63,7 +64,7 @@ Builds = Annotated[
 
 def memory_parts(status: dict[str, Any]) -> tuple[int, int, int]:
     """Return the bytes that jobs hold, those reserved for their growth, and those left."""
-    held, reserved = status.get("memory_held", 0), status.get("memory_reserved", 0)
+    held, reserved = status["memory_held"], status["memory_reserved"]
     return held, reserved, max(status["memory_free"] - reserved, 0)
 
 
@@ -73,7 +74,7 @@ def describe_memory(status: dict[str, Any]) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() else None))
 
 
 def print_count(count: int, done: str, as_json: bool) -> None:

@@ -1,15 +1,16 @@
 """Shell completion: the script for each shell, and the job ids that it offers."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from governor.batch.directory import Directory
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import view
 
 
 class Shell(StrEnum):
@@ -36,23 +37,18 @@ def completion(shell: Annotated[Shell, typer.Argument(metavar="bash|zsh|fish")])
     print(script(shell.value))
 
 
-def _words(jobs: list[dict[str, Any]]) -> list[str]:
-    names = (
-        job["name"] for job in jobs if (job.get("name") or " ").replace("-", "_").isidentifier()
-    )
-    return [*(str(job["id"]) for job in jobs), *dict.fromkeys(names)]
+def _words(jobs: Sequence[view.View]) -> list[str]:
+    names = (job.name for job in jobs if job.name and job.name.replace("-", "_").isidentifier())
+    return [*(str(job.id) for job in jobs), *dict.fromkeys(names)]
 
 
 def job_ids() -> list[str]:
     """Return the ids and names of the jobs that are waiting or running."""
     from governor.batch import views
 
-    listed = []
     with suppress(Problem, OSError):
-        listed = api.ask(api.Request("queue"))
-    with suppress(Problem, OSError):
-        listed = views.queue(Directory(), listed).jobs
-    return _words(listed)
+        return _words(views.queue(Directory(), view.queue()).jobs)
+    return []
 
 
 def batch_ids() -> list[str]:

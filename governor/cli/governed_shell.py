@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from governor.cli import shims
-from governor.cli.daemon_link import DaemonLink
+from governor.cli.daemon_link import ShellLink
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs.api import Client, DaemonHangs, Request
-from governor.shim import exit_status, locate, login, program, protocol
+from governor.shim import exit_status, locate, program, protocol
 
 FORWARDED = {
     signal.SIGHUP,
@@ -58,7 +58,7 @@ def path_with_shims(names: list[str]) -> str:
     return os.pathsep.join(path)
 
 
-def apply_limit(link: DaemonLink, limit: float | None) -> None:
+def apply_limit(link: ShellLink, limit: float | None) -> None:
     status = link.status
     if limit is None or limit == status["limit"]:
         return
@@ -117,11 +117,10 @@ def wait_for(child: int) -> int:
             os.kill(child, received.si_signo)
 
 
-def govern(limit: float | None, names: list[str]) -> DaemonLink | None:
+def govern(limit: float | None, names: list[str]) -> ShellLink | None:
     """Join a daemon, and mark the environment. What fails is reported, and is done without."""
     try:
-        link = DaemonLink(limit, names, None if os.environ.get("LOAD") == "quiet" else say)
-        link.warn = say
+        link = ShellLink(limit, names, say, tell_waits=os.environ.get("LOAD") != "quiet")
         apply_limit(link, limit)
     except (Problem, OSError) as problem:
         cause = (
@@ -133,11 +132,10 @@ def govern(limit: float | None, names: list[str]) -> DaemonLink | None:
         if isinstance(problem, DaemonHangs):
             os.environ["LOAD"] = "off"  # or each shim would wait for it too
         return None
-    os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.client.spool)
-    login.anchor(os.fsencode(link.client.spool))  # held until we exit
+    os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.spools[0])
     os.environ[protocol.SHELL_MARK.decode()] = str(os.getpid())
     try:
-        if names := [*names, *link.status.get("wrap", [])]:
+        if names := [*names, *link.status["wrap"]]:
             os.environ["PATH"] = path_with_shims(names)
     except Problem as problem:
         say(f"{str(problem).partition(';')[0]}; the programs are caught as they start instead")

@@ -3,36 +3,18 @@ from collections import defaultdict
 from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
 from governor.batch.directory import Directory
 from governor.cli.common import BatchIds, Json, print_json, print_table
 from governor.core import text
-from governor.jobs import api
+from governor.jobs import view
+from governor.jobs.view import Ended
 from governor.kernel import users
 
 SUMMED = ("waited", "ran", "frozen", "cpu")
 ROWS = 20
 NOT_FAILURES = ("finished", "ended", "remote", "left alone", "removed", "skipped")
-
-
-def _daemons_entries() -> list[dict[str, Any]]:
-    try:
-        return list(api.ask(api.Request("history")))
-    except api.NoDaemon:
-        # The daemon of a `governor shell` has ended just when its user wants to look back.
-        from governor.jobs.history import find, read
-
-        path = next(filter(None, map(find, reversed(api.spools()))), None)
-        return read(path) if path else []
-
-
-def _entries() -> list[dict[str, Any]]:
-    if not (directory := Directory()).exists():
-        return _daemons_entries()
-
-    from governor.batch import views
-
-    return views.history(directory, _daemons_entries())
 
 
 def _batch_ids(words: list[str]) -> set[str]:
@@ -42,23 +24,23 @@ def _batch_ids(words: list[str]) -> set[str]:
         return {f"b{number}" for number in jobs.groups.choose(words).numbers}
 
 
-def _has_failed(job: dict[str, Any]) -> bool:
-    return job["outcome"] not in NOT_FAILURES or (
-        job["outcome"] == "remote" and bool(job.get("exit_status") or job.get("signal"))
+def _has_failed(job: Ended) -> bool:
+    return job.outcome not in NOT_FAILURES or (
+        job.outcome == "remote" and bool(job.exit_status or job.signal)
     )
 
 
-def _outcome(job: dict[str, Any]) -> str:
+def _outcome(job: Ended) -> str:
     # The first release said `finished` of any job that had run, and stored no status.
-    is_unknown = job["outcome"] == "finished" and "exit_status" not in job
-    notes = [job.get("reason"), job["slurm_id"] and f"Slurm job {job['slurm_id']}"]
-    return ", ".join(filter(None, ["ended" if is_unknown else job["outcome"], *notes]))
+    is_unknown = job.outcome == "finished" and job.exit_status is None and not job.batch
+    notes = [job.reason, job.slurm_id and f"Slurm job {job.slurm_id}"]
+    return ", ".join(map(str, filter(None, ["ended" if is_unknown else job.outcome, *notes])))
 
 
-def _exit(job: dict[str, Any]) -> str:
-    if job.get("signal"):
-        return text.signal_name(job["signal"])
-    return "-" if job.get("exit_status") is None else str(job["exit_status"])
+def _exit(job: Ended) -> str:
+    if job.signal:
+        return text.signal_name(job.signal)
+    return "-" if job.exit_status is None else str(job.exit_status)
 
 
 def _when(epoch: float) -> str:
@@ -68,16 +50,16 @@ def _when(epoch: float) -> str:
     )
 
 
-def _totals(jobs: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+def _totals(jobs: list[Ended], key: str) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for job in jobs:
-        groups[job[key]].append(job)
+        groups[getattr(job, key)].append(job)
     totals = [
         {
             key: name,
             "jobs": len(group),
-            **{field: round(sum(job[field] for job in group), 3) for field in SUMMED},
-            "peak_memory": max(job["peak_memory"] for job in group),
+            **{field: round(sum(getattr(job, field) for job in group), 3) for field in SUMMED},
+            "peak_memory": max(job.peak_memory for job in group),
         }
         for name, group in groups.items()
     ]
@@ -110,11 +92,13 @@ def history(
     Example:
       governor history --failed --limit 10
     """
+    from governor.batch import views
+
     uid = users.uid_of(user) if user else None
-    jobs = [job for job in _entries() if uid in (None, job["uid"])]
+    jobs = [job for job in views.history(Directory(), view.history()) if uid in (None, job.uid)]
     if ids:
         wanted = _batch_ids(ids)
-        jobs = [job for job in jobs if job["id"] in wanted]
+        jobs = [job for job in jobs if job.id in wanted]
     if failed:
         jobs = list(filter(_has_failed, jobs))
     if limit is not None:
@@ -132,13 +116,13 @@ def history(
         ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "COMMAND"),
         (
             (
-                _when(job["ended"]),
-                job["id"],
-                job["user"],
+                _when(job.ended),
+                job.id,
+                job.user,
                 _outcome(job),
                 _exit(job),
-                *_figures(job),
-                text.title(job),
+                *_figures(structs.asdict(job)),
+                job.title,
             )
             for job in jobs[max(0, len(jobs) - last) :]
         ),

@@ -1,32 +1,27 @@
 import os
 import shlex
-import time
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from governor.batch.directory import Directory
 from governor.cli.common import Json, print_json, print_table
 from governor.core import text
-from governor.jobs import api
+from governor.jobs import api, view
+
+if TYPE_CHECKING:
+    from governor.batch.views import Queue
 
 FAILURE_LINES = 5
 BATCH_ROWS = 20  # of the batch jobs that the daemon has yet to be offered
 
 
-def _listed(limit: int) -> tuple[list[dict[str, Any]], list[str]]:
-    """Return the jobs, and some lines about the batch queue."""
-    if not (directory := Directory()).exists():
-        return api.ask(api.Request("queue")), []
-
+def _footers(listed: "Queue") -> list[str]:
+    """Return some lines about the user's batch queue."""
     from governor.batch import views
 
-    try:
-        known = api.ask(api.Request("queue"))
-    except api.NoDaemon:
-        known = []
-    jobs, unlisted, progress, failures = views.queue(directory, known, limit)
+    _, unlisted, progress, failures = listed
     lines = [
         f"{name or 'unnamed jobs'}: {figures['failed']} of {sum(figures.values())} failed; "
         f"see `governor log --failed --tail 5{name and ' ' + shlex.quote(name)}`"
@@ -37,14 +32,7 @@ def _listed(limit: int) -> tuple[list[dict[str, Any]], list[str]]:
     if progress["running"] or progress["waiting"]:
         more = f"; --all lists {unlisted} more" if unlisted else ""
         lines.append(f"batch jobs: {views.summary(progress)}{more}")
-    return jobs, list(map(text.printable, lines))
-
-
-def _others_backlogs() -> list[str]:
-    with suppress(api.NoDaemon):
-        backlogs = api.ask(api.Request("status")).get("backlogs", [])
-        return [text.backlog(each) for each in backlogs if each["uid"] != os.geteuid()]
-    return []
+    return list(map(text.printable, lines))
 
 
 def queue(
@@ -59,27 +47,27 @@ def queue(
     Example:
       governor queue --json
     """
-    jobs, footers = _listed(-1 if as_json or everything else BATCH_ROWS)
+    from governor.batch import views
+
+    if not (directory := Directory()).exists():  # batch jobs can be listed with no daemon
+        api.Client().close()
+    listed = views.queue(directory, view.queue(), -1 if as_json or everything else BATCH_ROWS)
     if as_json:
-        print_json(jobs)
+        print_json(listed.jobs)
         return
-    if jobs:
+    if listed.jobs:
         print_table(
             ("ID", "USER", "BUILD", "STATE", "AGE", "REASON", "COMMAND"),
             (
-                (
-                    job["id"],
-                    job["user"],
-                    job["build"] or "-",
-                    job["state"],
-                    text.duration(max(0, time.time() - job["started"])),
-                    "" if job["state"] == "running" and "group" not in job else job["reason"],
-                    text.title(job),
-                )
-                for job in jobs
+                (job.id, job.user, job.build or "-", job.state, job.age, job.remark, job.title)
+                for job in listed.jobs
             ),
         )
     else:
         print("no jobs")
-    for line in (*footers, *_others_backlogs()):
+    for line in _footers(listed):
         print(line)
+    with suppress(api.NoDaemon):
+        for backlog in api.status()["backlogs"]:
+            if backlog["uid"] != os.geteuid():
+                print(text.backlog(backlog))

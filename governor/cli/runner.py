@@ -3,22 +3,15 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from governor.batch import lock_holders, logout, runner
 from governor.batch.directory import JOIN_ONLY, Directory
 from governor.batch.post import own_key
-from governor.cli.daemon_link import DaemonLink
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.jobs.spool import Spool
 from governor.kernel import inheritance
 from governor.server import startup
-
-
-def _connect() -> tuple[api.Client, dict[str, Any]]:
-    link = DaemonLink(None, [])
-    return link.client, link.status
 
 
 def main(path: str = "", message: str = "") -> None:
@@ -46,4 +39,4 @@ def main(path: str = "", message: str = "") -> None:
         with suppress(Problem):
             startup.leave_job_cgroup(Spool(spool))
     logout.leave_login()
-    runner.Runner(directory, post, _connect, message.encode()).run(lock)
+    runner.Runner(directory, post, message.encode()).run(lock)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from governor.batch.directory import Directory
 from governor.cli.common import print_json
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import api, view
 from governor.jobs.api import Operation, Request
 from governor.kernel import users
 
@@ -66,8 +67,21 @@ def _ask_daemon(request: Request) -> Touched:
     return Touched([], reply.pids, reply.result - len(reply.pids))
 
 
+def _find_names(chosen: Selection, directory: Directory) -> None:
+    """Take a number for the name of batch jobs, if it is one and no job has it as its id."""
+    from governor.batch import store
+
+    if unknown := set(chosen.request.ids) - {job.pid for job in view.queue()}:
+        with suppress(Problem), store.opened(directory) as jobs:
+            names = {number for number in unknown if jobs.groups.members(str(number))}
+            chosen.batch.extend(map(str, names))
+            chosen.request.ids = [pid for pid in chosen.request.ids if pid not in names]
+
+
 def carry_out(chosen: Selection) -> Touched:
     request, directory = chosen.request, Directory()
+    if request.ids and directory.exists():
+        _find_names(chosen, directory)
     all_own = request.uid == os.geteuid() or (request.everything and request.uid is None)
     if not (chosen.batch or (all_own and directory.exists())):
         return _ask_daemon(request)

@@ -16,7 +16,7 @@ def top() -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Problem("`top` needs a terminal; use `governor queue` in a script")
     if not Directory().exists():  # batch jobs can be shown with no daemon
-        api.ask(api.Request("status"))
+        api.status()
 
     from governor.cli.dashboard.app import Top
 

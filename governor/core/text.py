@@ -17,12 +17,6 @@ def command(argv: Iterable[str]) -> str:
     return printable(shlex.join(argv))
 
 
-def title(job: Mapping[str, Any]) -> str:
-    """Return a listed job's command, after its name if it has one."""
-    name = f"[{printable(job['name'])}] " if job.get("name") and "group" not in job else ""
-    return name + command([job["program"], *job["argv"][1:]])
-
-
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -71,6 +71,13 @@ class Reply(msgspec.Struct, omit_defaults=True):
     pids: list[int] = []  # of the jobs that were removed
 
 
+class Status(dict[str, Any]):
+    """What the daemon says of itself."""
+
+    def __missing__(self, key: str) -> Any:
+        raise Problem("the daemon is from an earlier release; restart it")
+
+
 class NoDaemon(Problem):
     pass
 
@@ -124,13 +131,13 @@ class Client:
             self.connection.sendall(msgspec.json.encode(request) + b"\n")
         return self.read()
 
-    def join(self, request: Request) -> dict[str, Any]:
+    def join(self, request: Request) -> Status:
         """Send a `shell` request, which keeps the daemon alive, and return its status."""
         reply = self.ask(request)
         if reply.problems:  # it is just ending
             self.close()
             raise NoDaemon(reply.problems[0])
-        return dict(reply.result)
+        return Status(reply.result)
 
     def read(self) -> Reply:
         try:
@@ -172,3 +179,7 @@ def exchange(request: Request, among: list[Path] | None = None) -> Reply:
 
 def ask(request: Request, among: list[Path] | None = None) -> Any:
     return exchange(request, among).result
+
+
+def status() -> Status:
+    return Status(ask(Request("status")))

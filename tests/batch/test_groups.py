@@ -48,6 +48,12 @@ def test_every_command_takes_a_name(plain, queue):
     assert queue("clean", "other") == "deleted 2 jobs: b7-b8\n"
 
 
+def test_a_name_may_be_a_number(plain, queue):
+    plain.start_daemon(limit=0)
+    queue.submit("true", "--name", 2**22 + 1, "--array", "1-2")  # above every pid
+    assert queue("rm", 2**22 + 1) == "removed 2 jobs: b1-b2\n"
+
+
 def test_a_group_is_one_row_and_its_failures_are_shown_afterwards(plain, queue):
     plain.start_daemon()
     script = f"test {{}} -lt 4 || {GATE}; seq {{}}; test $(({{}} % 10)) != 2"

@@ -17,7 +17,7 @@ from governor.cli.dashboard import panels
 from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import api, view
 from governor.jobs.api import Operation, Request
 
 REFRESH_S = 1.0
@@ -95,8 +95,8 @@ class Top(App[None]):
     async def _refresh(self, is_tick: bool = False) -> None:
         jobs = []
         try:
-            status = await asyncio.to_thread(api.ask, Request("status"))
-            jobs = await asyncio.to_thread(api.ask, Request("queue"))
+            status = await asyncio.to_thread(api.status)
+            jobs = await asyncio.to_thread(view.queue)
             self._show_load(status, jobs, is_tick)
         except Problem as problem:  # it may only be restarting
             self.graphs.display = False
@@ -119,7 +119,7 @@ class Top(App[None]):
         self.summary.add_class("lost")
         self.summary.update(Text(text.printable(str(problem))))
 
-    def _show_load(self, status: panels.View, jobs: list[panels.View], is_tick: bool) -> None:
+    def _show_load(self, status: api.Status, jobs: list[view.Pending], is_tick: bool) -> None:
         if is_tick:
             self.loads.append(status["load"])
         self.graphs.display = True

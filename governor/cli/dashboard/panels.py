@@ -1,16 +1,15 @@
 """What `top` draws, from the daemon's answers. Users' words only ever go into `Text`."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.text import Text
 
 from governor.cli.common import describe_memory, memory_parts
 from governor.core import text
-
-View = dict[str, Any]
+from governor.jobs.api import Status
+from governor.jobs.view import Group, Pending
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 COLOURS = {
@@ -48,7 +47,7 @@ def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Text:
     return bar.append("·" * (width - len(bar)), "dim")
 
 
-def summary(status: View) -> Text:
+def summary(status: Status) -> Text:
     """One line for the load and the jobs, and one for memory."""
     load, limit = status["load"], status["limit"]
     used = [(min(load, limit), "█", "green"), (max(load - limit, 0), "█", "red")]
@@ -89,12 +88,12 @@ def chart(loads: Sequence[float], limit: float, width: int, height: int) -> Text
     return Text("\n", no_wrap=True).join(lines)
 
 
-def shares(jobs: list[View]) -> Text:
+def shares(jobs: list[Pending]) -> Text:
     loads: defaultdict[str, float] = defaultdict(float)
     waiting: Counter[str] = Counter()
     for job in jobs:
-        loads[job["user"]] += job["load"]
-        waiting[job["user"]] += job["state"] in ("queued", "frozen")
+        loads[job.user] += job.load
+        waiting[job.user] += job.state in ("queued", "frozen")
     total = sum(loads.values()) or 1
     lines = [
         Text.assemble(
@@ -127,19 +126,18 @@ def output(lines: list[str]) -> Text:
     return Text("\n".join(map(text.printable, lines)), no_wrap=True, overflow="ellipsis")
 
 
-def _job_row(kind: str, number: int, job: View, in_build: bool = False) -> Row:
-    running = job["state"] == "running"
+def _job_row(kind: str, number: int, job: Pending, in_build: bool = False) -> Row:
     cells = _cells(
-        f"  {job['id']}" if in_build else job["id"],
-        "" if in_build else job["user"],
-        job["state"],
-        f"{job['load']:.1f}" if running else "",
-        text.duration(max(0, time.time() - job["started"])),
-        text.title(job),
-        "" if running and kind != "group" else job["reason"],
+        f"  {job.id}" if in_build else job.id,
+        "" if in_build else job.user,
+        job.state,
+        f"{job.load:.1f}" if job.state == "running" else "",
+        job.age,
+        job.title,
+        job.remark,
     )
-    cells[2].style = COLOURS.get(job["state"], "")
-    return Row(kind, number, cells, job["name"] if kind == "group" else "")
+    cells[2].style = COLOURS.get(job.state, "")
+    return Row(kind, number, cells, str(job.id) if kind == "group" else "")
 
 
 def _more(number: int, count: int) -> Iterator[Row]:
@@ -147,33 +145,33 @@ def _more(number: int, count: int) -> Iterator[Row]:
         yield Row("more", number, _cells(f"  and {count} more", *[""] * 6, style="dim"))
 
 
-def rows(jobs: list[View], unlisted: int = 0) -> Iterator[Row]:
+def rows(jobs: list[Pending], unlisted: int = 0) -> Iterator[Row]:
     """List the user's batch jobs, of which `unlisted` are not in `jobs`, and then each build."""
     builds = defaultdict(list)
     for job in jobs:
-        if isinstance(job["id"], str):
-            yield _job_row("group" if "group" in job else "batch", int(job["batch"][1:]), job)
-            continue
-        builds[job["build"]].append(job)
+        if job.batch and isinstance(job.id, str):
+            yield _job_row("group" if isinstance(job, Group) else "batch", int(job.batch[1:]), job)
+        else:
+            builds[job.build or 0].append(job)
     yield from _more(-1, unlisted)
     for build, members in sorted(builds.items())[:MAX_BUILDS]:
         first = members[0]
         if len(members) == 1:
-            yield _job_row("job", first["id"], first)
+            yield _job_row("job", int(first.id), first)
             continue
-        load = f"{sum(job['load'] for job in members):.1f}"
+        load = f"{sum(job.load for job in members):.1f}"
         heading = (
             f"build {build}",
-            first["user"],
+            first.user,
             text.count(len(members), "job"),
             load,
             "",
-            first["folder"] or "",
+            first.folder or "",
             "",
         )
         yield Row("build", build, _cells(*heading, style="bold"))
         for job in members[:JOBS_PER_BUILD]:
-            yield _job_row("job", job["id"], job, in_build=True)
+            yield _job_row("job", int(job.id), job, in_build=True)
         yield from _more(build, len(members) - JOBS_PER_BUILD)
     if len(builds) > MAX_BUILDS:
         yield Row(
