@@ -1,17 +1,21 @@
-"""The batch queue, beside task-spooler and, if it is on PATH, pueue.
+"""The batch queue, beside task-spooler, GNU parallel and, if they are on PATH, gflow and pueue.
 
-Each tool is given two CPUs and its own way to queue a file of commands: `submit --file` for the
-governor, and a loop for the others. For the long queue the CPUs are kept full, or the limit is 0.
-Memory is the proportional set size of all the tool's processes, daemon included.
+Each tool is given two CPUs and its own way to queue many commands: a file for the governor and
+parallel, an array for gflow, and a loop for the others. For the long queue the CPUs are kept full,
+or the jobs are held back. Memory is the proportional set size of all the tool's processes.
 
-The ideal for the short jobs is their CPU time divided by the CPUs. Their time runs from the start
-of the submission to the end of the last job.
+A sweep's time runs from the start of the submission to the end of the last job, and so includes the
+start of the governor's daemon. The ideal is the jobs' CPU time divided by the CPUs. The other tools
+get a limited time for a sweep, and the rest of it is worked out from their pace.
 """
 
+import os
 import shlex
 import shutil
+import socket
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,32 +23,43 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks import report, workload
+from benchmarks import peers, report, workload
 from benchmarks.product import Governor
 from benchmarks.report import MB, against
-from benchmarks.sandbox import Command, Sandbox, sandbox
+from benchmarks.sandbox import CORES, Command, Sandbox, sandbox
 
 SUBMITS = 15
 JOB_S = 0.5
-LOOP_S = 5.0  # a tool that needs longer for the long queue is measured on what it took by then
+LOOP_S = 3.0  # a tool that needs longer for the long queue is measured on what it took by then
+SWEEP_S = 12.0
 SETTLE_S = 1.0
-TARGETS = {"submit": 150, "file": 2, "memory": 100, "list": 1, "ratio": 1.08}
+TARGETS = {"submit": 4, "file": 2, "memory": 100, "list": 1, "empty": 3, "ratio": 1.03}
+
+Many = Callable[[list[str], int], list[Command]]  # gives the command that queues another, N times
 
 
 @dataclass
 class Tool:
-    submit: list[Command]
-    listing: list[Command]
-    submit_file: list[Command] | None = None
+    many: Many | None = None
+    submit: list[Command] | None = None
+    listing: list[Command] | None = None
     pause: list[Command] | None = None
+
+
+def from_file(box: Sandbox, *reader: Command) -> Many:
+    def many(command: list[str], count: int) -> list[Command]:
+        (box.path / "jobs").write_text(count * f"{shlex.join(command)}\n")
+        return [*reader, "jobs"]
+
+    return many
 
 
 def governor(box: Sandbox) -> Tool:
     command = Governor(box).command
     return Tool(
+        from_file(box, command, "submit", "--file"),
         [command, "submit"],
         [command, "queue"],
-        [command, "submit", "--file"],
         [command, "ctl", "set", "-L", "0"],
     )
 
@@ -52,7 +67,29 @@ def governor(box: Sandbox) -> Tool:
 def task_spooler(box: Sandbox) -> Tool:
     tsp = workload.need("tsp", "task-spooler")
     box.env |= {"TS_SOCKET": str(box.path / "tsp.socket"), "TS_SLOTS": str(len(box.cpus))}
-    return Tool([tsp], [tsp])
+    return Tool(None, [tsp], [tsp])
+
+
+def parallel(box: Sandbox) -> Tool:
+    return Tool(from_file(box, peers.gnu_parallel(box), f"-j{len(box.cpus)}", "-a"))
+
+
+def gflow(box: Sandbox) -> Tool:
+    if not all(map(shutil.which, ("gflowd", "gbatch", "gqueue", "tmux"))):
+        raise report.Unavailable("it needs tmux, and `pipx install runqd`")
+    box.env.pop("TMUX", None)
+    box.env["TMUX_TMPDIR"] = str(box.path)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    box.run("gflowd", "init", "--yes", "--host", "127.0.0.1", "--port", str(port))
+    box.spawn("gflowd")
+    box.wait_until(lambda: box.spawn("gqueue").wait() == 0, "gflowd to answer")
+    array = "gbatch", "--max-concurrent", str(len(box.cpus)), "--array"
+    return Tool(
+        lambda command, count: [*array, f"1-{count}", *command],
+        ["gbatch", "--begin", "now+1h"],  # it has no limit on all jobs together
+        ["gqueue"],
+    )
 
 
 def pueue(box: Sandbox) -> Tool:
@@ -62,10 +99,16 @@ def pueue(box: Sandbox) -> Tool:
     box.spawn(daemon)
     slots = client, "parallel", str(len(box.cpus))
     box.wait_until(lambda: box.spawn(*slots).wait() == 0, "pueued to answer")
-    return Tool([client, "add", "--"], [client, "status"])
+    return Tool(None, [client, "add", "--"], [client, "status"])
 
 
-TOOLS = {"governor": governor, "task-spooler": task_spooler, "pueue": pueue}
+TOOLS = {
+    "task-spooler": task_spooler,  # first, since a target is set by its time
+    "governor": governor,
+    "parallel": parallel,
+    "gflow": gflow,
+    "pueue": pueue,
+}
 
 
 def seconds(box: Sandbox, *command: Command) -> float:
@@ -77,20 +120,16 @@ def seconds(box: Sandbox, *command: Command) -> float:
     return took
 
 
-def submit_all(box: Sandbox, tool: Tool, command: list[str], count: int, patience: float) -> int:
-    """Queues a command many times, and returns how many were taken in that time."""
-    if tool.submit_file:
-        (box.path / "jobs").write_text(count * f"{shlex.join(command)}\n")
-        seconds(box, *tool.submit_file, "jobs")
-        return count
+def start_submitting(
+    box: Sandbox, tool: Tool, command: list[str], count: int
+) -> "subprocess.Popen[bytes]":
+    """Queue a command many times. A loop adds a line to the file `taken` for each."""
+    if tool.many:
+        return box.spawn(*tool.many(command, count), stdout=subprocess.DEVNULL)
     (box.path / "taken").write_text("")
     line = shlex.join(map(str, [*tool.submit, *command]))
     (box.path / "jobs").write_text(count * f"{line} >/dev/null && echo >>taken\n")
-    loop = box.spawn("sh", "jobs")
-    with suppress(subprocess.TimeoutExpired):  # task-spooler blocks when its queue is full
-        loop.wait(patience)
-    loop.kill()
-    return len((box.path / "taken").read_text())
+    return box.spawn("sh", "jobs")
 
 
 def memory_mb(box: Sandbox) -> float:
@@ -104,40 +143,56 @@ def memory_mb(box: Sandbox) -> float:
 def long_queue(make: Callable[[Sandbox], Tool], count: int, targets: dict[str, float]) -> list[str]:
     with sandbox() as box:
         tool = make(box)
+        if not tool.submit:
+            return ["-"] * 6
         first = seconds(box, *tool.submit, "true")
         if tool.pause:
             seconds(box, *tool.pause)
-        each = [seconds(box, *tool.submit, "sleep", "3600") for _ in range(SUBMITS)]
+        submit, python = [*tool.submit, "sleep", "3600"], [sys.executable, "-c", "pass"]
+        pairs = [(seconds(box, *submit), seconds(box, *python)) for _ in range(SUBMITS)]
+        later, bare = map(statistics.median, zip(*pairs, strict=True))
         began = time.monotonic()
-        taken = submit_all(box, tool, ["sleep", "3600"], count, LOOP_S)
+        submitting = start_submitting(box, tool, ["sleep", "3600"], count)
+        with suppress(subprocess.TimeoutExpired):  # task-spooler blocks when its queue is full
+            submitting.wait(None if tool.many else LOOP_S)
         took = time.monotonic() - began
+        if tool.many:
+            taken = 0 if submitting.returncode else count
+        else:
+            submitting.kill()
+            taken = len((box.path / "taken").read_text())
         time.sleep(SETTLE_S)
         memory = memory_mb(box)
         listing = statistics.median(seconds(box, *tool.listing) for _ in range(3))
     part = "" if taken == count else f", for only {taken:,}"
     return [
         against(1000 * first, None, 0, " ms"),
-        against(1000 * statistics.median(each), targets.get("submit"), 0, " ms"),
+        against(1000 * later, None, 0, " ms"),
+        against(later / bare, targets.get("submit"), 1, "x"),
         against(took, targets.get("file"), 2, " s") + part,
         against(memory, targets.get("memory"), 0, " MB") + part,
         against(listing, targets.get("list"), 2, " s") + part,
     ]
 
 
-def short_jobs(make: Callable[[Sandbox], Tool], count: int, targets: dict[str, float]) -> str:
+def sweep(make: Callable[[Sandbox], Tool], count: int, job_s: float) -> tuple[float, str]:
+    """Return the seconds that jobs of this length take, and a remark if that is an estimate."""
     with sandbox() as box:
-        tool, log = make(box), box.path / "work.log"
-        command = [str(workload.build_work(box)), str(log), "job", "0", str(JOB_S), "1"]
-        ideal = count * JOB_S / len(box.cpus)
-        began = time.monotonic()
-        submit_all(box, tool, command, count, ideal)
-        while len(pieces := workload.read_log(log)) < count:
-            if time.monotonic() - began > 2 * ideal + 10:
-                raise box.failure(f"only {len(pieces)} of {count} jobs ran")
+        work, log = workload.build_work(box), box.path / "work.log"
+        tool, began = make(box), time.monotonic()
+        submitting = start_submitting(
+            box, tool, [str(work), str(log), "job", "0", str(job_s), "1"], count
+        )
+        patience = count * (job_s + 0.2) + SWEEP_S if make is governor else SWEEP_S
+        while len(pieces := workload.read_log(log)) < count and time.monotonic() - began < patience:
+            box.check(submitting)
             time.sleep(JOB_S)
-    return against(
-        (max(piece.end for piece in pieces) - began) / ideal, targets.get("ratio"), 3, "x"
-    )
+        if len(pieces) < (count if make is governor else len(box.cpus)):
+            raise box.failure(f"only {len(pieces)} of {count} jobs ran")
+    if len(pieces) == count:
+        return max(piece.end for piece in pieces) - began, ""
+    whole = len(pieces) - len(pieces) % len(box.cpus)  # or a CPU's last job would not be counted
+    return (pieces[whole - 1].end - began) * count / whole, f", judged by {whole}"
 
 
 def main(argv: list[str]) -> None:
@@ -146,12 +201,20 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--jobs", type=report.count, default=200, metavar="N", help="that run")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     args = parser.parse_args(argv)
-    columns = {}
-    for name in args.tools:
+    ideal = args.jobs * JOB_S / min(CORES, len(os.sched_getaffinity(0)))
+    columns, empty_s = {}, {}
+    for name in (name for name in TOOLS if name in args.tools):
         make, targets = TOOLS[name], TARGETS if name == "governor" else {}
         try:
             figures = long_queue(make, args.lines, targets)
-            columns[name] = [*figures, short_jobs(make, args.jobs, targets)]
+            empty_s[name], remark = sweep(make, args.jobs, 0)
+            figures.append(against(empty_s[name], None, 2, " s") + remark)
+            tsp = empty_s.get("task-spooler")
+            figures.append(
+                against(empty_s[name] / tsp, targets.get("empty"), 1, "x") if tsp else "-"
+            )
+            took, remark = sweep(make, args.jobs, JOB_S)
+            columns[name] = [*figures, against(took / ideal, targets.get("ratio"), 3, "x") + remark]
         except report.Unavailable as error:
             report.note(f"{name}: not measured: {error}")
     if not columns:
@@ -159,9 +222,12 @@ def main(argv: list[str]) -> None:
     names = [
         "the first submit, which starts the daemon",
         "a later submit",
+        "  over a bare Python start",
         f"submitting {args.lines:,} lines",
         "memory while they wait",
         "listing the queue",
+        f"{args.jobs} jobs that end at once",
+        "  over task-spooler's time",
         f"{args.jobs} jobs of {JOB_S} s, over the ideal",
     ]
     rows = zip(names, *columns.values(), strict=True)

@@ -64,11 +64,16 @@ def task_spooler(box: Sandbox, work: Path) -> Iterator[Launch]:
     yield Launch(f"{tsp} -n -f {work}")
 
 
-@contextmanager
-def parallel(box: Sandbox, work: Path) -> Iterator[Launch]:
+def gnu_parallel(box: Sandbox) -> str:
     program = need("parallel", "parallel")
     if "GNU" not in box.run(program, "--version"):
         raise Unavailable(f"{program} is not GNU parallel (Debian: apt install parallel)")
+    return program
+
+
+@contextmanager
+def parallel(box: Sandbox, work: Path) -> Iterator[Launch]:
+    program = gnu_parallel(box)
     yield Launch(str(work), (program, "-j8", "--load", str(len(box.cpus)), "-a", "jobs.sh"))
 
 
