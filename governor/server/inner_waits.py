@@ -52,7 +52,7 @@ class InnerWaits:
             self._update(outer)
 
     def _update(self, node: Node | None) -> None:
-        """Add up the time in which a job, and each one around it, has had only waiting inner jobs."""
+        """Add up the time in which a job, and each around it, has had only waiting inner jobs."""
         now = time.monotonic()
         while node:
             is_running = node.job.state is State.RUNNING or bool(node.job.slurm_id)
