@@ -40,9 +40,12 @@ def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
 
 def _is_own_job(name: str, outer: Job, named: tuple[str, ...]) -> bool:
     """Whether a program inside a job is a job too. A compiler's own steps are part of it."""
-    if name == outer.program:
+    # A line of a batch file is named after its first program, but its shell may start several.
+    is_line = outer.batch and proc.short_name(outer.pid) in (b"bash", b"sh")
+    around = "sh" if is_line else outer.program
+    if name == around:
         return False
-    is_new_step = programs.is_build_step(name) and not programs.is_build_step(outer.program)
+    is_new_step = programs.is_build_step(name) and not programs.is_build_step(around)
     return is_new_step or programs.matches(name, named)
 
 

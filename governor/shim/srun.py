@@ -250,6 +250,7 @@ def attempt(
     if submission.write_error:
         give_up(f"cannot write the job's output: {submission.write_error.strerror}")
     if submission.ended_by == protocol.REMOVED:
+        signal.raise_signal(protocol.REMOVED)  # pending again, as it is for a job that waits
         give_up(protocol.REMOVED_CAUSE.decode())
     if submission.ended_by is not None:
         die_of(submission.ended_by)

@@ -216,3 +216,11 @@ def test_a_batch_jobs_compiler_is_governed_though_its_runner_was_killed(plain):
     until(lambda: supervisor.ppid() != runner.pid)
     (plain.work / "go").write_text("\n")
     assert until(lambda: "cc" in programs(plain))
+
+
+def test_each_compiler_in_a_line_of_a_batch_file_is_a_job(plain):
+    plain.start_daemon()
+    compile_ = f"{stand_in(plain, 'cc')} -c '{WAIT}'"
+    (plain.work / "lines").write_text(f"{compile_} & {compile_}; wait\n")
+    plain.governor("submit", "--file", "lines")
+    until(lambda: len([job for job in plain.jobs().values() if not job["batch"]]) == 2)
