@@ -169,6 +169,10 @@ class BatchJob(Struct):
     def argv(self) -> list[bytes]:
         return self.command.split(b"\0")
 
+    @property
+    def program(self) -> bytes:
+        return self.options.program(self.command)
+
     def is_tried_again_after(self, result: Result) -> bool:
         """A job that could not start would fail in the same way, and a reboot is no failure."""
         has_failed = result.state in (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY)

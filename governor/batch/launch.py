@@ -27,6 +27,7 @@ class Offer(NamedTuple):
     job: BatchJob
     context: Context
     spool: Path
+    program: bytes  # the name that rules know it by
     has_place: bool  # its owner has said how many such jobs may run at once
 
     @property
@@ -78,7 +79,7 @@ class Launch(wrapper.Turn):
         super().__init__(argv, {b"--memory": memory or 0, b"--cpus": options.cpus or 0})
         self.request.has_place = offer.has_place
         if options.has_lines:
-            self.request.argv = [options.program(offer.job.command), arguments[-1]]
+            self.request.argv = [offer.program, arguments[-1]]
         self.request.shell = offer.job.label.encode()
 
     def _take_context(self) -> None:

@@ -99,7 +99,12 @@ class Runner:
             for each in new:
                 locks.callback(os.close, each.lock)
             self._start(
-                (Offer(self.directory, job, context, spool, job.lane.name in places), lock)
+                (
+                    Offer(
+                        self.directory, job, context, spool, job.program, job.lane.name in places
+                    ),
+                    lock,
+                )
                 for job, context, lock in new
             )
         self.has_offered = bool(new)

@@ -38,7 +38,7 @@ def _view(kind: type[V], job: BatchJob, **fields: Any) -> V:
         uid=os.geteuid(),
         user=users.name(os.geteuid()),
         name=job.options.name,
-        program=_decode(job.options.program(job.command)),
+        program=_decode(job.program),
         argv=_decode(job.command).split("\0"),
         folder=_decode(job.directory),
         started=round(job.submitted, 2),
