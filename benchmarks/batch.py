@@ -9,6 +9,7 @@ start of the governor's daemon. The ideal is the jobs' CPU time divided by the C
 get a limited time for a sweep, and the rest of it is worked out from their pace.
 """
 
+import math
 import os
 import shlex
 import shutil
@@ -187,11 +188,13 @@ def sweep(make: Callable[[Sandbox], Tool], count: int, job_s: float) -> tuple[fl
         while len(pieces := workload.read_log(log)) < count and time.monotonic() - began < patience:
             box.check(submitting)
             time.sleep(JOB_S)
-        if len(pieces) < (count if make is governor else len(box.cpus)):
+        if make is governor and len(pieces) < count:
             raise box.failure(f"only {len(pieces)} of {count} jobs ran")
     if len(pieces) == count:
         return max(piece.end for piece in pieces) - began, ""
     whole = len(pieces) - len(pieces) % len(box.cpus)  # or a CPU's last job would not be counted
+    if not whole:
+        return math.inf, f", as none ran in {SWEEP_S:g} s"
     return (pieces[whole - 1].end - began) * count / whole, f", judged by {whole}"
 
 

@@ -46,6 +46,7 @@ def main() -> None:
     from governor.jobs import api
 
     launcher.harden()
+    sys.stdout = sys.stdout or io.TextIOWrapper(io.BytesIO())  # it is None if it was closed
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

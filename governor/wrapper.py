@@ -50,7 +50,7 @@ def fail(cause: object, status: int = protocol.EXIT_REFUSED) -> "NoReturn":
 
 
 def connect(timeout: float) -> _socket.socket | None:
-    """A connection to a daemon that we trust, or None if there is none."""
+    """Connect to a daemon that we trust, if there is one."""
     for spool in locate.spools():
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
@@ -268,7 +268,7 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
 
 
 def run(skip: int) -> "NoReturn":
-    """`governor run`, whose own arguments begin at `sys.argv[skip]`."""
+    """Be `governor run`, whose own arguments begin at `sys.argv[skip]`."""
     words = own_arguments(skip)
     options: dict[bytes, float] = {}
     while words and words[0].startswith(b"-") and (option := words.pop(0)) != b"--":

@@ -158,6 +158,15 @@ def test_a_new_release_takes_over_waiting_running_and_ended_batch_jobs(with_firs
     assert queue.submit("true") == "b13" and machine.errors() == ""
 
 
+@pytest.mark.parametrize("with_first_queue", ["signal"], indirect=True)
+def test_a_daemon_of_an_earlier_release_is_named_as_the_problem(with_first_queue):
+    machine = with_first_queue
+    machine.start_daemon()
+    installation.install_package(machine.prefix)
+    assert "earlier release; restart it" in machine.refusal("status")
+    assert machine.governor("shell", "--", "governor", "run", "echo", "ran").stdout == "ran\n"
+
+
 def test_the_first_history_and_peaks_open(plain):
     plain.spool.mkdir()
     for name in ("history", "peaks"):

@@ -82,7 +82,7 @@ class Context(Struct):
             ctypes.CDLL(None).prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def set_resource_limits(self) -> None:
-        """Call this last: the limits may be too tight for Python."""
+        """Take on the `ulimit`s. Call this last, since they may be too tight for Python."""
         for number, wanted in self.resources.items():
             ceiling = resource.getrlimit(number)[1]
             soft, hard = (min(each, ceiling, key=unsigned) for each in wanted)

@@ -174,7 +174,7 @@ class BatchJob(Struct):
         return self.options.program(self.command)
 
     def is_tried_again_after(self, result: Result) -> bool:
-        """A job that could not start would fail in the same way, and a reboot is no failure."""
+        """Whether `--retries` applies. A job that could not start would only fail again."""
         has_failed = result.state in (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY)
         return has_failed and bool(result.began) and self.failed_tries < self.options.retries
 

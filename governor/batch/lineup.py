@@ -93,7 +93,7 @@ class Lineup:
             yield from jobs.named([number])
 
     def harms(self, jobs: Store) -> set[str | None]:
-        """For the jobs that no other runner sees to, say why this one must not. None: it may."""
+        """Name what this runner would impose on each job that has no other, or None if nothing."""
         firsts = [number for blocked in (False, True) for _, number in jobs.lanes(blocked)]
         return {
             self._harm(jobs, job)

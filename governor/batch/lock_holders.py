@@ -17,7 +17,7 @@ NUDGE = signal.SIGRTMAX - 2  # the daemon thaws a job for a moment, to let it ha
 
 
 def accept_nudges() -> None:
-    """Call this in the main thread. The handler also tells our processes from other programs."""
+    """Handle `NUDGE`, which also marks a process as ours. Call this in the main thread."""
     signal.signal(NUDGE, lambda *_: None)
 
 

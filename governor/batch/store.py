@@ -297,7 +297,7 @@ class Store:
         )
 
     def _delete_old_attempts(self) -> None:
-        """Only after the commit, or a crash could leave a job that ran looking as if it had not."""
+        """Delete settled attempts. Before the commit, a crash would let their jobs run twice."""
         with self.transaction():
             current = {job.label for job in self.in_state(State.OFFERED)}
             for label in set(os.listdir(self.directory.attempts)) - current:

@@ -123,7 +123,7 @@ def _reason(job: BatchJob, needs: list[int], obstacle: str, places: int | None) 
 def _group(members: list[Pending], figures: dict[str, int], mean_run: float | None) -> Group:
     """Describe the jobs of one name, given those of them that are listed."""
     first, line = members[0], summary(figures)
-    if not figures["running"]:
+    if first.state != "running" or not figures["running"]:
         line += f"; {first.reason}"
     elif mean_run:
         left = mean_run * (figures["waiting"] / figures["running"] + 0.5)

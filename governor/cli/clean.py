@@ -20,8 +20,10 @@ def clean(ids: BatchIds = None, as_json: Json = False) -> None:
     directory = Directory()
     with database.using_reserve(directory), store.opened(directory) as jobs:
         choice = jobs.groups.choose(ids or [])
-        deleted = jobs.forget(jobs.named(choice.numbers) if ids else jobs.in_state(*ENDED))
-    kept = choice.by_id.difference(deleted)
+        chosen = jobs.named(choice.numbers) if ids else jobs.in_state(*ENDED)
+        deleted = jobs.forget(chosen)
+    expected = choice.by_id | {job.number for job in chosen if job.result and ids}
+    kept = expected.difference(deleted)
     if deleted or not kept:
         print_touched(Touched(deleted), "deleted", as_json)
     if kept:

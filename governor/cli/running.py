@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from governor.batch import lock_holders
 from governor.core import text
@@ -18,8 +19,7 @@ def status_of(command: Callable[[], object]) -> int:
     lock_holders.accept_nudges()
     try:
         status = command()
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except Problem as problem:
         for line in str(problem).splitlines():
             say(line)
@@ -30,5 +30,7 @@ def status_of(command: Callable[[], object]) -> int:
         os._exit(128 + signal.SIGPIPE)
     except OSError as error:
         say(f"{error}; `governor doctor` may say more")
+        with suppress(OSError):  # if the output is what failed, Python would say so again
+            sys.stdout.close()
         return 1
     return status if isinstance(status, int) else 0

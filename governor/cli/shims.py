@@ -73,7 +73,7 @@ def programs_in(directory: Path, patterns: list[str]) -> list[Path]:
 
 
 def find(name: str) -> Path:
-    """The real program of this name on PATH."""
+    """Return the real program of this name on PATH."""
     if not name or "/" in name or name.startswith("."):
         raise Problem(f"{name!r} is not a program's name; give it without a directory", status=2)
     if name in OWN:

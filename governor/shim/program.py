@@ -67,7 +67,7 @@ def _trail(name: bytes, is_compiler: bool) -> list[bytes]:
 
 
 def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
-    """The first of `places` that can be run, is no shim, and does not keep passing this call on."""
+    """Return the first of `places` that can be run, is no shim, and will not call us again."""
     trail = _trail(name, is_compiler)
     found = []
     denied = False
@@ -107,7 +107,7 @@ def is_only_asked(arguments: list[bytes], is_compiler: bool) -> bool:
 
 
 def ccache_probe(program: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:
-    """Extra arguments that make ccache's key depend on the real compiler rather than the shim.
+    """Return arguments that make ccache's key depend on the real compiler rather than the shim.
 
     ccache hashes the output of a preprocessor run of its own, and remembers the files named in it.
     `header` adds one line marker to that output, numbered by the compiler's size and time. The

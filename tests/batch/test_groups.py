@@ -45,6 +45,7 @@ def test_every_command_takes_a_name(plain, queue):
     assert queue("retry", "--failed", "a b") == "queued 1 job: b2\n"
     queue("wait", "a b", "b4")
     assert lines(plain.log)[3:] == ["2", "after"]
+    assert "another job comes after" in queue.refusal("clean", "a b")
     assert queue("clean", "other") == "deleted 2 jobs: b7-b8\n"
 
 
@@ -64,6 +65,9 @@ def test_a_group_is_one_row_and_its_failures_are_shown_afterwards(plain, queue):
     )
     assert re.match(r"sweep .* 2 done, 1 failed, 2 running, 25 waiting; about \S+ left", row)
     assert len(queue("queue", "--all").splitlines()) == 1 + 27 + 1
+    queue("ctl", "freeze", "sweep")
+    assert "25 waiting; held by" in queue("queue")
+    queue("ctl", "thaw", "sweep")
     queue.open_gate()
     queue("wait", status=1)
     assert "sweep: 3 of 30 failed" in queue("queue")

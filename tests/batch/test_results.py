@@ -37,14 +37,20 @@ def test_the_lines_of_a_file_are_run_by_bash(plain, queue):
 def test_rules_and_totals_know_a_line_by_its_program(plain, queue):
     plain.start_daemon(config="[[rule]]\nprogram = 'train'\nat_once = 1")
     plain.script("work/train", GATE)
-    queue.submit_lines(*(f"cd . && SEED={n} ./train > out" for n in range(2)), "true")
+    queue.submit_lines(*(f"cd . && SEED={n} exec ./train > out" for n in range(2)), "true")
     queue("wait", "b3")
     until(lambda: "a rule allows 1" in queue.listed()["b2"]["reason"])
-    assert "sh -c 'cd . && SEED=1 ./train > out'" in queue("queue")
+    assert "sh -c 'cd . && SEED=1 exec ./train > out'" in queue("queue")
     queue.open_gate()
     queue("wait")
     totals = {each["program"]: each["jobs"] for each in queue.json("history")["programs"]}
     assert totals == {"train": 2, "true": 1}
+
+
+def test_a_job_that_an_admin_removes_while_it_waits_is_not_a_failure(plain, queue):
+    plain.start_daemon(limit=0)
+    plain.ask("rm", queue.pid(queue.submit("true"), "queued"))
+    assert queue.refusal("wait", "b1", status=125).startswith("governor: b1 removed;")
 
 
 def test_a_line_lends_its_place_to_the_program_that_it_starts(plain, queue):

@@ -252,6 +252,13 @@ def test_bad_input_gets_one_line_and_queues_nothing(plain, queue, arguments, sta
     assert not queue.directory.posts() and queue.ended() == {}
 
 
+def test_a_job_is_queued_even_if_its_id_cannot_be_printed(plain, queue):
+    assert plain.run("sh", "-c", "governor submit true >&-").stderr == ""
+    [line] = plain.run("sh", "-c", "governor submit true >/dev/full", status=1).stderr.splitlines()
+    assert "No space left" in line
+    queue("wait", "b1", "b2")
+
+
 def test_a_full_disk_queues_nothing_and_loses_nothing(plain, queue):
     need_root()
     need_programs("unshare", "mount")

@@ -48,7 +48,7 @@ def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Text:
 
 
 def summary(status: Status) -> Text:
-    """One line for the load and the jobs, and one for memory."""
+    """Draw one line for the load and the jobs, and one for memory."""
     load, limit = status["load"], status["limit"]
     used = [(min(load, limit), "█", "green"), (max(load - limit, 0), "█", "red")]
     lines = Text.assemble(
@@ -67,7 +67,7 @@ def summary(status: Status) -> Text:
 
 
 def chart(loads: Sequence[float], limit: float, width: int, height: int) -> Text:
-    """The load over time, newest at the right, with the limit as a line."""
+    """Draw the load over time, newest at the right, with the limit as a line."""
     columns = max(width - 6, 1)
     shown = [0.0] * (columns - len(loads)) + list(loads)[-columns:]
     step = max(*shown, 1.5 * limit, 1.0) / height
@@ -114,7 +114,7 @@ def _cells(*words: object, style: str = "") -> tuple[Text, ...]:
 
 
 def progress(figures: dict[str, int], line: str) -> Text:
-    """A bar of the batch jobs that are done, unsuccessful, running and waiting."""
+    """Draw a bar of the batch jobs that are done, unsuccessful, running and waiting."""
     parts = [
         (count, "·" if name == "waiting" else "█", PROGRESS_COLOURS.get(name, "dim"))
         for name, count in figures.items()
