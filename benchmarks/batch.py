@@ -80,6 +80,8 @@ def gflow(box: Sandbox) -> Tool:
         raise report.Unavailable("it needs tmux, and `pipx install runqd`")
     box.env.pop("TMUX", None)
     box.env["TMUX_TMPDIR"] = str(box.path)
+    # A login shell would reset PATH, on which a job finds the command that reports its end.
+    (box.path / ".tmux.conf").write_text("set -g default-command 'bash --norc'\n")
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     box.run("gflowd", "init", "--yes", "--host", "127.0.0.1", "--port", str(port))
@@ -165,6 +167,9 @@ def long_queue(make: Callable[[Sandbox], Tool], count: int, targets: dict[str, f
         time.sleep(SETTLE_S)
         memory = memory_mb(box)
         listing = statistics.median(seconds(box, *tool.listing) for _ in range(3))
+    if not taken:
+        figures = 1000 * first, 1000 * later
+        return [*(f"{ms:.0f} ms" for ms in figures), f"{later / bare:.1f}x", "refused", "-", "-"]
     part = "" if taken == count else f", for only {taken:,}"
     return [
         against(1000 * first, None, 0, " ms"),
