@@ -20,10 +20,8 @@ import msgspec
 from governor.batch.directory import Directory, sync
 from governor.batch.job import Result, State
 from governor.kernel import proc
-from governor.shim import files
 
 T = TypeVar("T")
-THIS_BOOT = files.read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 class Start(msgspec.Struct):
@@ -34,7 +32,7 @@ class Start(msgspec.Struct):
     memory: int  # bytes that the process had used before it became the program
 
     def is_alive(self) -> bool:
-        return self.boot == THIS_BOOT and proc.find(*self.process) is not None
+        return self.boot == proc.THIS_BOOT and proc.find(*self.process) is not None
 
 
 class Refusal(msgspec.Struct):
@@ -135,7 +133,7 @@ class Attempt:
         result = Result(State.INTERRUPTED, time.time(), "its supervisor was killed")
         if start := self.read(Start):
             result.pid, result.began = start.process[0], start.began
-            if start.boot != THIS_BOOT:
+            if start.boot != proc.THIS_BOOT:
                 result.reason = "the machine was restarted"
                 result.ended = max(start.began, proc.epoch_of(0))
         return result

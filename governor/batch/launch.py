@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from governor import wrapper
-from governor.batch.attempt import THIS_BOOT, Attempt, Refusal, Start
+from governor.batch.attempt import Attempt, Refusal, Start
 from governor.batch.context import Context, find_program
 from governor.batch.directory import Directory
 from governor.batch.job import BatchJob, State
@@ -116,7 +116,7 @@ class Launch(wrapper.Turn):
         """Record that the job starts. This fails if it has been withdrawn."""
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         identities = _identity(os.getpid()), _identity(self.supervisor)
-        self.offer.attempt.write(Start(THIS_BOOT, *identities, time.time(), memory))
+        self.offer.attempt.write(Start(proc.THIS_BOOT, *identities, time.time(), memory))
         self.offer.directory.tell_runners()
 
     def refuse(

@@ -15,7 +15,7 @@ from governor.core.errors import Problem
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
 PRIORITIES = {
     "autogroup": "autogroup: jobs give way to other terminals",
-    "cgroup": "cgroup: jobs give way to their user's other programs, also in this terminal",
+    "cgroup": "cgroup: jobs give way to their user's other programs",
     "nice": "nice: jobs give way only inside their own login or container",
     "off": "off",
 }

@@ -26,16 +26,15 @@ NOT_PASSED_ON = ("NOTIFY_SOCKET", "GOVERNOR_SHELL")  # to a daemon that we start
 HANDOVER_S = 15.0  # for one daemon to end and the next to answer
 
 
-def _is_being_replaced(spool: Path) -> bool:
-    """Whether another link is replacing the daemon, so that ours must not get there first."""
-    mark = spool / "handover"
-    return open_file_locks.is_held(mark) and time.time() - mark.stat().st_mtime < HANDOVER_S
-
-
 @contextmanager
-def _replacing(spool: Path) -> Iterator[bool]:
-    """Yield whether this process is the one to replace the daemon."""
-    with (spool / "handover").open("wb") as mark:
+def _turn_to_start(spool: Path) -> Iterator[bool]:
+    """Yield whether this process is the one to start or replace the daemon."""
+    try:
+        mark = (spool / "handover").open("wb")
+    except OSError:  # the spool is full or read-only, which the daemon will report
+        yield True
+        return
+    with mark:
         yield open_file_locks.take(mark.fileno())
 
 
@@ -86,12 +85,12 @@ class Link:
 
     def _obtain(self) -> tuple[Client, Status]:
         """Join a daemon. One that has inherited restrictions which we lack is replaced by ours."""
-        client, status = self._join_or_start(may_yield=True)
+        client, status = self._join_or_take_turn()
         pid = client.daemon_pid()
         is_ours = status["for_shells"] and client.spool.stat().st_uid == os.geteuid()
         if not (is_ours and (daemon := proc.find(pid)) and inheritance.is_worse_off(pid)):
             return client, status
-        with _replacing(client.spool) as is_our_turn:
+        with _turn_to_start(client.spool) as is_our_turn:
             if not is_our_turn:
                 return client, status
             changed, arguments = status["changed"], proc.arguments(pid, 4096)
@@ -101,11 +100,23 @@ class Link:
             with suppress(Problem):
                 client.read()
             client.close()
-            client, status = self._join_or_start(may_yield=False, limit=changed.get("limit"))
+            client, status = self._join_or_start(limit=changed.get("limit"))
             api.ask(Request("set", **changed), [client.spool])
         return client, status
 
-    def _join_or_start(self, may_yield: bool, limit: float | None = None) -> tuple[Client, Status]:
+    def _join_or_take_turn(self) -> tuple[Client, Status]:
+        """Of several shells that open at once, one starts the daemon. The rest only wait for it."""
+        spool, give_way_until = Spool(self.spools[-1]), time.monotonic() + HANDOVER_S
+        while True:
+            with suppress(api.NoDaemon):
+                return self._join()
+            spool.create()
+            with _turn_to_start(spool.path) as is_our_turn:
+                if is_our_turn or time.monotonic() > give_way_until:  # the other one may be stopped
+                    return self._join_or_start()
+            time.sleep(POLL_S)
+
+    def _join_or_start(self, limit: float | None = None) -> tuple[Client, Status]:
         deadline = time.monotonic() + START_S
         starting, has_failed = None, False
         while time.monotonic() < deadline:
@@ -117,9 +128,8 @@ class Link:
                         starting.terminate()
                 return client, status
             if starting is None:
-                if not (may_yield and _is_being_replaced(self.spools[-1])):
-                    chosen = self.limit if limit is None else limit
-                    starting = self.started = self._start(self.spools[-1], chosen)
+                chosen = self.limit if limit is None else limit
+                starting = self.started = self._start(self.spools[-1], chosen)
             elif starting.poll() is not None:
                 complaint = starting.communicate()[1].decode(errors="replace").strip()
                 # It may only have lost the race for the lock, to one that has ended since.

@@ -18,6 +18,7 @@ import msgspec
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.job import Job, Origin
+from governor.kernel import proc
 from governor.kernel.cpu_groups import Group
 from governor.shim import locate
 
@@ -37,10 +38,6 @@ class Record(msgspec.Struct):
 
 class BadRecord(Exception):
     pass
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def encode_record(job: Job, boot: str) -> bytes:
@@ -114,7 +111,7 @@ class Spool:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
         self.jobs = self.path / "jobs"
-        self.boot = boot_id()
+        self.boot = proc.THIS_BOOT
         self._lock: int | None = None
 
     def check(self) -> None:

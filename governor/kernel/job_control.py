@@ -94,10 +94,10 @@ def _is_waiting_for(shell: proc.Process, child: proc.Process) -> bool:
     sleeps_in = files.read(f"/proc/{shell.pid}/wchan")
     if not any(name in sleeps_in for name in WAITING_FOR_CHILD):
         return False
-    children = files.read(f"/proc/{shell.pid}/task/{shell.pid}/children").split()  # oldest first
-    if b"%d" % child.pid not in children:
+    children = proc.children(shell.pid)
+    if child.pid not in children:
         return False
-    later = map(int, children[children.index(b"%d" % child.pid) + 1 :])
+    later = children[children.index(child.pid) + 1 :]
     inputs = [_link(pid, "fd/0") for pid in later]
     return all(each.startswith("pipe:") and each != _link(shell.pid, "fd/0") for each in inputs)
 

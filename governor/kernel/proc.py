@@ -16,6 +16,7 @@ from governor.shim.files import read
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 PF_KTHREAD = 0x00200000
+THIS_BOOT = read("/proc/sys/kernel/random/boot_id").decode().strip()
 MAX_DEPTH = 64  # of ancestors looked at, so that a deep chain cannot make one request slow
 
 
@@ -129,6 +130,11 @@ def ancestors(process: Process) -> Iterator[Process]:
         if parent is None:
             return
         yield (process := parent)
+
+
+def children(pid: int) -> list[int]:
+    """Return the children of a process's first thread, oldest first."""
+    return list(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
 
 
 def working_directory(pid: int) -> str:

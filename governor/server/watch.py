@@ -38,14 +38,15 @@ def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
     return [script, own] if script else [own]
 
 
-def _is_own_job(name: str, outer: Job, named: tuple[str, ...]) -> bool:
+def _is_own_job(pid: int, name: str, outer: Job, named: tuple[str, ...]) -> bool:
     """Whether a program inside a job is a job too. A compiler's own steps are part of it."""
-    # A line of a batch file is named after its first program, but its shell may start several.
-    is_line = outer.batch and proc.short_name(outer.pid) in (b"bash", b"sh")
-    around = "sh" if is_line else outer.program
-    if name == around:
+    # A line of a batch file is named after its first program, but its shell may start others too.
+    is_line = bool(outer.batch) and proc.short_name(outer.pid) in (b"bash", b"sh")
+    if name == outer.program and (not is_line or proc.children(outer.pid)[:1] == [pid]):
         return False
-    is_new_step = programs.is_build_step(name) and not programs.is_build_step(around)
+    is_new_step = programs.is_build_step(name) and (
+        is_line or not programs.is_build_step(outer.program)
+    )
     return is_new_step or programs.matches(name, named)
 
 
@@ -167,7 +168,7 @@ class Watcher:
             return None
         outer = self.intake.job_around(process)
         shell_names = (*self.shells.names, *self.settings.named_programs)
-        if outer and not outer.heavy and not _is_own_job(name, outer, shell_names):
+        if outer and not outer.heavy and not _is_own_job(pid, name, outer, shell_names):
             return None
 
         shell = self.shells.around(pid, who.effective, self.intake.ancestors(process))

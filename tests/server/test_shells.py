@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from governor.kernel import proc
 from governor.kernel.exec_events import POLL_S
 from tests.conftest import need_programs, need_root
 from tests.machine import is_frozen, lines, until
@@ -218,9 +219,11 @@ def test_a_batch_jobs_compiler_is_governed_though_its_runner_was_killed(plain):
     assert until(lambda: "cc" in programs(plain))
 
 
-def test_each_compiler_in_a_line_of_a_batch_file_is_a_job(plain):
+def test_a_line_of_a_batch_file_is_its_first_compiler_and_the_others_are_jobs(plain):
     plain.start_daemon()
     compile_ = f"{stand_in(plain, 'cc')} -c '{WAIT}'"
-    (plain.work / "lines").write_text(f"{compile_} & {compile_}; wait\n")
+    (plain.work / "lines").write_text(f"{compile_} & {compile_} & {compile_}; wait\n")
     plain.governor("submit", "--file", "lines")
     until(lambda: len([job for job in plain.jobs().values() if not job["batch"]]) == 2)
+    [line] = [pid for pid, job in plain.jobs().items() if job["batch"]]
+    assert proc.children(line)[0] not in plain.jobs()
