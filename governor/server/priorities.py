@@ -60,9 +60,15 @@ class Priorities:
 
     def add(self, job: Job) -> None:
         if job not in self.group_of:
+            self._discount(job)
             group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
             if group:
                 self.members.setdefault(group, set()).add(job)
+
+    def _discount(self, job: Job) -> None:
+        """Stop counting a process as other work, now that it is a job. Its workers may be too."""
+        if self.survey.runnable.pop(job.pid, 0):
+            self.survey_due = -math.inf
 
     def remove(self, job: Job) -> None:
         if group := self.group_of.pop(job, None):
@@ -133,7 +139,7 @@ class Priorities:
         self.yielding.observe(other_work, starved_since, now)
         if not self.yielding.yields:
             return set()
-        if self.yielding.is_crowded(survey.runnable + normal_jobs):  # that load was there first
+        if self.yielding.is_crowded(sum(survey.runnable.values()) + normal_jobs):  # it was first
             return (self.busy_at.keys() & self.lowered) - barred
         return (self.busy_at.keys() & survey.groups) - barred
 
@@ -181,6 +187,8 @@ class Priorities:
             self.surveying = None
         self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
         self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
+        for job in self.group_of:
+            self._discount(job)
         for observer in self.on_survey:
             observer(self.survey)
         if self.timer.is_set:
