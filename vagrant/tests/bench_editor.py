@@ -10,7 +10,7 @@ from guest import PROGRAMS, until
 
 LOOPS = f"sh -c 'for n in 1 2 3 4; do sh {PROGRAMS}/spin & done'"
 TYPIST = f"python3 {PROGRAMS}/typist.py"
-SETTLE_S = 8  # on an emulated CPU, for starting up and for the daemon to find the loops
+SETTLE_S = 20  # on an emulated CPU, for starting up and for the daemon to find the loops
 GNOME_TERMINAL = "app-org.gnome.Terminal.slice"
 
 
@@ -28,7 +28,7 @@ def slowdown(login, scene: str, editor) -> str:
     else:
         typing = editor
         editor.type(f"LOAD=off {TYPIST}")
-    login.guest.run(f"sleep {SETTLE_S + 12 * (scene == 'a server')}; touch {login.home}/type")
+    login.guest.run(f"sleep {SETTLE_S}; touch {login.home}/type")
     return until(lambda: re.search(r"slowdown=(\S+)", typing.screen()), "the editor")[1]
 
 
