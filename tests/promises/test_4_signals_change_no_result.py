@@ -1,6 +1,7 @@
 """Where a job has no cgroup, SIGSTOP must not show. With a limit of 0, a compiler that may be
 stopped never ends, and one that may not runs at once."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -10,8 +11,8 @@ import pytest
 from tests.conftest import need_programs
 from tests.machine import ROOMY, is_stopped, lines, until
 
-# It stays long enough to be caught.
-COMPILE = "./cc -c 'until [ -e end ]; do sleep 0.02; done; echo ran >> log'"
+# It waits without starting a process, since one in the middle of a vfork does not show as stopped.
+COMPILE = "./cc -c 'read line < gate; echo ran >> log'"
 RUNNER = "import subprocess; subprocess.run(['make', '-j3'], process_group=0)"
 
 
@@ -21,11 +22,18 @@ def terminal(plain):
     need_programs("make")
     plain.freezer = "signal"
     plain.start_daemon(limit=0)
+    os.mkfifo(plain.work / "gate")
+    gate = os.open(plain.work / "gate", os.O_RDWR)
     shutil.copy("/bin/sh", plain.work / "cc")
     (plain.work / "Makefile").write_text(f"all: a b c\na b c:\n\t@{COMPILE}\n")
     terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell", "bash", "--norc", "-i")
     terminal.expect("ready> ")
-    return terminal
+    yield terminal
+    os.close(gate)
+
+
+def open_gate(machine):
+    (machine.work / "gate").write_text("\n" * 9)
 
 
 def compilers(machine, state):
@@ -38,7 +46,7 @@ def compilers(machine, state):
 
 def assert_run_at_once(machine, count):
     until(lambda: len(compilers(machine, "running")) == count, "the compilers to run")
-    (machine.work / "end").touch()
+    open_gate(machine)
     until(lambda: lines(machine.log) == ["ran"] * count)
 
 
@@ -97,7 +105,7 @@ def test_a_queued_compiler_goes_on_after_a_debugger_has_looked_at_it(plain, term
     plain.daemon.send_signal(signal.SIGCONT)
     assert "detached" in looked.stdout
     plain.ask("set", limit=ROOMY)
-    (plain.work / "end").touch()
+    open_gate(plain)
     terminal.expect("status 0")
 
 

@@ -14,7 +14,7 @@ SETTLE_S = 20  # on an emulated CPU, for starting up and for the daemon to find 
 GNOME_TERMINAL = "app-org.gnome.Terminal.slice"
 
 
-def slowdown(login, scene: str, editor) -> str:
+def slowdown(login, scene: str, editor, settle: int) -> str:
     """Start the loops in a login, and measure them from wherever the scene has its editor."""
     if scene == "a server":
         for _ in range(4):
@@ -28,7 +28,7 @@ def slowdown(login, scene: str, editor) -> str:
     else:
         typing = editor
         editor.type(f"LOAD=off {TYPIST}")
-    login.guest.run(f"sleep {SETTLE_S}; touch {login.home}/type")
+    login.guest.run(f"sleep {settle}; touch {login.home}/type")
     return until(lambda: re.search(r"slowdown=(\S+)", typing.screen()), "the editor")[1]
 
 
@@ -51,7 +51,7 @@ def test_editor(guest, no_root_daemon, oomd, capsys, scene, governed):
         terminal.enter_governed_shell()
     if scene == "an agent's tools":
         terminal.run("mkdir agent; cd agent")  # where it is never told to type
-    result = slowdown(terminal, scene, editor)
+    result = slowdown(terminal, scene, editor, SETTLE_S if governed else 3)
     with capsys.disabled():
         print(f"\n{scene}, {'governor' if governed else 'nothing'}: {result}x")
     assert float(result) >= 0.99
