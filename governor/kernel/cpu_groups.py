@@ -52,17 +52,17 @@ def uses_autogroups(hierarchy: Hierarchy, directory: str | None) -> bool:
     return not any((each / "cpu.weight").exists() for each in hierarchy.upwards(directory))
 
 
-def _settings(group: Group) -> Iterator[str]:
+def _settings(group: Group, name: str = "cpu.weight") -> Iterator[str]:
     """Yield the files that hold the group's priority. Any of a session's processes will do."""
     if group.tree:
-        yield f"{group.tree}/cpu.weight"
+        yield f"{group.tree}/{name}"
     else:
         yield from (f"/proc/{pid}/autogroup" for pid in group.pids())
 
 
-def _change(group: Group, old: bytes, new: bytes) -> bool:
+def _change(group: Group, old: bytes, new: bytes, name: str = "cpu.weight") -> bool:
     """Change a priority, unless someone has chosen another. Raises BlockingIOError if too soon."""
-    for path in _settings(group):
+    for path in _settings(group, name):
         if words := files.read(path).split():
             if words[-1] != old:
                 return False
@@ -83,12 +83,15 @@ def is_normal(group: Group) -> bool:
 
 def lower(group: Group) -> bool:
     if group.tree:
-        return _change(group, NORMAL_WEIGHT, LOW_WEIGHT)
+        # At the lowest weight a job still finishes its time slice when the editor wakes. An idle
+        # group, from Linux 5.15, gives up the CPU at once. Its weight reads as the lowest, or 0.
+        return _change(group, b"0", b"1", "cpu.idle") or _change(group, NORMAL_WEIGHT, LOW_WEIGHT)
     return _change(group, NORMAL_NICE, LOW_NICE)
 
 
 def restore(group: Group) -> None:
     if group.tree:
+        _change(group, b"1", b"0", "cpu.idle")  # this also gives it the normal weight
         _change(group, LOW_WEIGHT, NORMAL_WEIGHT)
     else:
         _change(group, LOW_NICE, NORMAL_NICE)

@@ -10,7 +10,7 @@ from guest import PROGRAMS, until
 
 LOOPS = f"sh -c 'for n in 1 2 3 4; do sh {PROGRAMS}/spin & done'"
 TYPIST = f"python3 {PROGRAMS}/typist.py"
-SETTLE_S = 20  # on an emulated CPU, for starting up and for the daemon to find the loops
+SETTLE_S = 15  # on an emulated CPU, for starting up and for the daemon to find the loops
 GNOME_TERMINAL = "app-org.gnome.Terminal.slice"
 
 

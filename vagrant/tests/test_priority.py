@@ -1,12 +1,12 @@
-"""Jobs yield the CPU to their user's other work, because their tree gets the lowest weight."""
+"""Jobs yield the CPU to their user's other work, because their tree is made an idle group."""
 
 import re
 
 import pytest
 from guest import GRACE_S, PROGRAMS, until
 
-LOWEST_WEIGHT = 1
-NORMAL_WEIGHT = 100
+IDLE = "idle"
+NORMAL_WEIGHT = "100"
 NEARLY_ALL = 0.85  # equals get 0.5
 LIMIT = 8  # so that no job waits for a CPU
 # Here `nice` alone would give the foreground most of the CPU, and hide a weight that fails.
@@ -19,9 +19,10 @@ def tree_of(guest, job: int) -> str:
     return above if above.endswith("/governor.slice") else scope
 
 
-def await_weight(guest, tree: str, expected: int) -> None:
-    def weight() -> int:
-        return int(guest.run(f"cat {tree}/cpu.weight || echo {NORMAL_WEIGHT}"))  # it has gone
+def await_weight(guest, tree: str, expected: str) -> None:
+    def weight() -> str:
+        is_idle = f"grep -qx 1 {tree}/cpu.idle && echo {IDLE}"
+        return guest.run(f"{is_idle} || cat {tree}/cpu.weight || echo {NORMAL_WEIGHT}")  # if gone
 
     until(lambda: weight() == expected, f"a weight of {expected} on {tree}")
 
@@ -29,7 +30,7 @@ def await_weight(guest, tree: str, expected: int) -> None:
 def fill_the_cpus(login) -> tuple[list[int], str]:
     """Return two busy jobs and their tree, once that has been lowered."""
     jobs = [login.start_job(f"sh {PROGRAMS}/spin") for _ in range(2)]
-    await_weight(login.guest, tree := tree_of(login.guest, jobs[0]), LOWEST_WEIGHT)
+    await_weight(login.guest, tree := tree_of(login.guest, jobs[0]), IDLE)
     return jobs, tree
 
 
@@ -64,7 +65,7 @@ def test_without_root_jobs_yield_to_the_desktop_and_to_their_own_terminal(guest,
     assert share(editor, jobs) > NEARLY_ALL
     assert share(build, jobs) > NEARLY_ALL
     editor.run("systemctl --user daemon-reload")
-    await_weight(guest, tree, LOWEST_WEIGHT)
+    await_weight(guest, tree, IDLE)
 
 
 def test_a_server_yields_while_it_computes(guest, no_root_daemon):
@@ -76,7 +77,7 @@ def test_a_server_yields_while_it_computes(guest, no_root_daemon):
 
     guest.run(f"kill -USR1 {servers[0]} {servers[1]}")
     until(lambda: all(map(guest.is_in_a_tree, servers)), "the servers to become jobs")
-    await_weight(guest, build.tree, LOWEST_WEIGHT)
+    await_weight(guest, build.tree, IDLE)
     assert share(editor, servers) > NEARLY_ALL
     guest.run(f"kill -USR1 {servers[0]} {servers[1]}")
     until(lambda: {guest.cgroup(pid) for pid in servers} == {build.scope}, "them to return")
@@ -89,7 +90,7 @@ def test_jobs_compete_with_lasting_work_until_it_has_passed(guest):
     loops = [login.start(f"LOAD=off sh {PROGRAMS}/spin") for _ in range(2)]
     await_weight(guest, tree, NORMAL_WEIGHT)
     guest.run(f"kill {loops[0]} {loops[1]}")
-    await_weight(guest, tree, LOWEST_WEIGHT)
+    await_weight(guest, tree, IDLE)
 
 
 def test_with_low_priority_off_jobs_compete_as_equals(guest):
