@@ -139,7 +139,9 @@ class Priorities:
         self.yielding.observe(other_work, starved_since, now)
         if not self.yielding.yields:
             return set()
-        if self.yielding.is_crowded(sum(survey.runnable.values()) + normal_jobs):  # it was first
+        # Jobs do not give way to load that was there first. A survey leaves out new processes, such
+        # as shims that are starting, but it can be seconds old. So the last sample must agree.
+        if self.yielding.is_crowded(min(sum(survey.runnable.values()) + normal_jobs, other_work)):
             return (self.busy_at.keys() & self.lowered) - barred
         return (self.busy_at.keys() & survey.groups) - barred
 
