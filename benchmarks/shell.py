@@ -3,8 +3,8 @@
 delay      From just before a compiler is started until the kernel says that it is frozen, at -L 0.
 configure  A real autoconf and libtool `./configure`, inside and outside a shell that is already
            open. The two take turns, and each figure is a median.
-wake-ups   How often the daemon of an idle shell runs in 10 s. Any program that starts on the
-           machine wakes it too, so this needs a quiet one.
+wake-ups   How often the daemon of an idle shell runs in 10 s. It polls for static programs. Any
+           program that starts on the machine wakes it too, so this needs a quiet one.
 """
 
 import statistics
