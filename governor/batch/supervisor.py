@@ -27,7 +27,7 @@ from governor.batch.output import DISK_FULL, Output
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api, view
-from governor.kernel import proc
+from governor.kernel import proc, systemd
 from governor.shim import protocol
 
 REMOVE = signal.SIGUSR1  # from `governor rm`
@@ -69,6 +69,7 @@ class Supervisor:
         self.attempt = offer.attempt
         self.ended_as: State | None = None  # if we have ended the job
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
+        self.is_stopped_by_systemd = False
 
     def run(self, unborn: int) -> None:
         """See a job to its end. `unborn` is closed when the job has a process."""
@@ -126,7 +127,7 @@ class Supervisor:
             pause = REVIVE_S if has_started and not clock.is_needed else WATCH_S
             # Not sigtimedwait, which in Python 3.11 returns garbage after we have been stopped.
             signal.setitimer(signal.ITIMER_REAL, pause)
-            self._hear(signal.sigwait(SIGNALS))
+            self._hear(signal.sigwaitinfo(SIGNALS))
             now, had_started = time.monotonic(), has_started
             has_started = self.attempt.has_started()
             if not (had_started or has_started or self.attempt.path.exists()):
@@ -139,11 +140,12 @@ class Supervisor:
                 revived = now
                 self._wake_runner(b"")
 
-    def _hear(self, number: int) -> None:
-        if number == REMOVE:
+    def _hear(self, received: signal.struct_siginfo) -> None:
+        if received.si_signo == REMOVE:
             self._end(State.REMOVED)
-        elif number in STOPS:
+        elif received.si_signo in STOPS:
             self.told_to_stop = time.monotonic()
+            self.is_stopped_by_systemd |= proc.short_name(received.si_pid) == b"systemd"
 
     def _end(self, state: State) -> None:
         if self.ended_as is None and proc.find(self.pid):
@@ -159,8 +161,18 @@ class Supervisor:
 
     def _is_shutting_down(self) -> bool:
         if pending := signal.sigpending() & STOPS:
-            self._hear(signal.sigwait(pending))
+            self._hear(signal.sigwaitinfo(pending))
         return time.monotonic() - self.told_to_stop < SHUTDOWN_S
+
+    def _was_interrupted(self, status: int) -> bool:
+        """Whether a shutdown or a logout has ended the job. A stray signal is neither.
+
+        A job that handles SIGTERM may exit with any status. In the job tree it has a scope of its
+        own, which systemd can stop before ours.
+        """
+        if self._is_shutting_down() and -status in (*STOPS, signal.SIGKILL):
+            return True
+        return bool(status) and (self.is_stopped_by_systemd or systemd.is_stopping())
 
     def _wake_runner(self, message: bytes = LOOK) -> None:
         if not self._is_shutting_down():
@@ -192,7 +204,7 @@ class Supervisor:
             result.peak_memory = max(result.peak_memory, largest)
         if self.ended_as:
             result.state = self.ended_as
-        elif -status in (*STOPS, signal.SIGKILL) and self._is_shutting_down():
+        elif self._was_interrupted(status):
             result.state, result.reason = State.INTERRUPTED, "a shutdown or logout ended it"
         elif status and entry and entry.outcome in (State.REMOVED, State.OUT_OF_MEMORY):
             result.state = State(entry.outcome)

@@ -46,6 +46,19 @@ def enter_own_scope(purpose: str) -> None:
         await_scope(os.getpid(), unit)
 
 
+def is_stopping() -> bool:
+    """Whether the machine, or this user's manager, is shutting down. This call blocks."""
+    if not os.path.isdir("/run/systemd/system"):
+        return False
+    from governor.kernel import manager
+
+    for uid in (os.geteuid(), None):
+        with suppress(OSError), manager.connect(uid) as connection:
+            if connection.get(manager.MANAGER, "SystemState") == "stopping":
+                return True
+    return False
+
+
 def is_oomd_running() -> bool:
     return os.access("/sys/fs/cgroup/system.slice/systemd-oomd.service", os.F_OK)
 

@@ -139,6 +139,19 @@ def test_stopping_a_terminals_unit_ends_its_jobs_and_no_others(plain, desktop, a
     assert makes_progress(spared.pid)
 
 
+def test_a_batch_job_that_handles_the_sigterm_of_a_shutdown_is_interrupted(plain, desktop):
+    terminal = desktop.terminal()
+    desktop.start_daemon()
+    script = f"trap 'exit 1' TERM; echo $$ $PPID > log; {BURN}"
+    plain.governor("submit", "sh", "-c", script, **desktop.at(terminal))
+    job, supervisor = map(int, until(lambda: lines(plain.log)))
+    assert_is_in_the_tree(desktop, job)
+    desktop.systemctl("exit")
+    until(lambda: not is_alive(supervisor))
+    listed = plain.json("history", "b1", **desktop.at(desktop.root))["jobs"]
+    assert [entry["outcome"] for entry in listed] == ["interrupted"]
+
+
 def test_a_unit_whose_stop_spares_its_processes_spares_its_jobs(plain, desktop):
     terminal = desktop.terminal("terminal", "KillMode=process")
     desktop.start_daemon()

@@ -40,14 +40,14 @@ def assert_outlives_the_logout(login, pid: int) -> None:
 def test_a_job_under_nohup_outlives_the_logout(guest, log_in):
     login = log_in()
     job = login.start_job("sleep 777", prefix="nohup")
-    assert guest.is_in_a_tree(job)
+    assert guest.cgroup(job) != login.scope
     assert_outlives_the_logout(login, job)
 
 
 def test_it_does_so_after_the_daemon_has_stopped(guest, log_in):
     login = log_in()
     job = login.start_job("sleep 777", prefix="nohup")
-    assert guest.is_in_a_tree(job)
+    assert guest.cgroup(job) != login.scope
     own = login.governor("status")["uid"] == login.uid
     (login if own else guest).run("governor ctl stop")
     until(lambda: not guest.is_in_a_tree(job), "the job to leave the tree")
@@ -59,7 +59,7 @@ def test_terminate_session_ends_that_logins_jobs_even_detached_ones(guest, log_i
     login.run("governor-run setsid --fork sh -c 'echo $$ >left; exec sleep 777' >/dev/null 2>&1")
     left = int(until(lambda: guest.run(f"cat {login.home}/left || true"), "the detached process"))
     job, spared = login.start_job("sleep 777", prefix="nohup"), other.start_job("sleep 777")
-    assert guest.is_in_a_tree(job)
+    assert guest.cgroup(job) != login.scope
 
     guest.run(f"loginctl terminate-session {login.session}")
     until(lambda: not (guest.is_alive(job) or guest.is_alive(left)), "the login's jobs to end")
