@@ -88,7 +88,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
     Intake fills in a new job. After that only the registry changes it, except that the freezer
-    keeps `stopped_by_us`, the sensors the last three fields, and overflow `stays_local`.
+    keeps `stopped_by_us`, the sensors those from `cpu` on, and overflow `stays_local`.
 
     Times are on the monotonic clock, which neither a step of the date nor a suspend moves.
     """
@@ -130,12 +130,14 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     pinned: bool = False  # runs whatever the load
     spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
-    ended_as: str = ""  # the outcome of a batch job that its owner's side is ending
+    ended_as: str = ""  # its outcome, if governor is ending it
+    cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
     released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
     cpu: float = 0.0  # seconds
-    peak_memory: int = 0  # bytes
+    memory: int = 0  # bytes, at the last reading
+    peak_memory: int = 0
     oom_killed: bool = False
     exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
 

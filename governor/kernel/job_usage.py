@@ -112,7 +112,7 @@ class JobUsage:
         # Until its exec a job is a shim, whose size says nothing of the program.
         is_program = job.launched and not (main and main.image == job.first_image)
         memory = self.sizes.of(job, processes, now) if is_program else 0
-        job.peak_memory = max(job.peak_memory, memory)
+        job.memory, job.peak_memory = memory, max(job.peak_memory, memory)
         self.oom_kills.note(job, meter.cgroups.oom_counter, memory)
         listens = meter.usage.listens
         # It matters only to a job that could be frozen for a CPU.

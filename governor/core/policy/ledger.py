@@ -14,6 +14,7 @@ class Obstacle(NamedTuple):
     resource: "Resource"
     reason: str  # as `governor queue` shows it
     holds_up_terminal: bool = False  # the later jobs of the same terminal wait behind this one
+    in_the_way: tuple[Job, ...] = ()  # a few of the jobs that have the resource, the biggest first
 
 
 class Resource:

@@ -4,6 +4,7 @@ Freezing frees nothing. So each job that is still growing claims what it may gro
 runs only if its claim fits beside those of the bigger ones. Each sample renews the claims.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -64,6 +65,7 @@ class Room:
         self.claimed = self.guessed = 0.0
         self.unknown_claims = 0
         self.frozen: set[Job] = set()  # the started jobs that have been refused memory
+        self.biggest: list[Job] = []
 
     def put(self, job: Job, claim: Claim) -> None:
         old = self.claims.pop(job, NO_CLAIM)
@@ -130,6 +132,9 @@ class Memory(Resource):
             pool: Room(pool, free, self.held[pool], sample.reserve)
             for pool, free in sample.free.items()
         }
+        for room in self.rooms.values():
+            inside = (job for job in self.started if room.pool in pools_of(job))
+            room.biggest = heapq.nlargest(3, inside, key=self.size)
         self.unserved = set()
         for job in self.claiming:
             footprint, runs = self.started[job], job in self.activity.running
@@ -220,7 +225,9 @@ class Memory(Resource):
         for room in self._rooms(job):
             if shortage := self._shortage(job, room):
                 need, spare = map(text.size, shortage)
-                return Obstacle(self, f"needs {need} of memory, {spare} free")
+                reason = f"needs {need} of memory, {spare} free"
+                others = tuple(each for each in room.biggest if each is not job)
+                return Obstacle(self, reason, in_the_way=others)
         return None
 
     def _shortage(self, job: Job, room: Room) -> tuple[float, float] | None:

@@ -90,7 +90,8 @@ class Rules:
                     yield Action(job, Event.ADMIT, "it fits in memory again")
             elif obstacle := memory.obstacle(job, now):
                 self._refuse(job, obstacle, now)
-                yield Action(job, Event.PREEMPT, obstacle.reason, page_out=True)
+                rivals = obstacle.in_the_way
+                yield Action(job, Event.PREEMPT, obstacle.reason, page_out=True, in_the_way=rivals)
             else:
                 memory.serve(job)
 
