@@ -1,8 +1,7 @@
 """Making a job of whatever uses much CPU or memory in a governed shell.
 
-A process that someone talks to through a terminal is left alone, and counts as other work. So is a
-server, except while it computes for seconds on end. It then gives way like a job, but is never
-frozen.
+A program that a person is using is left alone, and counts as other work. So is a server, except
+while it computes for seconds on end. It then gives way like a job, but is never frozen.
 """
 
 import asyncio
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from governor.core import programs
 from governor.core.job import Job, Origin, State
 from governor.jobs.registry import Registry
-from governor.kernel import cpu_alarms, job_memory, proc, sockets, terminal
+from governor.kernel import cpu_alarms, in_use, job_memory, proc, sockets, terminal
 from governor.kernel.process_table import ProcessTable, Reader
 from governor.kernel.timer import Timer
 from governor.server.intake import Intake
@@ -170,6 +169,9 @@ class HeavyFinder:
             return  # it is part of that job
         if self.intake.move_around(process):
             return
+        if in_use.is_on_desktop(process, self.intake.ancestors(process)):
+            del self.members[process.pid]
+            return
         if not member.is_server and sockets.Listeners().include(process.pid):
             member.is_server = True
             return
@@ -213,7 +215,11 @@ class HeavyFinder:
             if is_at_work or is_big or job.state is not State.RUNNING:
                 self.jobs[job] = (worked_at := now), job.cpu
             listening = [p.pid for p in processes if not is_server and listeners.include(p.pid)]
-            if listening or now - worked_at >= (SERVER_CALM_S if is_server else CALM_S):
+            is_calm = now - worked_at >= (SERVER_CALM_S if is_server else CALM_S)
+            # A program may work for a while before it opens its window.
+            first = next((p for p in processes if p.pid == job.pid), None)
+            has_window = first and in_use.is_on_desktop(first, self.intake.ancestors(first))
+            if listening or is_calm or has_window:
                 self._release(job)
             if listening and member:
                 member.is_server, member.cpu_before_work = True, member.process.own_cpu

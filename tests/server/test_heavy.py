@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from pathlib import Path
 from subprocess import PIPE
 
@@ -143,6 +144,21 @@ def test_an_agent_that_reads_the_terminal_is_only_counted_but_its_tools_are_jobs
     assert until(lambda: running(plain)) == ["suite"]
     until(lambda: plain.ask("status")["load"] > 1.9)
     assert oom_score(agent) == oom_score(os.getpid()) and plain.ask("history") == []
+
+
+@pytest.mark.parametrize("first", ["", WORK], ids=["at once", "after some work"])
+def test_a_program_with_a_window_is_left_alone_with_its_helpers_but_not_its_commands(plain, first):
+    plain.start_daemon()
+    for name in ("renderer", "suite"):
+        python_script(plain, name, SPIN)
+    connect = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('wayland-0')\n"
+    start = "import subprocess as p; p.Popen('./renderer'); p.Popen('./suite; :', shell=True)\n"
+    python_script(plain, "editor", f"{first}{connect}{start}{SPIN}")
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        shell(plain, "./editor")
+        with display.accept()[0]:
+            until(lambda: any(j["ran"] > 1.5 for j in plain.jobs().values()))
+            until(lambda: running(plain) == ["suite"])
 
 
 @pytest.mark.parametrize("how", ["LOAD=off", "outside"])
