@@ -24,7 +24,10 @@ POLL_PAUSE_S = 0.05
 ASK_AGAIN_AFTER_S = 900.0  # the last resort, should daemon and guardian both be gone
 OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
 
-USAGE = "usage: governor run [--timeout TIME] [--memory SIZE] [--cpus N] [--] COMMAND..."
+USAGE = (
+    "usage: governor run [--timeout TIME] [--memory SIZE] [--max-memory SIZE] [--cpus N] "
+    "[--] COMMAND..."
+)
 
 
 def on_terminal() -> bool:
@@ -85,12 +88,14 @@ class Turn:
         shell = posix.environ.get(protocol.SHELL_MARK, b"")
         self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
         self.request.memory = int(options.get(b"--memory", 0))
+        self.request.max_memory = int(options.get(b"--max-memory", 0))
         self.request.centi_cpus = round(100 * options.get(b"--cpus", 0))
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: tuple[bytes, bytes] | None = None
         self.anchor: int | None = None  # a descriptor, which the exec closes
         self.announced = False
+        self.is_limited = False  # a daemon has let it run, and enforces `--max-memory`
 
     def wait(self) -> None:
         """Return when the program may run."""
@@ -162,8 +167,9 @@ class Turn:
         address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
         self.prepare(address.rpartition(b"/")[0])
         connection.send(self.request.encode())
-        verdict, detail, keep_cgroup = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
-        if not keep_cgroup:
+        verdict, detail, flags = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
+        self.is_limited = protocol.LIMITED in flags
+        if protocol.KEEP_CGROUP not in flags:
             self.leave()
         if verdict == protocol.QUEUED:
             self.announce(detail)
@@ -230,8 +236,11 @@ def own_arguments(skip: int) -> list[bytes]:
 
 def start(argv: list[bytes], governed: bool, options: dict[bytes, float]) -> "NoReturn":
     on_a_node = protocol.REMOTE_MARK in posix.environ  # it has had its wait, on another machine
+    turn = Turn(argv, options)
     if governed and posix.environ.get(b"LOAD") != b"off" and not on_a_node:
-        Turn(argv, options).wait()
+        turn.wait()
+    if turn.request.max_memory and not turn.is_limited:
+        say("governor: --max-memory is not enforced, since no daemon governs this command")
     program.restore_environment()
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
@@ -267,14 +276,18 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     start([path, *arguments], governed=not only_asked, options={})
 
 
-def run(skip: int) -> "NoReturn":
-    """Be `governor run`, whose own arguments begin at `sys.argv[skip]`."""
-    words = own_arguments(skip)
+def take_options(words: list[bytes]) -> dict[bytes, float]:
+    """Read the options of `governor run`, and leave the command in `words`."""
+    from governor.shim import units  # here, so that a shim does not pay for it
+
+    readers = {
+        b"--timeout": units.seconds,
+        b"--memory": units.size,
+        b"--max-memory": units.size,
+        b"--cpus": units.cpus,
+    }
     options: dict[bytes, float] = {}
     while words and words[0].startswith(b"-") and (option := words.pop(0)) != b"--":
-        from governor.shim import units  # here, so that a shim does not pay for it
-
-        readers = {b"--timeout": units.seconds, b"--memory": units.size, b"--cpus": units.cpus}
         option, equals, value = option.partition(b"=")
         if option in (b"--help", b"-h"):
             print(USAGE)
@@ -286,6 +299,17 @@ def run(skip: int) -> "NoReturn":
             options[option] = readers[option](given)
         except ValueError as problem:
             fail(f"{option.decode()}: {problem}")
+    try:
+        units.check_memory(options.get(b"--memory"), options.get(b"--max-memory"))
+    except ValueError as problem:
+        fail(problem)
+    return options
+
+
+def run(skip: int) -> "NoReturn":
+    """Be `governor run`, whose own arguments begin at `sys.argv[skip]`."""
+    words = own_arguments(skip)
+    options = take_options(words) if words and words[0].startswith(b"-") else {}
     if not words:
         fail(f"no command given; {USAGE}")
     name, *arguments = words

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from governor.batch import job_file
 from governor.core import text
-from governor.shim import protocol
+from governor.core.errors import Problem
+from governor.shim import protocol, units
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
 NO_POST = "any"  # for a job that any runner may start
@@ -45,6 +46,14 @@ class Options(Struct, omit_defaults=True):
     retries: int = 0
     shell: bytes | None = None  # for the lines of a file: the bash that runs them in place of sh
     has_lines: bool = False  # its commands are the lines of a file, each known by its own program
+    max_memory: int | None = None  # bytes
+
+    def checked(self) -> "Options":
+        try:
+            units.check_memory(self.memory, self.max_memory)
+        except ValueError as error:
+            raise Problem(str(error), status=2) from None
+        return self
 
     def program(self, command: bytes) -> bytes:
         """Return the name by which rules and totals know a command, given with its NULs."""

@@ -77,6 +77,7 @@ class Launch(wrapper.Turn):
         memory = offer.job.lane.memory or options.memory  # more, after it has run out
         self.argv = argv
         super().__init__(argv, {b"--memory": memory or 0, b"--cpus": options.cpus or 0})
+        self.request.max_memory = options.max_memory or 0
         self.request.has_place = offer.has_place
         if options.has_lines:
             self.request.argv = [offer.program, arguments[-1]]

@@ -287,9 +287,8 @@ class Store:
             return
         lane = job.lane
         if result.state is State.OUT_OF_MEMORY:
-            lane = lane._replace(
-                memory=MORE_ROOM * max(result.peak_memory, lane.memory or 0) or None
-            )
+            more = MORE_ROOM * max(result.peak_memory, lane.memory or 0)
+            lane = lane._replace(memory=min(more, job.options.max_memory or more) or None)
         self.set_state([job], State.QUEUED)
         self._run(
             "UPDATE jobs SET failed_tries = failed_tries + 1, lane = ? WHERE id = ?",
@@ -389,7 +388,7 @@ class Store:
         post, now, submissions = own_key(), time.time(), []
         for _, grouped in groupby(sorted(jobs, key=_submission), _submission):
             siblings = list(grouped)
-            options = msgspec.structs.replace(siblings[0].options, **changes)
+            options = msgspec.structs.replace(siblings[0].options, **changes).checked()
             submissions.append(new := self._copy_submission(siblings[0], options, here))
             lane = Lane.chooser(post, options)
             self._database.run_for_each(

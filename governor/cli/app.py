@@ -81,6 +81,7 @@ def run(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The memory that it needs, such as 8G.")
     ] = None,
+    max_memory: submit.MaxMemory = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="The CPUs that it needs.")] = None,
 ) -> None:
     """Run one command as a job.

@@ -22,6 +22,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "--at": lambda given: start_time.read(given, datetime.now()),
     "--cpus": units.cpus,
     "--memory": values.size,
+    "--max-memory": values.size,
     "--time-limit": values.interval,
     "--retries": values.integer(0, 1000),
 }
@@ -67,6 +68,7 @@ def queue_jobs(
     at: float | None = None,
     cpus: float | None = None,
     memory: int | None = None,
+    max_memory: int | None = None,
     time_limit: float | None = None,
     retries: int | None = None,
     prints_ids: bool = True,
@@ -81,7 +83,9 @@ def queue_jobs(
         raise Problem("give either a command or --file", status=2)
     if array is not None and not command:
         raise Problem("--array needs a command, not --file", status=2)
-    options = Options(submission.checked_name(name), cpus, memory, time_limit, retries or 0)
+    options = Options(
+        submission.checked_name(name), cpus, memory, time_limit, retries or 0, max_memory=max_memory
+    ).checked()
     items = [] if array is None else arrays.values(array)
     if command:
         argv = [os.fsencode(word) for word in command]

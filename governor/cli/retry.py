@@ -8,7 +8,7 @@ from governor.batch.directory import Directory
 from governor.cli.common import BatchIds, Json
 from governor.cli.running import say
 from governor.cli.selection import Touched, print_touched
-from governor.cli.submit import Cpus, Memory, Retries, TimeLimit
+from governor.cli.submit import Cpus, MaxMemory, Memory, Retries, TimeLimit
 from governor.core import text
 from governor.core.errors import Problem
 
@@ -36,6 +36,7 @@ def retry(
     ] = False,
     cpus: Cpus = None,
     memory: Memory = None,
+    max_memory: MaxMemory = None,
     time_limit: TimeLimit = None,
     retries: Retries = None,
     as_json: Json = False,
@@ -58,7 +59,13 @@ def retry(
     jobs, insisted = retrying.candidates(directory, ids or [], failed)
     if not ids:
         _confirm(jobs)
-    given = {"cpus": cpus, "memory": memory, "time_limit": time_limit, "retries": retries}
+    given = {
+        "cpus": cpus,
+        "memory": memory,
+        "max_memory": max_memory,
+        "time_limit": time_limit,
+        "retries": retries,
+    }
     changes = {key: value for key, value in given.items() if value is not None}
     numbers = retrying.retry(directory, [job.number for job in jobs], insisted, changes)
     for note in submission.start(directory) if numbers else []:

@@ -18,6 +18,9 @@ def _option(name: str, metavar: str, help: str) -> Any:
 
 Cpus = Annotated[float | None, _option("--cpus", "N", "The CPUs that it needs.")]
 Memory = Annotated[int | None, _option("--memory", "SIZE", "The memory that it needs, such as 8G.")]
+MaxMemory = Annotated[
+    int | None, _option("--max-memory", "SIZE", "End the job if it uses more than this.")
+]
 TimeLimit = Annotated[
     float | None, _option("--time-limit", "TIME", "End it when it has run this long.")
 ]
@@ -70,6 +73,7 @@ def submit(
     at: Annotated[float | None, _option("--at", "TIME", "Not before 22:00, say, or +2h.")] = None,
     cpus: Cpus = None,
     memory: Memory = None,
+    max_memory: MaxMemory = None,
     time_limit: TimeLimit = None,
     retries: Retries = None,
     follow: Annotated[
@@ -84,7 +88,7 @@ def submit(
     """
     numbers = quick_submit.queue_jobs(
         *(command or [], file, array, name, at_once, after or [], after_any or [], at),
-        *(cpus, memory, time_limit, retries),
+        *(cpus, memory, max_memory, time_limit, retries),
         prints_ids=not follow,
     )
     if follow:

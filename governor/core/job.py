@@ -66,6 +66,7 @@ class Terms(Struct, omit_defaults=True):
     max_time: Annotated[float | None, values.time] = None
     freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
     memory: Annotated[int | None, values.size] = None
+    max_memory: Annotated[int | None, values.size] = None
     at_once: Annotated[int | None, values.integer(1, 10**6)] = None
     per_user: Annotated[bool, values.boolean] = False  # each user has `at_once` places
     at_once_rule: int = 0  # the jobs of one rule are counted together
@@ -114,6 +115,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     oom_score_before: int = 0  # a heavy job's oom_score_adj, to give back if it is released
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
     asked_memory: int | None = None  # by `governor run --memory`
+    asked_max_memory: int | None = None  # by `governor run --max-memory`
     stated_cpus: float | None = None  # by `governor run --cpus`
     has_place: bool = False  # its owner limits such jobs with `submit --at-once`
 
@@ -161,6 +163,11 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     @property
     def stated_memory(self) -> int | None:
         return self.asked_memory or self.terms.memory
+
+    @property
+    def max_memory(self) -> int | None:
+        """The bytes above which it is ended: the lower of its owner's limit and its rule's."""
+        return min(filter(None, (self.asked_max_memory, self.terms.max_memory)), default=None)
 
     @property
     def launched(self) -> bool:

@@ -167,6 +167,7 @@ class Intake:
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
             asked_memory=request.memory or None,
+            asked_max_memory=request.max_memory or None,
             stated_cpus=request.centi_cpus / 100 or None,
             has_place=request.has_place,
             shim_image=image,

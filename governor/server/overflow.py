@@ -111,7 +111,8 @@ class Overflow:
         cores = max((run["cpu"] / max(run["ran"], 0.1) for run in runs), default=1)
         options = [f"--cpus-per-task={max(1, math.ceil(job.stated_cpus or cores - 0.2))}"]
         peak = max((run["peak_memory"] for run in runs), default=0)
-        memory = job.stated_memory or (peak and peak * MEMORY_MARGIN + MEMORY_FLOOR)
+        stated = min(filter(None, (job.stated_memory, job.max_memory)), default=None)
+        memory = stated or (peak and peak * MEMORY_MARGIN + MEMORY_FLOOR)
         cluster = self.cluster()
         # srun refuses --mem beside --mem-per-cpu; otherwise the admin's options come last and win.
         if memory and not any(option.startswith("--mem-per-") for option in cluster.options):

@@ -98,7 +98,9 @@ class ShimRequests:
             self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
         elif job.launched or not self.registry.freezer.stops(job):
             self.registry.launch(job)
-            self._answer(peer, protocol.RUN, b"%d" % job.terms.nice, keep_cgroup)
+            self._answer(
+                peer, protocol.RUN, b"%d" % job.terms.nice, keep_cgroup, bool(job.max_memory)
+            )
         else:
             self.answered[peer] = job
             notice = protocol.NOTICE if self._should_notify(job, request) else b""
@@ -115,11 +117,9 @@ class ShimRequests:
         self.noticed[job.uid, job.build] = now
         return True
 
-    def _answer(
-        self, peer: Peer, verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False
-    ) -> None:
+    def _answer(self, peer: Peer, verdict: bytes, detail: bytes = b"", *flags: bool) -> None:
         with suppress(OSError):
-            peer.connection.send(protocol.encode_answer(verdict, detail, keep_cgroup))
+            peer.connection.send(protocol.encode_answer(verdict, detail, *flags))
         # A queued shim hangs up when it has printed its notice; frozen before, it could not.
         if verdict != protocol.QUEUED:
             self.listener.drop(peer)

@@ -7,6 +7,8 @@ of this file and outlives upgrades, so the daemon must go on reading every versi
 VERSION = b"1"
 MAX_MESSAGE = 16384  # bytes; arguments are only displayed, so longer ones are cut
 CUT = b"..."
+# These follow a request's flags. Add new ones at the end, where an older daemon ignores them.
+NUMBERS = ("memory", "centi_cpus", "max_memory")
 
 RUN = b"run"  # detail: the nice value
 QUEUED = b"queued"  # detail: NOTICE, if the shim should say so
@@ -24,6 +26,10 @@ SHELL_MARK = b"GOVERNOR_SHELL"  # in a governed shell's environment: its pid, or
 LOGIN = "login"
 
 NOTICE = b"notice"
+
+# The flags of an answer.
+KEEP_CGROUP = b"c"  # the daemon uses the shim's own cgroup
+LIMITED = b"m"  # the daemon ends the job if it uses too much memory
 
 # A waiting shim holds no socket; it sleeps until WAKE arrives.
 WAKE = 23  # SIGURG: ignored by default, so harmless should the program have started already
@@ -46,6 +52,7 @@ class Request:
         self.report = b""
         self.memory = 0  # bytes, if the user has stated it
         self.centi_cpus = 0  # the same, in hundredths of a CPU
+        self.max_memory = 0  # bytes above which the job is to be ended
         self.has_place = False  # a batch job under `--at-once`, which keeps no CPU while it sleeps
 
     def is_batch(self) -> bool:
@@ -54,8 +61,9 @@ class Request:
     def encode(self) -> bytes:
         flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")
         flags += b"p" if self.has_place else b""
-        if self.memory or self.centi_cpus:  # the first release's daemon ignores these
-            flags += b" %d %d" % (self.memory, self.centi_cpus)
+        numbers = [getattr(self, name) for name in NUMBERS]
+        if any(numbers):
+            flags += b"".join(b" %d" % number for number in numbers)
         message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
         if len(message) > MAX_MESSAGE:
             return message[: MAX_MESSAGE - len(CUT)] + CUT
@@ -68,16 +76,19 @@ class Request:
             raise ValueError("not a request")
         request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
         request.report, request.has_place = report[:300], b"p" in flags
-        if needs := flags.split(b" ")[1:3]:
-            request.memory, request.centi_cpus = (min(max(int(each), 0), 2**62) for each in needs)
+        for name, number in zip(NUMBERS, flags.split(b" ")[1:], strict=False):
+            setattr(request, name, min(max(int(number), 0), 2**62))
         return request
 
 
-def encode_answer(verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False) -> bytes:
-    return b"\0".join([verdict, detail, b"c" if keep_cgroup else b""])
+def encode_answer(
+    verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False, is_limited: bool = False
+) -> bytes:
+    flags = (KEEP_CGROUP if keep_cgroup else b"") + (LIMITED if is_limited else b"")
+    return b"\0".join([verdict, detail, flags])
 
 
-def decode_answer(message: bytes) -> tuple[bytes, bytes, bool]:
-    """Return the verdict, its detail, and whether the daemon uses the shim's own cgroup."""
+def decode_answer(message: bytes) -> tuple[bytes, bytes, bytes]:
+    """Return the verdict, its detail and its flags."""
     verdict, detail, flags, *_ = message.split(b"\0")
-    return verdict, detail, b"c" in flags
+    return verdict, detail, flags

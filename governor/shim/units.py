@@ -52,3 +52,8 @@ def cpus(text: str) -> float:
     if unit or not number or float(number) < 0.01:
         raise ValueError(f"{text!r} is not a number of CPUs; give one such as 4 or 0.5")
     return min(float(number), 1e6)
+
+
+def check_memory(need: float | None, limit: float | None) -> None:
+    if need and limit and need > limit:
+        raise ValueError("--memory is more than --max-memory; lower the first or raise the second")

@@ -270,6 +270,12 @@ def test_it_asks_for_the_memory_that_the_program_has_been_seen_to_need(lab):
     assert cores == "1" and 300 < int(memory.removesuffix("M")) < 450
 
 
+def test_a_memory_limit_is_what_it_asks_for_unless_a_need_is_stated(lab):
+    machine, asked = lab(), ("sh", "-c", "squeue -h -j $SLURM_JOB_ID -o %m")
+    assert machine.governor("run", "--max-memory=90M", *asked).stdout == "90M\n"
+    assert machine.governor("run", "--max-memory=90M", "--memory=70M", *asked).stdout == "70M\n"
+
+
 @pytest.mark.parametrize(("partition", "verdict"), [("main", "ok"), ("nonesuch", "FAIL")])
 def test_doctor_asks_slurm(lab, partition, verdict):
     machine = lab(f'partition = "{partition}"')
