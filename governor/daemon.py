@@ -35,6 +35,7 @@ from governor.server.intake import Intake
 from governor.server.life import Life
 from governor.server.metrics import Metrics
 from governor.server.mover import Mover
+from governor.server.notices import Notices
 from governor.server.overflow import Overflow
 from governor.server.priorities import Priorities
 from governor.server.reports import Reports
@@ -72,6 +73,7 @@ class Daemon:
         sensors = Sensors(processes, placements)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
+        self.notices = Notices()
         self.estimates = Estimates()
         self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
         self.saver = BackgroundFile(

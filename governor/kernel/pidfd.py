@@ -6,6 +6,7 @@ import os
 # These numbers are the same on every architecture but Alpha and MIPS.
 SYS_PIDFD_SEND_SIGNAL = 424
 SYS_PIDFD_OPEN = 434
+SYS_PIDFD_GETFD = 438
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
@@ -23,3 +24,7 @@ def open_process(pid: int) -> int:
 
 def send_signal(handle: int, number: int) -> None:
     _call(SYS_PIDFD_SEND_SIGNAL, handle, number, 0, 0)
+
+
+def copy_descriptor(handle: int, number: int) -> int:
+    return _call(SYS_PIDFD_GETFD, handle, number, 0)

@@ -5,7 +5,6 @@ while it computes for seconds on end. It then gives way like a job, but is never
 """
 
 import asyncio
-import os
 import time
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from governor.jobs.registry import Registry
 from governor.kernel import cpu_alarms, in_use, job_memory, proc, sockets, terminal
 from governor.kernel.process_table import ProcessTable, Reader
 from governor.kernel.timer import Timer
+from governor.server import naming
 from governor.server.intake import Intake
 from governor.server.shells import Shells
 from governor.shim import program, protocol
@@ -162,7 +162,7 @@ class HeavyFinder:
         process, who = member.process, proc.credentials(member.process.pid)
         if not who or self.intake.is_taken(process.pid) or not self.intake.may_take(process, who):
             return
-        argv, outer = self._named_argv(process), self.intake.job_around(process)
+        argv, outer = naming.named_argv(process), self.intake.job_around(process)
         if programs.name_of(argv) in programs.OWN or program.is_shim(process.pid):
             return  # on a slow machine these are heavy too, and a shim has yet to ask
         if outer and (not outer.heavy or outer.program == programs.name_of(argv)):
@@ -185,22 +185,6 @@ class HeavyFinder:
             del self.members[process.pid]
             return
         self.intake.take(job, lambda: self.active, then=lambda _: None, is_server=member.is_server)
-
-    def _named_argv(self, process: proc.Process) -> list[bytes]:
-        """Return a process's arguments, beginning with the most useful name for it."""
-        argv = proc.arguments(process.pid, protocol.MAX_MESSAGE)
-        # npm writes a title over its arguments.
-        if not any(argv[1:]) and not argv[0].startswith(b"/"):
-            argv = argv[0].split()
-        if not any(argv[:1]):
-            return [os.fsencode(process.name)]
-        if script := programs.script_argv(argv):
-            return script
-        # A worker, such as `python -c ...`, is named after the script that started it.
-        parent = proc.arguments(process.parent, protocol.MAX_MESSAGE)
-        if programs.is_same_interpreter(argv, parent) and (script := programs.script_argv(parent)):
-            return [script[0], *argv[1:]]
-        return argv
 
     def _review_jobs(self, now: float) -> None:
         self._let_go_of_orphans()

@@ -53,7 +53,7 @@ StateDirectory=governor
 StateDirectoryMode=0700
 # It has to write to cgroups, and to see, signal, renice and page out every user's processes.
 # The process that keeps a user's scope for jobs in place runs as that user.
-CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN CAP_SETUID
+CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN CAP_SETGID CAP_SETUID
 CapabilityBoundingSet=CAP_SYS_NICE CAP_SYS_PTRACE CAP_SYS_RESOURCE
 NoNewPrivileges=yes
 ProtectSystem=full
@@ -67,7 +67,7 @@ RestrictRealtime=yes
 RestrictSUIDSGID=yes
 LockPersonality=yes
 SystemCallArchitectures=native
-SystemCallFilter=@system-service process_madvise
+SystemCallFilter=@system-service pidfd_getfd process_madvise
 SystemCallErrorNumber=EPERM
 """
 
