@@ -5,6 +5,7 @@ import signal
 
 SIGNAL = signal.SIGALRM  # what a timer sends by default
 AFTER_NS = 30_000_000  # of CPU time
+Times = ctypes.c_long * 4  # struct itimerspec: an interval, and then the time that is left
 
 _libc = ctypes.CDLL("librt.so.1" if not hasattr(ctypes.CDLL(None), "timer_create") else None)
 
@@ -13,18 +14,28 @@ class CpuAlarms:
     """POSIX timers on other processes' CPU clocks, which needs no privilege."""
 
     def __init__(self) -> None:
-        self.timers: list[ctypes.c_void_p] = []
+        self.timers: dict[int, ctypes.c_void_p] = {}  # by pid
 
     def set(self, pid: int) -> bool:
         clock, timer = ctypes.c_int(), ctypes.c_void_p()
+        self._cancel(pid)
         if _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
             return False
         if _libc.timer_create(clock, None, ctypes.byref(timer)):
             return False
-        self.timers.append(timer)
-        once = (ctypes.c_long * 4)(0, 0, 0, AFTER_NS)  # struct itimerspec
-        return bool(_libc.timer_settime(timer, 0, once, None) == 0)
+        self.timers[pid] = timer
+        return bool(_libc.timer_settime(timer, 0, Times(0, 0, 0, AFTER_NS), None) == 0)
 
-    def clear(self) -> None:
-        while self.timers:
-            _libc.timer_delete(self.timers.pop())
+    def take_rung(self) -> list[int]:
+        """Return the processes that have worked or ended since their alarms were set."""
+        rung = []
+        for pid, timer in list(self.timers.items()):
+            _libc.timer_gettime(timer, left := Times())
+            if not (left[2] or left[3]):
+                self._cancel(pid)
+                rung.append(pid)
+        return rung
+
+    def _cancel(self, pid: int) -> None:
+        if pid in self.timers:
+            _libc.timer_delete(self.timers.pop(pid))

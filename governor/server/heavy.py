@@ -87,9 +87,10 @@ class HeavyFinder:
         self.jobs.pop(job, None)
 
     def _wake_members(self) -> None:
-        self.alarms.clear()
-        for member in self.members.values():
-            member.has_alarm = False
+        """Wake only jobs and what has worked or ended, since a desktop has hundreds that sleep."""
+        for pid in [*self.alarms.take_rung(), *(job.pid for job in self.jobs)]:
+            if member := self.members.get(pid):
+                member.has_alarm = False
         self.stir()
 
     def _look(self) -> None:
