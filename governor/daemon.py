@@ -27,6 +27,7 @@ from governor.kernel.placement import Placements
 from governor.kernel.process_table import ProcessTable
 from governor.kernel.sensors import Sensors
 from governor.server import startup
+from governor.server.answer_files import AnswerFiles
 from governor.server.configuration import Configuration
 from governor.server.control import Control
 from governor.server.dry_run import Commentary, DryFreezer, DrySpool, harmless
@@ -46,6 +47,7 @@ from governor.server.shim_requests import ShimRequests
 from governor.server.status import Status
 from governor.server.trees import Trees
 from governor.server.upkeep import Upkeep
+from governor.server.waits import Delays, WaitNotices
 from governor.server.watch import Watcher
 
 SAVE_ESTIMATES_AFTER_S = 5.0
@@ -73,7 +75,6 @@ class Daemon:
         sensors = Sensors(processes, placements)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
-        self.notices = Notices()
         self.estimates = Estimates()
         self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
         self.saver = BackgroundFile(
@@ -87,6 +88,7 @@ class Daemon:
         self.registry = registry = Registry(spool, freezer, self.guardian)
         # These two must hear of a job's exit before the policy starts the next job.
         self.shells = Shells(registry, paths.governs_logins(spool.path), spool.path)
+        self.notices = Notices(self.shells.open)
         self.priorities = Priorities(spool, self.guardian, placements, table)
         registry.on_change.append(self.priorities.add)
         self.scheduler = scheduler = Scheduler(registry, sensors, self.estimates)
@@ -104,6 +106,7 @@ class Daemon:
         self.metrics = Metrics(registry, reports.figures)
         self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing)
         status = Status(self.configuration, reports, sensors, self.mover, self._facts)
+        self.answer_files = AnswerFiles(spool.path, reports, history, status.of_daemon)
         requests = Requests(
             self.life,
             registry,
@@ -135,7 +138,8 @@ class Daemon:
         patrol.on_round += [
             self.upkeep.repair,
             scheduler.decide,
-            lambda: self.shells.tell_of_waits(reports.reason),
+            Delays(registry, scheduler).round,
+            WaitNotices(self.shells, self.notices, reports.reason).round,
         ]
         scheduler.on_sample.append(lambda: self.priorities.follow(scheduler.policy))
         self.priorities.on_survey.append(sensors.note_survey)
@@ -160,6 +164,7 @@ class Daemon:
         self.mover.tell_shims()
         self.shims.listener.open(for_shims)
         self.control.listener.open(for_control)
+        self.answer_files.open()
 
     def _end_if_unused(self) -> None:
         is_used = self.shells.open or self.registry.jobs
@@ -210,6 +215,7 @@ class Daemon:
             self.spool.remove_sockets()
         self.shims.listener.close()
         self.control.listener.close()
+        self.answer_files.close()
         await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
         jobs = await self.registry.close()
         await asyncio.to_thread(recovery.forget_priorities, self.spool, self.priorities.close())
@@ -221,6 +227,7 @@ class Daemon:
                 self.upkeep.write_listing(b"")
             self.guardian.dismiss()
         if is_our_spool:
+            self.answer_files.write_own(queue=[])
             await self.upkeep.close()
         await self.saver.close()
         await self.metrics.close()

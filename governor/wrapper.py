@@ -52,12 +52,25 @@ def fail(cause: object, status: int = protocol.EXIT_REFUSED) -> "NoReturn":
     posix._exit(status)
 
 
+class Sandboxed(OSError):
+    """A sandbox keeps us from a daemon that may be there."""
+
+
+def _is_sandboxed(spool: bytes, error: OSError) -> bool:
+    if isinstance(error, FileNotFoundError):  # a governed shell's spool stays when the shell ends
+        is_given = {protocol.SHELL_MARK, b"GOVERNOR_SPOOL"} <= posix.environ.keys()
+        return is_given and not posix.access(spool, posix.F_OK)
+    is_there = posix.access(spool + b"/" + locate.MESSAGE_SOCKET, posix.F_OK)
+    return is_there and error.errno in protocol.FORBIDDEN
+
+
 def connect(timeout: float) -> _socket.socket | None:
     """Connect to a daemon that we trust, if there is one."""
     for spool in locate.spools():
-        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        connection = None
         try:
             owner = locate.check_spool(spool)
+            connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
             # Python's own timeout would make connect fail at once while the backlog is full.
             timeval = memoryview(bytearray(16)).cast("l")
             timeval[0], timeval[1] = divmod(int(timeout * 1e6), 10**6)
@@ -74,9 +87,13 @@ def connect(timeout: float) -> _socket.socket | None:
             from governor.shim import rescue
 
             rescue.free_abandoned_jobs(spool)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            pass
-        connection.close()
+        except OSError as error:
+            if _is_sandboxed(spool, error):
+                raise Sandboxed from None
+            if not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
+                raise
+        if connection:
+            connection.close()
     return None
 
 
@@ -94,7 +111,7 @@ class Turn:
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: tuple[bytes, bytes] | None = None
         self.anchor: int | None = None  # a descriptor, which the exec closes
-        self.announced = False
+        self.announced = self.is_sandboxed = False
         self.is_limited = False  # a daemon has let it run, and enforces `--max-memory`
 
     def wait(self) -> None:
@@ -115,7 +132,8 @@ class Turn:
             self.sleep(0)  # the program must not inherit a pending signal of ours
             if int(detail) > max(0, posix.getpriority(posix.PRIO_PROCESS, 0)):
                 posix.setpriority(posix.PRIO_PROCESS, 0, int(detail))
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            self.is_sandboxed = isinstance(error, Sandboxed)
             self.leave()
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
@@ -234,11 +252,17 @@ def own_arguments(skip: int) -> list[bytes]:
     return [argument.encode(encoding, "surrogateescape") for argument in sys.argv[skip:]]
 
 
-def start(argv: list[bytes], governed: bool, options: dict[bytes, float]) -> "NoReturn":
+def start(
+    argv: list[bytes], governed: bool, options: dict[bytes, float], is_typed: bool = False
+) -> "NoReturn":
+    """Wait, and become the program. Only a typed command's stderr may get more than its own."""
     on_a_node = protocol.REMOTE_MARK in posix.environ  # it has had its wait, on another machine
     turn = Turn(argv, options)
     if governed and posix.environ.get(b"LOAD") != b"off" and not on_a_node:
         turn.wait()
+    mode = posix.environ.get(b"LOAD")
+    if turn.is_sandboxed and mode != b"quiet" and (is_typed or mode == b"verbose" or on_terminal()):
+        say("governor: this runs without waiting its turn, as the sandbox hides the daemon")
     if turn.request.max_memory and not turn.is_limited:
         say("governor: --max-memory is not enforced, since no daemon governs this command")
     program.restore_environment()
@@ -314,4 +338,4 @@ def run(skip: int) -> "NoReturn":
         fail(f"no command given; {USAGE}")
     name, *arguments = words
     places = [name] if b"/" in name or not name else program.on_path(name)
-    start([find(name, places), *arguments], governed=True, options=options)
+    start([find(name, places), *arguments], governed=True, options=options, is_typed=skip == 2)

@@ -14,6 +14,7 @@ from governor.cli import (
     completion,
     daemon,
     doctor,
+    explain,
     help_command,
     history,
     install,
@@ -104,7 +105,7 @@ app.command(context_settings=OPTIONS_FIRST)(submit.submit)
 for function in (
     *(log.log, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
-    *(top.top, history.history, doctor.doctor, install.install, install.uninstall),
+    *(top.top, explain.explain, history.history, doctor.doctor, install.install, install.uninstall),
 ):
     app.command()(function)
 app.command()(ctl.status)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ PRIORITIES = {
     "cgroup": "cgroup: jobs give way to their user's other programs",
     "nice": "nice: jobs give way only inside their own login or container",
     "off": "off",
+    "unknown": "unknown",
 }
 
 
@@ -71,6 +73,12 @@ def memory_parts(status: dict[str, Any]) -> tuple[int, int, int]:
 def describe_memory(status: dict[str, Any]) -> str:
     held, reserved, free = map(text.size, memory_parts(status))
     return f"{held} in jobs, {reserved} reserved for growth, {free} free"
+
+
+def clock_time(epoch: float) -> str:
+    moment = time.localtime(epoch)
+    is_today = moment[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M:%S" if is_today else "%b %d %H:%M", moment)
 
 
 def print_json(value: object) -> None:

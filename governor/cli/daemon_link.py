@@ -12,6 +12,7 @@ from governor.core.errors import Problem
 from governor.jobs import recovery
 from governor.jobs.api import Client, Request
 from governor.jobs.link import Link
+from governor.kernel import proc, streams
 
 FIRST_PAUSE_S = 0.1
 LONGEST_PAUSE_S = 5.0  # between two attempts to replace the daemon
@@ -23,7 +24,7 @@ class ShellLink(Link):
     def __init__(
         self, limit: float | None, wrapped: list[str], say: Callable[[str], None], tell_waits: bool
     ) -> None:
-        super().__init__(Request("shell", names=wrapped, tell_waits=tell_waits), limit)
+        super().__init__(Request("shell", names=wrapped, tell_waits=tell_waits, relays=True), limit)
         self.say = say
         self.counts: list[dict[str, Any]] = []
         self.leaving = False
@@ -34,10 +35,18 @@ class ShellLink(Link):
         client = self.client
         while client:
             if "notice" in (message := self.hear(client)):
-                self.say(message["notice"])
+                self._pass_on(message["notice"], message.get("to"))
                 continue
             self.counts += [message] if message else []
             client = None if message.get("stopped") else self._await_daemon()
+
+    def _pass_on(self, line: str, to: tuple[int, int] | None) -> None:
+        if to is None:
+            self.say(line)
+        elif (process := proc.find(*to)) and (
+            stream := streams.borrow(process, 2) or streams.reopen(process, 2)
+        ):
+            streams.write(stream, process, line)
 
     def _await_daemon(self) -> Client | None:
         """Keep trying until the shell ends. Meanwhile the jobs run ungoverned."""

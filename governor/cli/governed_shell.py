@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import termios
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs.api import Client, DaemonHangs, Request
+from governor.kernel import proc, streams
 from governor.shim import exit_status, locate, program, protocol
 
 FORWARDED = {
@@ -28,10 +30,10 @@ FORWARDED = {
 def say(line: str) -> None:
     """Write to our own stderr. In the background that must not stop us, and the command with us."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-    with suppress(OSError):
-        if sys.stderr:
-            # An editor or agent may have the terminal in raw mode, where a newline only goes down.
-            end = "\r\n" if sys.stderr.isatty() else "\n"
+    with suppress(OSError, termios.error):
+        on_terminal, us = sys.stderr and sys.stderr.isatty(), proc.find(os.getpid())
+        if sys.stderr and not (on_terminal and us and streams.is_taken_over(2, us)):
+            end = "\r\n" if on_terminal else "\n"  # at a prompt, a newline may only go down
             os.write(2, os.fsencode(f"governor: {text.printable(line)}{end}"))
 
 

@@ -10,7 +10,7 @@ from governor.core.errors import Problem
 GROUPS = {
     "Govern your own work": ("shell", "run", "wrap", "unwrap"),
     "Queue batch jobs": ("submit", "log", "wait", "retry", "clean"),
-    "See and remove jobs": ("queue", "top", "status", "history", "rm"),
+    "See and remove jobs": ("queue", "top", "status", "explain", "history", "rm"),
     "Set up and administer": ("doctor", "completion", "install", "uninstall", "daemon", "ctl"),
 }
 MEANT = {
@@ -22,6 +22,7 @@ MEANT = {
     "cancel": "rm",
     "add": "submit",
     "logs": "log",
+    "why": "explain",
     **{name: f"ctl {name}" for name in ("freeze", "thaw", "move", "set", "reload", "stop")},
 }
 

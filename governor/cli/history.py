@@ -1,4 +1,3 @@
-import time
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -6,7 +5,7 @@ import typer
 from msgspec import structs
 
 from governor.batch.directory import Directory
-from governor.cli.common import BatchIds, Json, print_json, print_table
+from governor.cli.common import BatchIds, Json, clock_time, print_json, print_table
 from governor.core import text
 from governor.jobs import view
 from governor.jobs.view import Ended
@@ -41,13 +40,6 @@ def _exit(job: Ended) -> str:
     if job.signal:
         return text.signal_name(job.signal)
     return "-" if job.exit_status is None else str(job.exit_status)
-
-
-def _when(epoch: float) -> str:
-    moment = time.localtime(epoch)
-    return time.strftime(
-        "%H:%M:%S" if moment[:3] == time.localtime()[:3] else "%b %d %H:%M", moment
-    )
 
 
 def _totals(jobs: list[Ended], key: str) -> list[dict[str, Any]]:
@@ -116,7 +108,7 @@ def history(
         ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "COMMAND"),
         (
             (
-                _when(job.ended),
+                clock_time(job.ended),
                 job.id,
                 job.user,
                 _outcome(job),

@@ -50,7 +50,7 @@ def queue(
     from governor.batch import views
 
     if not (directory := Directory()).exists():  # batch jobs can be listed with no daemon
-        api.Client().close()
+        api.status()
     listed = views.queue(directory, view.queue(), -1 if as_json or everything else BATCH_ROWS)
     if as_json:
         print_json(listed.jobs)

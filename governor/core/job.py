@@ -85,6 +85,23 @@ class Slot(Struct, frozen=True):
 NO_SLOT = Slot(0, ())
 
 
+class Rival(Struct):
+    """A job that was in another's way. Of another user's job, only the name is kept."""
+
+    program: str
+    folder: str | None = None
+    memory: int | None = None  # bytes
+    build: int | None = None
+
+
+class Delay(Struct):
+    """What a job has mostly waited for."""
+
+    resource: str  # such as "cpus" or "memory"
+    reason: str
+    in_the_way: list[Rival] = []
+
+
 class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
@@ -107,6 +124,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     directory: str = field(default="", name="folder")
     command: str = ""  # the key of its estimate
     session: int = 0  # the terminal that it came from, which is its outermost job's Unix session
+    typed_in: int = 0  # the session of the nearest real terminal above it, which may be an agent's
+    is_worker: bool = False  # it is heavy, and its parent runs the same program
     outer: int | None = None
     shell: str = ""  # the governed shell that counts it
     batch: str | None = None  # a batch job's label: its id, and which attempt this is
@@ -134,6 +153,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     removed: bool = False
     ended_as: str = ""  # its outcome, if governor is ending it
     cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
+    delay: Delay | None = None  # kept by `server/waits`
     released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states

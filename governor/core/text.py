@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+MAX_PATH = 400  # characters that are kept of a directory, from its end
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that they cannot drive a terminal or forge a log line."""

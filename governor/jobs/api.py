@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from governor.core.errors import Problem
-from governor.shim import locate, rescue
+from governor.shim import locate, protocol, rescue
 
 TIMEOUT_S = 20.0
 MAX_REQUEST = 2**18  # bytes: enough to name every job of a user
+SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `explain` work in it"
 
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
@@ -57,6 +58,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     builds: list[int] = []
     names: Annotated[list[Name], msgspec.Meta(max_length=MAX_NAMES)] = []  # that a shell governs
     tell_waits: bool = False  # the shell wants to hear of long waits
+    relays: bool = False  # the shell can write a notice to the stderr of a process in it
     position: Annotated[int, msgspec.Meta(ge=1)] = 1
     limit: Amount | None = None
     max_time: Amount | None = None
@@ -82,8 +84,21 @@ class NoDaemon(Problem):
     pass
 
 
+class Sandboxed(Problem):
+    pass
+
+
 class DaemonHangs(Problem):
     pass
+
+
+def _no_daemon(among: list[Path]) -> NoDaemon:
+    places = " or ".join(map(str, among))
+    if protocol.SHELL_MARK in os.environb and not any(map(os.path.exists, among)):
+        return NoDaemon(f"this shell's daemon is out of reach; let the sandbox read {places}")
+    return NoDaemon(
+        f"no daemon answers at {places}; start one with `governor shell` or `governor daemon`"
+    )
 
 
 def spools() -> list[Path]:
@@ -98,8 +113,19 @@ def free_abandoned_jobs() -> None:
             Client([spool]).close()
         except NoDaemon:
             rescue.free_abandoned_jobs(bytes(spool))
-        except (OSError, locate.UnusableSpool):
+        except (OSError, locate.UnusableSpool, Sandboxed):
             continue
+
+
+def _connect(spool: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(TIMEOUT_S)
+    try:
+        connection.connect(bytes(spool) + b"/" + locate.CONTROL_SOCKET)
+    except OSError:
+        connection.close()
+        raise
+    return connection
 
 
 class Client:
@@ -107,19 +133,15 @@ class Client:
         """Connect to the first live daemon."""
         among = among or spools()
         for self.spool in among:
-            self.connection = socket.socket(socket.AF_UNIX)
-            self.connection.settimeout(TIMEOUT_S)
             try:
-                self.connection.connect(bytes(self.spool) + b"/" + locate.CONTROL_SOCKET)
-            except OSError:
-                self.connection.close()
+                self.connection = _connect(self.spool)
+            except OSError as error:
+                if error.errno in protocol.FORBIDDEN and os.access(self.spool, os.X_OK):
+                    raise Sandboxed(SANDBOXED) from None
             else:
                 self.lines = self.connection.makefile("rb")
                 return
-        places = " or ".join(map(str, among))
-        raise NoDaemon(
-            f"no daemon answers at {places}; start one with `governor shell` or `governor daemon`"
-        )
+        raise _no_daemon(among)
 
     def daemon_pid(self) -> int:
         """Return the daemon's pid as this process knows it, or 0 if it is out of sight."""
@@ -165,9 +187,25 @@ def answers() -> bool:
     return True
 
 
+def _read_answer(request: Request, among: list[Path]) -> Reply:
+    from governor.jobs import answers
+
+    if request.operation not in answers.OPERATIONS:
+        raise Sandboxed(SANDBOXED)
+    for spool in among:
+        with suppress(OSError, locate.UnusableSpool):
+            locate.check_spool(bytes(spool))
+            if answers.refresh(spool, TIMEOUT_S):
+                return Reply(getattr(answers.read(spool), request.operation))
+    raise _no_daemon(among)
+
+
 def exchange(request: Request, among: list[Path] | None = None) -> Reply:
     """Send one request, and return the reply unless it has problems."""
-    client = Client(among)
+    try:
+        client = Client(among)
+    except Sandboxed:
+        return _read_answer(request, among or spools())
     try:
         reply = client.ask(request)
     finally:

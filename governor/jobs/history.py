@@ -4,6 +4,7 @@ A reboot empties the spool, so the daemon's state directory has a copy.
 """
 
 import os
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,12 +17,15 @@ import msgspec
 
 from governor.config import paths
 from governor.config.machine import Machines
+from governor.core import text
 from governor.core.job import Job, State
 from governor.jobs.spool import replace
 from governor.kernel import proc, users
 from governor.shim import locate
 
 MAX_ENTRIES = 5000
+MAX_KEPT_LONGER = 200  # entries that a night of compiles must not push out
+FREEZING_S = 0.25  # a process may exit by itself this soon after it is told to freeze
 MAX_ARGUMENTS = 400  # characters of each job's arguments
 
 
@@ -47,6 +51,11 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "slurm_id": job.slurm_id,
         "batch": job.batch,
         "name": None,
+        "held": round(job.time_in(State.HELD, now), 3),
+        "terminal": job.typed_in,
+        "shell": job.shell,
+        "cause": job.cause,
+        "delay": job.delay,
     }
 
 
@@ -55,6 +64,12 @@ def exit_fields(status: int | None) -> dict[str, int | None]:
     if status is not None and status < 0:
         return {"exit_status": None, "signal": -status}
     return {"exit_status": status, "signal": None}
+
+
+def _has_exited_by_itself(job: Job) -> bool:
+    """Whether a job that was to wait got to its end first, or handled a signal and succeeded."""
+    is_early = job.launched and time.monotonic() - job.since < FREEZING_S
+    return job.exit_status == 0 or (is_early and 0 <= (job.exit_status or 0) < 128)
 
 
 def outcome(job: Job) -> str:
@@ -67,7 +82,9 @@ def outcome(job: Job) -> str:
         return "left alone"
     if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size
         return "out of memory"
-    if job.state is State.RUNNING:
+    if job.state is State.RUNNING or (not job.slurm_id and _has_exited_by_itself(job)):
+        if job.is_worker and job.exit_status == -signal.SIGTERM:  # as pools end their workers
+            return "ended"
         return {0: "finished", None: "ended"}.get(job.exit_status, "failed")
     if job.slurm_id:
         return "remote"
@@ -103,13 +120,18 @@ def find(spool: Path) -> Path | None:
     return next((path for path in places if os.access(path, os.R_OK)), None)
 
 
+def _is_kept_longer(entry: dict[str, Any]) -> bool:
+    return bool(entry.get("cause")) or entry.get("outcome") == "out of memory"
+
+
 def read(path: Path) -> list[dict[str, Any]]:
     entries = []
     with suppress(FileNotFoundError):
-        for line in path.read_bytes().splitlines()[-MAX_ENTRIES:]:
+        for line in path.read_bytes().splitlines():
             with suppress(ValueError, msgspec.DecodeError):  # cut short by a crash or a full spool
                 entries.append(msgspec.json.decode(line, type=dict[str, Any]))
-    return entries
+    older = list(filter(_is_kept_longer, entries[:-MAX_ENTRIES]))
+    return older[-MAX_KEPT_LONGER:] + entries[-MAX_ENTRIES:]
 
 
 class HistoryFile:
@@ -138,20 +160,25 @@ class History:
         self.machines = Machines(self.copy.path.parent)
         self.machine_name = self.machines.name()
         path = find(spool)
-        self.entries = deque(read(path) if path else [], maxlen=MAX_ENTRIES)
+        stored = read(path) if path else []
+        self.older = deque(stored[:-MAX_ENTRIES], maxlen=MAX_KEPT_LONGER)
+        self.entries = deque(stored, maxlen=MAX_ENTRIES)
         self.unwritten = self.uncopied = len(self.entries)  # one of the two files may be missing
 
     def of(self, pids: list[int]) -> list[dict[str, Any]]:
         """Return the entries of these processes, or with none every entry."""
         wanted = set(pids)
-        return [entry for entry in self.entries if not wanted or entry["pid"] in wanted]
+        entries = [*self.older, *self.entries]
+        return [entry for entry in entries if entry["pid"] in wanted] if wanted else entries
 
     def add(self, job: Job) -> None:
         if has_gone_back(job):
             return
         entry = describe(job, time.monotonic()) | exit_fields(job.exit_status)
         entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
-        entry["folder"] = job.directory[-MAX_ARGUMENTS:]
+        entry["folder"] = job.directory[-text.MAX_PATH :]
+        if len(self.entries) == MAX_ENTRIES and _is_kept_longer(self.entries[0]):
+            self.older.append(self.entries[0])
         self.entries.append(entry)
         self.unwritten += 1
         self.uncopied += 1
@@ -159,12 +186,12 @@ class History:
     def flush(self) -> None:
         if self.unwritten:
             new, self.unwritten = self.unwritten, 0
-            self.file.write(list(self.entries), new)
+            self.file.write(self.of([]), new)
 
     def prepare_copy(self) -> Callable[[], None] | None:
         """Return what brings the copy up to date. It needs a thread, since it may be on NFS."""
         new, self.uncopied = self.uncopied, 0
-        return partial(self._write_copy, list(self.entries), new) if new else None
+        return partial(self._write_copy, self.of([]), new) if new else None
 
     def _write_copy(self, entries: list[dict[str, Any]], new: int) -> None:
         with suppress(OSError):

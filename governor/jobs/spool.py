@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import socket
+import struct
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -75,14 +76,29 @@ def decode_record(content: bytes) -> tuple[Job, str]:
         raise BadRecord(f"it is damaged ({error})") from None
 
 
-def replace(path: Path | str, content: bytes, mode: int = 0o600) -> None:
-    """Write a file so that a reader, or a crash, sees all of the old content or all of the new."""
+def _readable_by(uid: int | None) -> bytes:
+    """Return an ACL as in linux/posix_acl_xattr.h. A user who owned the file could fill it."""
+    owner, user, group, mask, other, nobody = 0x01, 0x02, 0x04, 0x10, 0x20, 2**32 - 1
+    rights = {owner: 0o6, user: 0o4, group: 0, mask: 0o4, other: 0}
+    return struct.pack("<I", 2) + b"".join(
+        struct.pack("<HHI", tag, bits, uid if tag == user else nobody)
+        for tag, bits in rights.items()
+    )
+
+
+def replace(path: Path | str, content: bytes, mode: int = 0o600, reader: int | None = None) -> None:
+    """Write a file so that a reader, or a crash, sees all of the old content or all of the new.
+
+    The user `reader` may read it too.
+    """
     directory, name = os.path.split(path)
     draft = f"{directory}/.{name}.{os.getpid()}.new"
     try:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
         try:
             os.fchmod(descriptor, mode)
+            if reader not in (None, os.geteuid()):
+                os.setxattr(descriptor, "system.posix_acl_access", _readable_by(reader))
             while content:
                 content = content[os.write(descriptor, content) :]
         finally:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from governor.core import text
+from governor.core.job import Delay
 from governor.jobs import api
 
 
@@ -34,6 +35,11 @@ class View(Struct, kw_only=True):
     batch: str | None = None  # the daemon gives the label of the attempt, and the store the id
     name: str | None = None
     reason: str = ""
+    held: float = 0.0  # the part of `frozen` that someone asked for
+    terminal: int = 0
+    shell: str = ""
+    cause: str = ""
+    delay: Delay | None = None
 
     @property
     def is_own_batch_job(self) -> bool:
@@ -88,10 +94,13 @@ def history() -> list[Ended]:
     try:
         return ended(api.ask(api.Request("history")))
     except api.NoDaemon:
+        from governor.jobs import answers
         from governor.jobs.history import find, read
 
-        path = next(filter(None, map(find, reversed(api.spools()))), None)
-        return ended(read(path)) if path else []
+        spools = api.spools()[::-1]
+        if path := next(filter(None, map(find, spools)), None):
+            return ended(read(path))
+        return ended(answers.read(spools[-1]).history)  # what root's daemon has left for us
 
 
 def ended(entries: list[dict[str, Any]]) -> list[Ended]:

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile, pairwise, takewhile
 
-from governor.kernel import proc
+from governor.core import programs
+from governor.kernel import proc, terminal
 from governor.shim import files
 
+COMPILER_CACHES = frozenset({"ccache", "sccache"})
 BUILD_TOOLS = frozenset(
     {"make", "gmake", "ninja", "samu", "cargo", "cmake", "meson", "scons", "bazel", "go", "just"}
-    | {"ccache", "sccache", "xargs", "parallel"}
+    | {*COMPILER_CACHES, "xargs", "parallel"}
 )
 # Each waits for what it starts. Before it exits, `governor shell` has its jobs continued.
 OUTLIVE_CHILDREN = BUILD_TOOLS | {"governor", "configure", "pip", "pip3", "uv", "gradle", "mvn"}
@@ -38,6 +40,33 @@ def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterat
 def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     """Return the typed command's process group. ninja gives each compiler a group of its own."""
     return [process, *_command(process, ancestors)][-1].group
+
+
+def is_worker(process: proc.Process) -> bool:
+    """Whether a process runs the same program as its parent, in the same command."""
+    parent, program = proc.find(process.parent), _link(process.pid, "exe")
+    is_alike = program != "" and program == _link(process.parent, "exe")
+    return is_alike and parent is not None and parent.group == process.group
+
+
+def agents_command(process: proc.Process, shell: int) -> proc.Process | None:
+    """Return the command around a process that an agent in a governed shell has started.
+
+    That is the outermost process whose stderr was chosen by a program other than a shell. A build
+    tool chooses its compilers' too, but what they write there can change the build's result.
+    """
+    upwards = [process, *proc.ancestors(process)]
+    inside = list(takewhile(lambda each: each.pid != shell, upwards))
+    for parent, child in pairwise(inside[::-1] if inside != upwards else ()):
+        if parent.name in BUILD_TOOLS or programs.is_build_step(parent.name):
+            break
+        is_redirected = _link(child.pid, "fd/2") != _link(parent.pid, "fd/2")
+        is_by_shell = os.path.basename(_link(parent.pid, "exe")) in SHELLS
+        if is_redirected and not is_by_shell and not terminal.is_attended(child):
+            name = programs.name_of(proc.arguments(child.pid, 4096))
+            is_compiler = name in COMPILER_CACHES or programs.is_build_step(name)
+            return None if is_compiler else child
+    return None
 
 
 def is_traced(pid: int) -> bool:

@@ -38,7 +38,7 @@ class Shared(NamedTuple):
     due: float  # when the next reading may be taken
 
 
-def _read_shared(pids: list[int]) -> Shared:
+def read_shared(pids: list[int]) -> Shared:
     """Read how much memory some processes share. It walks page tables, so it needs a thread."""
     began = time.thread_time()
     total = pss = 0
@@ -73,7 +73,7 @@ class Sizes:
             self.last[job] = self.readings.pop(job).result()
         last = self.last.get(job, Shared([], 0, 0, now))
         if job not in self.readings and now >= last.due:
-            self.readings[job] = self.reader.submit(_read_shared, pids)
+            self.readings[job] = self.reader.submit(read_shared, pids)
         if pids == last.pids:  # then what has been added since is not from a fork
             return max(largest, last.pss + total - last.total)
         self.unsure.add(job)

@@ -16,7 +16,7 @@ KINDS = ("pipe:", "socket:", "/dev/pts/", "/dev/tty")  # as the links in /proc b
 TERMINAL_MASTER = os.makedev(5, 2)  # what is written to it counts as typed
 
 
-def _is_stream(process: proc.Process, number: int) -> bool:
+def is_stream(process: proc.Process, number: int) -> bool:
     with suppress(OSError):
         return os.readlink(f"/proc/{process.pid}/fd/{number}").startswith(KINDS)
     return False
@@ -24,7 +24,7 @@ def _is_stream(process: proc.Process, number: int) -> bool:
 
 def borrow(process: proc.Process, number: int) -> int | None:
     """Return a copy of a process's descriptor. Under Yama only root and its ancestors get one."""
-    if _is_stream(process, number) and (handle := proc.open_handle(process.pid, process.start)):
+    if is_stream(process, number) and (handle := proc.open_handle(process.pid, process.start)):
         try:
             with suppress(OSError):
                 return pidfd.copy_descriptor(handle, number)
@@ -35,7 +35,7 @@ def borrow(process: proc.Process, number: int) -> int | None:
 
 def reopen(process: proc.Process, number: int) -> int | None:
     """Open a process's pipe or terminal anew, with our own rights. A socket cannot be opened."""
-    if _is_stream(process, number) and proc.find(process.pid, process.start):
+    if is_stream(process, number) and proc.find(process.pid, process.start):
         with suppress(OSError):
             flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
             return os.open(f"/proc/{process.pid}/fd/{number}", flags)

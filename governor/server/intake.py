@@ -14,7 +14,7 @@ from governor.core.job import BATCH_TERMINAL, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, job_memory, proc
+from governor.kernel import job_cgroups, job_control, job_memory, proc, terminals
 from governor.kernel.placement import Placements
 from governor.server.mover import Mover
 from governor.server.scheduler import Scheduler
@@ -159,6 +159,8 @@ class Intake:
             build=outer.build if outer else job_control.build(process, ancestors),
             seniority=outer.seniority if outer else (process.start, process.pid),
             session=outer.session if outer else session,
+            typed_in=terminals.session_of(process, ancestors),
+            is_worker=is_heavy and job_control.is_worker(process),
             since=now,
             directory=directory,
             command=estimates.command_key(who.effective, directory, request.argv),

@@ -15,7 +15,7 @@ def _arguments(pid: int) -> list[bytes]:
         return argv
     title = argv[0]
     if not title.startswith(b"/"):
-        return title.split()
+        return [word.strip(b"()") for word in title.split()]  # as in `node (vitest 1)`
     path, dash, options = title.partition(b" -")  # a path may have spaces too
     with suppress(OSError):
         program = os.readlink(b"/proc/%d/exe" % pid)

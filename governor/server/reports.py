@@ -20,7 +20,7 @@ def as_seen_by(viewer: int | None, view: View) -> View:
     """Hide all but the program's name from other users. `viewer` is None for an admin."""
     if viewer in (None, view["uid"]):
         return view
-    return {**view, "argv": [view["program"]], "folder": None}
+    return {**view, "argv": [view["program"]], "folder": None, "cause": "", "delay": None}
 
 
 class Reports:

@@ -10,6 +10,7 @@ from governor.core.errors import Problem
 from governor.jobs.api import Orders, Reply, Request, Timing
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
+from governor.kernel import proc
 from governor.server import commands, control, hindrances
 from governor.server.configuration import Configuration
 from governor.server.inner_waits import InnerWaits
@@ -111,9 +112,10 @@ class Requests:
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """Serve a governed shell until it half closes its connection to ask for its counts."""
 
-        def tell(line: str) -> None:
+        def tell(line: str, to: proc.Process | None = None) -> None:
+            notice = {"notice": line, "to": to and (to.pid, to.start)}
             with suppress(OSError):  # it has stopped reading
-                peer.connection.send(msgspec.json.encode(Reply({"notice": line})) + b"\n")
+                peer.connection.send(msgspec.json.encode(Reply(notice)) + b"\n")
 
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
@@ -122,6 +124,7 @@ class Requests:
             changed = {"changed": self.configuration.changed}
             await control.send(peer, Reply(self.status.of_daemon() | changed))
             shell.tell = tell if request.tell_waits else None
+            shell.relay = tell if request.relays else None
             waits = [
                 asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),
                 asyncio.ensure_future(self.life.ended.wait()),

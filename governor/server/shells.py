@@ -6,14 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from governor.core import programs, text
+from governor.core import programs
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.kernel import proc
 from governor.shim import protocol
-
-LONG_WAIT_S = 4.0
-TELL_EVERY_S = 30.0  # a big build always has a job that has waited for long
 
 
 @dataclass(eq=False)
@@ -22,7 +19,7 @@ class Shell:
     uid: int
     names: tuple[str, ...] = ()  # patterns for the programs that it governs besides compilers
     tell: Callable[[str], None] | None = None
-    told_at: float = -TELL_EVERY_S
+    relay: Callable[[str, proc.Process], None] | None = None  # it writes to a descendant's stderr
     present: set[Job] = field(default_factory=set)
     running: set[Job] = field(default_factory=set)
     waiting: dict[Job, None] = field(default_factory=dict)  # the longest first
@@ -102,20 +99,6 @@ class Shells:
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
         """Whether this is a shell's own command, an agent say, under its interpreter's name."""
         return str(process.parent) in self.open and bool(programs.INTERPRETER.fullmatch(name))
-
-    def tell_of_waits(self, reason: Callable[[Job], str]) -> None:
-        now = time.monotonic()
-        for shell in self.open.values():
-            job = next((job for job in shell.waiting if not job.suspended), None)
-            is_due = job and now - job.since >= LONG_WAIT_S and now - shell.told_at >= TELL_EVERY_S
-            if job and is_due and shell.tell:
-                shell.told_at = now
-                waited = (
-                    f"{job.program} (job {job.pid}) has waited {text.duration(now - job.since)}"
-                )
-                more = len(shell.waiting) - 1
-                others = f"; {more} more waiting, see `governor queue`" if more else ""
-                shell.tell(f"{waited}: {reason(job)}{others}")
 
     def _shell_of(self, job: Job) -> Shell | None:
         shell = self.open.get(job.shell)

@@ -36,6 +36,8 @@ WAKE = 23  # SIGURG: ignored by default, so harmless should the program have sta
 REMOVED = 63  # SIGRTMAX-1: left pending before a WAKE, it holds even if the daemon then dies
 REMOVED_CAUSE = b"the job was removed from the queue with `governor rm`"
 
+FORBIDDEN = (1, 13, 97)  # EPERM, EACCES and EAFNOSUPPORT: how a sandbox refuses a Unix socket
+
 EXIT_REFUSED = 125
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127

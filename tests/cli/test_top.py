@@ -1,10 +1,13 @@
 import asyncio
+import re
 import time
 
 import pytest
+from rich.console import Console
 
 from governor.cli.dashboard import panels
 from governor.cli.dashboard.app import Top
+from governor.jobs import view
 from tests.machine import PATIENCE_S, until
 
 GATE = "until [ -e go ]; do sleep 0.02; done"
@@ -117,5 +120,32 @@ def test_memory_the_command_and_the_reason_are_on_the_screen(plain, monkeypatch,
             wanted = ("MiB reserved for growth", "sleep 999", "the limit is 0")
             screen = lambda: app.export_screenshot().replace("&#160;", " ")  # noqa: E731
             await settled(pilot, lambda: all(words in screen() for words in wanted))
+
+    asyncio.run(drive())
+
+
+def test_each_terminal_is_shown_with_its_directory_and_all_its_memory(plain, monkeypatch):
+    monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
+    plain.start_daemon(limit=0)
+    (project := plain.work / "[b]web").mkdir()
+    # No job, in a session of its own, and with a fork that shares its memory.
+    hog = "import os, time; x = b'x' * 2**27; os.fork() and print(6 * 7); time.sleep(99)"
+    terminal = plain.terminal()
+    terminal.sendline(f"cd '{project}'; setsid -w python -c \"{hog}\" & governor run true")
+    terminal.expect(r"42\r")
+    until(plain.jobs)
+
+    async def drive():
+        app = Top()
+        async with app.run_test(size=(160, 60)) as pilot:
+            await settled(pilot, lambda: app.terminals.lines)
+            [line] = [line for line in app.terminals.lines if line.directory == str(project)]
+            assert 2**27 < line.memory < 1.5 * 2**27
+            app.terminals.lines = [line]
+            console = Console(width=160)
+            with console.capture() as drawn:
+                console.print(app.terminals.draw(view.queue(), 1))
+            assert re.search(r"pts/\d+ +\S+ +1\d\d MiB +0.0 +1 +\S+/\[b\]web", drawn.get())
+            assert not app.shares.display
 
     asyncio.run(drive())

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -108,3 +109,36 @@ def test_history_is_bounded(plain):
     assert [job["argv"][1] for job in plain.ask("history")] == ["5", "6"]
     plain.ask("stop")
     assert (plain.spool / "history").stat().st_size < 4 * (history.MAX_ARGUMENTS + 400)
+
+
+@pytest.mark.parametrize(
+    ("status", "frozen_for", "expected"),
+    [
+        (0, 9, "finished"),
+        (1, 0, "failed"),
+        (None, 0, "ended"),
+        (-9, 0, "killed while frozen"),
+        (143, 0, "killed while frozen"),
+        (1, 9, "killed while frozen"),
+        (None, 9, "killed while frozen"),
+    ],
+)
+def test_a_job_that_ends_by_itself_as_it_is_frozen_was_not_killed(status, frozen_for, expected):
+    job = Job(pid=1, start=1, uid=0, argv=["cc"], build=1, seniority=(1, 1), since=0.0)
+    job.apply(Event.ADMIT, 0.0)
+    job.apply(Event.PREEMPT, time.monotonic() - frozen_for)
+    job.exit_status = status
+    assert history.outcome(job) == expected
+
+
+def test_many_compiles_do_not_push_out_a_job_that_ran_out_of_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(history, "MAX_ENTRIES", 2)
+    kept = history.History(tmp_path)
+    for pid in range(1, 9):
+        job = Job(pid=pid, start=1, uid=0, argv=["cc"], build=1, seniority=(1, 1), since=0.0)
+        job.ended_as = "out of memory" if pid == 2 else ""
+        kept.add(job)
+        kept.flush()
+    for each in (kept, history.History(tmp_path)):
+        assert [entry["pid"] for entry in each.of([])] == [2, 7, 8]

@@ -32,7 +32,7 @@ def no_desktop(monkeypatch):
 
 def tell(way, pid, uid=None, line=LINE):
     async def main():
-        await getattr(Notices(), way)(proc.find(pid), uid or os.geteuid(), line)
+        await getattr(Notices({}), way)(proc.find(pid), uid or os.geteuid(), line)
 
     asyncio.run(main())
 
@@ -144,7 +144,7 @@ def test_the_desktop_gets_a_notification_without_markup(plain, monkeypatch, offe
 
     async def main(bus):
         process = proc.find(plain.start("sleep", "99").pid)
-        sending = Notices().to_owner(process, os.geteuid(), "a <b>&\n")
+        sending = Notices({}).to_owner(process, os.geteuid(), "a <b>&\n")
         return (await asyncio.gather(asyncio.to_thread(serve, bus), sending))[0]
 
     with open_dbus_connection(address) as bus:

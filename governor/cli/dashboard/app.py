@@ -14,6 +14,7 @@ from textual.widgets import DataTable, Footer, Static
 from governor.batch import views
 from governor.batch.directory import Directory
 from governor.cli.dashboard import panels
+from governor.cli.dashboard.terminals import Terminals
 from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
@@ -42,7 +43,7 @@ class Confirm(ModalScreen[bool]):
 class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = """
-    #summary, #progress { height: auto; padding: 0 1; }
+    #summary, #progress, #terminals { height: auto; padding: 0 1; }
     #summary.lost { background: $error; color: $text; text-style: bold; padding: 1 2; }
     #output { border: round $primary; height: 7; }
     Horizontal { height: 25%; min-height: 6; max-height: 12; }
@@ -70,13 +71,15 @@ class Top(App[None]):
         self.summary, self.chart, self.shares, self.progress, self.output = (
             Static(id=name) for name in ("summary", "chart", "shares", "progress", "output")
         )
+        self.terminals, self.by_terminal = Terminals(), Static(id="terminals")
         self.graphs = Horizontal(self.chart, self.shares)
-        self.progress.display = self.output.display = False
+        self.progress.display = self.output.display = self.shares.display = False
         self.table: DataTable[Text] = DataTable(cursor_type="row")
 
     def compose(self) -> ComposeResult:
         yield self.summary
         yield self.graphs
+        yield self.by_terminal
         yield self.progress
         yield self.table
         yield self.output
@@ -114,6 +117,9 @@ class Top(App[None]):
             self.progress.update(panels.progress(queue.progress, views.summary(queue.progress)))
         self._show(list(panels.rows(queue.jobs, queue.unlisted)))
         self._show_output()
+        await asyncio.to_thread(self.terminals.read)
+        self.by_terminal.display = bool(self.terminals.lines)
+        self.by_terminal.update(self.terminals.draw(jobs, most=max(self.size.height // 5, 1)))
 
     def _complain(self, problem: Problem) -> None:
         self.summary.add_class("lost")
@@ -127,6 +133,7 @@ class Top(App[None]):
         self.summary.update(panels.summary(status))
         width, height = self.chart.content_size
         self.chart.update(panels.chart(self.loads, status["limit"], width, max(height, 1)))
+        self.shares.display = len({job.uid for job in jobs}) > 1
         self.shares.update(panels.shares(jobs))
 
     def on_data_table_row_highlighted(self) -> None:

@@ -103,7 +103,7 @@ def shares(jobs: list[Pending]) -> Text:
         )
         for user, load in sorted(loads.items(), key=lambda item: -item[1])
     ]
-    return Text("\n").join(lines or [Text("no jobs", "dim")])
+    return Text("\n").join(lines)
 
 
 def _cells(*words: object, style: str = "") -> tuple[Text, ...]:

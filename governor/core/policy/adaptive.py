@@ -42,6 +42,7 @@ class Adaptive:
         self.extras = Extras(activity, self.shares, self.cpus)
         self.rules = Rules(self.queue, self.ledger, self.cpus, self.memory, self.extras)
         self.waiting, self.order = self.queue.waiting, self.queue.order
+        self.obstacle = self.rules.obstacle
         self.running, self.awake, self.others = activity.running, activity.awake, self.cpus.others
 
     @property

@@ -26,6 +26,7 @@ class Classic:
         self.queue = Queue(ByArrival())
         self.ledger = Ledger(self.queue.places)
         self.waiting, self.order = self.queue.waiting, self.queue.order
+        self.obstacle = self.ledger.obstacle
         self.running: set[Job] = set()
         self.sample = Sample(now=0.0)
         self.checked_at = math.inf  # the timer runs from here, and only while jobs wait

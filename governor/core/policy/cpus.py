@@ -1,7 +1,9 @@
 """The CPUs: what running jobs and other work count for, and whether one more job fits."""
 
+import heapq
 import math
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from governor.core.estimates import Estimates
@@ -15,6 +17,7 @@ from governor.core.settings import Limits
 
 SLACK = 0.35  # of a CPU; waiting until a whole one is free would leave it idle
 BLIP_S = 0.3  # a page load or a `git status` is over before this
+MAX_COMPARED = 16  # jobs, to name the busiest; this keeps the cost of a sample flat
 
 
 class OtherWork:
@@ -80,6 +83,7 @@ class Cpus(Resource):
         self.others = OtherWork()
         self.overloaded_since = math.inf
         self.kept_for: Job | None = None
+        self.busiest: tuple[Job, ...] = ()
 
     # Whether a job fits
 
@@ -130,11 +134,11 @@ class Cpus(Resource):
         if self.has_room(job.cpu_pool, wanted, spare):
             return None
         if self.has_room(None, wanted, spare):
-            return Obstacle(self, "the CPUs that it may use are busy", True)
+            return Obstacle(self, "the CPUs that it may use are busy", True, self.busiest)
         other = f", {self.others.cpus:.0f} of it other work" if self.others.cpus >= 0.5 else ""
         needs = f"needs {wanted:g} CPUs; " if job.stated_cpus else ""
         reason = f"{needs}load {self.load():.1f}{other}, limit {self.limits.load:g}"
-        return Obstacle(self, reason, holds_up_terminal=True)
+        return Obstacle(self, reason, holds_up_terminal=True, in_the_way=self.busiest)
 
     def keep_for(self, job: Job, passed_since: float) -> None:
         if job.stated_cpus and not self.kept_for:
@@ -172,6 +176,8 @@ class Cpus(Resource):
         for job, demand in self.activity.read_in(sample):
             self._count(job, now)
             self.shares.charge(job, demand.usage.cpu, now)
+        awake = islice(self.activity.awake, MAX_COMPARED)
+        self.busiest = tuple(heapq.nlargest(3, awake, key=lambda job: self.counts[job].cpus))
         is_overloaded = self.total > self.limits.load
         self.overloaded_since = min(self.overloaded_since, now) if is_overloaded else math.inf
 

@@ -43,7 +43,8 @@ class Places(Resource):
         if self.allows(job):
             return None
         whose = " for each user" if job.terms.per_user else ""
-        return Obstacle(self, f"a rule allows {job.terms.at_once} such jobs at once{whose}")
+        reason = f"a rule allows {job.terms.at_once} such jobs at once{whose}"
+        return Obstacle(self, reason, in_the_way=tuple(islice(self.quota_of[job].started, 3)))
 
     def update(self, job: Job, now: float) -> None:
         if job not in self.around:

@@ -1,0 +1,69 @@
+"""Each terminal on the machine, with all the processes that were started from it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from governor.kernel import proc
+from governor.shim import protocol
+
+PTS_MAJOR = 136
+
+
+class Terminal(NamedTuple):
+    key: int | str  # its session, or the id of a governed shell that has no terminal
+    name: str  # such as "pts/3"; for a governed shell with no terminal, "shell" and its pid
+    front: proc.Process  # the program in the foreground, or else the shell
+    pids: list[int]
+
+
+def session_of(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
+    """Return the session of the terminal that a process came from, or 0.
+
+    An agent gives each command a session of its own, with no terminal.
+    """
+    return next((each.session for each in (process, *ancestors) if each.terminal), 0)
+
+
+def _shell_of(pid: int) -> int:
+    prefix = protocol.SHELL_MARK + b"="
+    marks = (each[len(prefix) :] for each in proc.environment(pid) if each.startswith(prefix))
+    return next((int(mark) for mark in marks if mark.isdigit() and len(mark) < 10), 0)
+
+
+def _name(leader: proc.Process) -> str:
+    if not leader.terminal:
+        return f"shell {leader.pid}"
+    kind = "pts/" if os.major(leader.terminal) == PTS_MAJOR else "tty"
+    return f"{kind}{os.minor(leader.terminal)}"
+
+
+def find_all() -> list[Terminal]:
+    """List the terminals. A process that has detached counts for its governed shell's."""
+    found = (proc.find(int(name)) for name in proc.entries("/proc") if name.isdecimal())
+    table = {process.pid: process for process in found if process and not process.is_kernel}
+
+    def leader_of(process: proc.Process) -> int:
+        above = table.get(process.pid)
+        for _ in range(proc.MAX_DEPTH):
+            if above is None:
+                break
+            if above.terminal:
+                return above.session
+            above = table.get(above.parent)
+        if (shell := _shell_of(process.pid)) in table and table[shell].start <= process.start:
+            return session_of(table[shell], proc.ancestors(table[shell])) or shell
+        return 0
+
+    members = defaultdict(list)
+    for process in table.values():
+        members[leader_of(process)].append(process.pid)
+    terminals = []
+    for leader in filter(None, map(table.get, members)):
+        front = table.get(leader.foreground_group, leader)
+        if front.name == "governor":  # `governor shell -- AGENT`
+            front = next(filter(None, map(table.get, proc.children(front.pid)[::-1])), front)
+        key = leader.session if leader.terminal else str(leader.pid)
+        terminals.append(Terminal(key, _name(leader), front, members[leader.pid]))
+    return terminals

@@ -1,0 +1,92 @@
+"""Writing the files of `jobs/answers.py`, when a command knocks."""
+
+import asyncio
+import ctypes
+import fcntl
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from governor.jobs.answers import DIRECTORY, KNOCK, PUBLIC, Answers
+from governor.jobs.history import History
+from governor.jobs.spool import log, replace
+from governor.kernel import exec_events
+from governor.kernel.timer import Timer
+from governor.server.reports import Reports, as_seen_by
+
+REST_FACTOR = 9  # anyone can knock, so answering takes at most a tenth of the daemon's time
+NOBODY = -1
+UNKNOWN = {
+    "freezer": "unknown",
+    "priority": "unknown",
+    "notes": ["this sandbox forbids Unix sockets, so the daemon cannot tell which terminal asks"],
+}
+
+
+class AnswerFiles:
+    def __init__(
+        self, spool: Path, reports: Reports, history: History, status: Callable[[], dict[str, Any]]
+    ) -> None:
+        self.directory = spool / DIRECTORY
+        self.reports = reports
+        self.history = history
+        self.status = status
+        self.timer = Timer(self._answer)
+        self.rested_at = 0.0
+        self.opened = ExitStack()
+
+    def open(self) -> None:
+        self.close()
+        loop, libc, knock = asyncio.get_running_loop(), ctypes.CDLL(None), self.directory / KNOCK
+        try:
+            self.directory.mkdir(0o755, exist_ok=True)
+            replace(knock, b"", 0o600)
+            fcntl.flock(self.opened.enter_context(knock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+                self.opened.callback(os.close, events)
+            if libc.inotify_add_watch(events, bytes(knock), exec_events.IN_OPEN) < 0:
+                raise OSError("inotify is not available")
+            knock.chmod(0o644)  # only now, since whoever can open a lock can hold it
+        except OSError as error:
+            log.warning("commands in a sandbox will get no answer: %s", error)
+            self.close()
+            return
+        loop.add_reader(events, self._knocked, events)
+        self.opened.callback(loop.remove_reader, events)
+
+    def close(self) -> None:
+        self.timer.cancel()
+        self.opened.close()
+
+    def _knocked(self, events: int) -> None:
+        os.read(events, 2**16)
+        self.timer.by(self.rested_at)
+
+    def _answer(self) -> None:
+        began, queue = time.monotonic(), self.reports.queue(None)
+        self.write_own(queue)
+        public = Answers(self.status() | UNKNOWN, [as_seen_by(NOBODY, job) for job in queue])
+        with suppress(OSError):
+            replace(self.directory / PUBLIC, msgspec.json.encode(public), 0o644)
+        self.rested_at = time.monotonic() + REST_FACTOR * (time.monotonic() - began)
+
+    def write_own(self, queue: list[dict[str, Any]]) -> None:
+        """Write each user's file. It also lets them read their history once root's daemon ends."""
+        own: defaultdict[int, Answers] = defaultdict(Answers)
+        for job in queue:
+            own[job["uid"]].queue.append(job)
+        for entry in self.history.of([]):
+            own[entry.get("uid", os.geteuid())].history.append(entry)
+        with suppress(OSError):
+            for path in self.directory.glob("[0-9]*"):
+                if path.name not in map(str, own):
+                    path.unlink()
+        for uid, answers in own.items():
+            with suppress(OSError):
+                replace(self.directory / str(uid), msgspec.json.encode(answers), reader=uid)

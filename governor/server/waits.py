@@ -1,0 +1,108 @@
+"""Noting what keeps each job waiting, and telling whoever waits for it."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from itertools import islice
+
+from governor.core import programs, text
+from governor.core.job import Delay, Job, Rival, State
+from governor.jobs.registry import Registry
+from governor.kernel import job_control, proc, streams
+from governor.server.notices import Notices
+from governor.server.scheduler import Scheduler
+from governor.server.shells import Shell, Shells
+
+LONG_WAIT_S = 4.0
+TELL_EVERY_S = 30.0  # a big build always has a job that has waited for long
+# These two bound the cost of a round, however many jobs wait.
+NOTED_PER_ROUND = 200
+TRACED_PER_ROUND = 8  # for each shell
+
+
+def _rival(other: Job, job: Job) -> Rival:
+    if other.uid != job.uid:
+        return Rival(other.program)
+    return Rival(other.program, other.directory[-text.MAX_PATH :], other.memory, other.build)
+
+
+class Delays:
+    """Keeps in `Job.delay` the obstacle that a job has met most often."""
+
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry = registry
+        self.scheduler = scheduler
+        self.rotation: deque[Job] = deque()
+        self.met: dict[Job, Counter[str]] = {}
+        registry.on_end.append(self._ended)
+
+    def _ended(self, job: Job) -> None:
+        self.met.pop(job, None)
+
+    def round(self) -> None:
+        policy, now = self.scheduler.policy, time.monotonic()
+        if not self.rotation:
+            self.rotation.extend(policy.waiting)
+        for _ in range(min(NOTED_PER_ROUND, len(self.rotation))):
+            job = self.rotation.popleft()
+            if job not in policy.waiting:
+                continue
+            if obstacle := policy.obstacle(job, now):
+                resource = type(obstacle.resource).__name__.lower()
+                met = self.met.setdefault(job, Counter())
+                met[resource] += 1
+                if met[resource] == max(met.values()):
+                    rivals = [_rival(each, job) for each in obstacle.in_the_way if each is not job]
+                    job.delay = Delay(resource, obstacle.reason, rivals)
+            elif job.delay is None:
+                job.delay = Delay("order", policy.reason(job, now))
+
+
+def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:
+    if b"LOAD=verbose" not in proc.environment(job.pid) or not (process := proc.find(job.pid)):
+        return None
+    command = job_control.agents_command(process, int(shell.id))
+    # A shim has yet to take its compiler's name.
+    is_compiler = command == process and programs.is_build_step(job.program)
+    return command if command and not is_compiler and streams.is_stream(command, 2) else None
+
+
+class WaitNotices:
+    """Tells each governed shell of its long waits or, with `LOAD=verbose`, an agent's command."""
+
+    def __init__(self, shells: Shells, notices: Notices, reason: Callable[[Job], str]) -> None:
+        self.shells = shells
+        self.notices = notices
+        self.reason = reason
+        self.told: dict[object, float] = {}  # when, by shell and by command
+        self.traced: dict[Job, float] = {}  # when we last looked for the command above each
+
+    def round(self) -> None:
+        now = time.monotonic()
+        self.told = {who: at for who, at in self.told.items() if now - at < TELL_EVERY_S}
+        self.traced = {job: at for job, at in self.traced.items() if now - at < TELL_EVERY_S}
+        for shell in self.shells.open.values():
+            due = (
+                job
+                for job in shell.waiting
+                if now - job.since >= LONG_WAIT_S and not job.suspended and job not in self.traced
+            )
+            for job in list(islice(due, TRACED_PER_ROUND)):
+                self.traced[job] = now
+                self._tell(shell, job, now)
+
+    def _tell(self, shell: Shell, job: Job, now: float) -> None:
+        command = _command_to_tell(job, shell)
+        who = (command.pid, command.start) if command else shell
+        if who in self.told:
+            return
+        self.told[who] = now
+        how = "been frozen for" if job.state is State.FROZEN else "waited"
+        line = f"{job.program} (job {job.pid}) has {how} {text.duration(now - job.since)}"
+        line += f": {self.reason(job)}"
+        if command:
+            advice = "it is not hung, so allow more time; see `governor explain`"
+            self.notices.to_stderr(command, job.uid, f"{line}; {advice}")
+        elif shell.tell:
+            more = len(shell.waiting) - 1
+            shell.tell(f"{line}; {more} more waiting, see `governor queue`" if more else line)
