@@ -87,13 +87,14 @@ class Daemon:
         freezer = (DryFreezer if dry_run else Freezer)(processes)
         self.registry = registry = Registry(spool, freezer, self.guardian)
         # These two must hear of a job's exit before the policy starts the next job.
-        self.shells = Shells(registry, paths.governs_logins(spool.path), spool.path)
+        is_installed = paths.governs_logins(spool.path) and not for_shells
+        self.shells = Shells(registry, is_installed, spool.path)
         self.notices = Notices(self.shells.open)
         self.priorities = Priorities(spool, self.guardian, placements, table)
         registry.on_change.append(self.priorities.add)
         self.scheduler = scheduler = Scheduler(registry, sensors, self.estimates)
         trees = Trees(spool, self.shells.pids)
-        self.mover = Mover(spool, placements, trees)
+        self.mover = Mover(spool, placements, trees, is_installed)
         self.intake = Intake(spool, registry, scheduler, placements, self.mover)
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells)
@@ -116,6 +117,7 @@ class Daemon:
             self.shells,
             self.configuration,
             status,
+            self.mover,
         )
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
         if dry_run:
@@ -156,6 +158,7 @@ class Daemon:
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "dry_run": self.dry_run,
             "for_shells": self.for_shells,
+            "terminals": bool(self.shells.terminals),
             "guardian": self.guardian.pid,
             "watch": self.watcher.method,
         }
@@ -247,7 +250,8 @@ def serve(
     os.umask(0o022)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a shell's thread starts us with some blocked
     spool = (DrySpool if dry_run else Spool)(path)
-    startup.take(spool)
+    is_service = paths.governs_logins(spool.path) and not (for_shells or dry_run)
+    (startup.take_over if is_service else startup.take)(spool)
     startup.leave_job_cgroup(spool)
     spool.start_log()
     proc.shield_from_oom_killer()

@@ -14,6 +14,8 @@ from tests import installation
 from tests.desktop import Desktop
 from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until
 
+FIRST_OWN_USER = 1_900_000_000  # above the ranges that systemd hands out
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -89,6 +91,12 @@ def users(prefix):
     except (OSError, subprocess.CalledProcessError):
         need(False, "other users cannot run this Python")
     return USERS
+
+
+@pytest.fixture
+def own_user(users):
+    """A uid that no other process has, since an installed daemon governs all of its user's."""
+    return FIRST_OWN_USER + os.getpid()
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ set -e
 umount --recursive --lazy /sys/fs/cgroup
 mount -t cgroup2 none /sys/fs/cgroup
 mount -t tmpfs -o mode=755 none /run
-mkdir -p /run/systemd/system /run/user
-install -d -m 700 -o $0 -g $0 /run/user/$0
+mkdir -p /run/systemd/system /run/user/$0
+install -d -m 700 -o $0 -g $0 runtime
+mount --bind runtime /run/user/$0
 touch namespaces-ready
 exec sleep infinity
 """
@@ -37,6 +38,7 @@ class Desktop:
         self.root = machine.cgroup / "desktop"
         self.slice = self.root / f"user.slice/user-{uid}.slice"
         self.manager = self.slice / f"user@{uid}.service"
+        self.runtime = machine.work / "runtime"  # XDG_RUNTIME_DIR, as seen from outside
         self.tree = self.manager / "governor.slice"
         self.manager.mkdir(parents=True)
         for name in ("", "cgroup.procs", "cgroup.subtree_control", "cgroup.threads"):

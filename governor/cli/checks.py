@@ -46,7 +46,7 @@ def daemon() -> Iterator[Finding]:
         with closing(api.Client()) as client:
             status = client.ask(api.Request("status")).result
     except api.NoDaemon:
-        remedy = "`governor shell` starts one, and `governor install` one for good"
+        remedy = "`governor shell` starts one, and `governor install --user` one for good"
         yield Finding("note", "daemon", "none is running, so programs run ungoverned", remedy)
         for spool in api.spools():
             if any(spool.glob("jobs/*")) or any(job_cgroups.of_spool(spool.resolve())):
@@ -59,6 +59,11 @@ def daemon() -> Iterator[Finding]:
         yield Finding(
             "ok", "daemon", f"pid {status['pid']}, {status['policy']}, limit {status['limit']:g}"
         )
+        if status.get("terminals"):
+            yield Finding("ok", "terminals", "all yours are governed")
+        else:
+            fact, remedy = "only governed shells count", "`governor install --user` governs all"
+            yield Finding("note", "terminals", fact, remedy)
         if status["dry_run"]:
             yield Finding(
                 "note", "daemon", "this is a dry run", "restart it without --dry-run to govern"

@@ -7,23 +7,21 @@ Root = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Work on the files under DIR, and leave systemd alone."),
 ]
-ForUser = Annotated[
-    bool, typer.Option("--user", help="For this user alone, under their own systemd manager.")
-]
+ForUser = Annotated[bool, typer.Option("--user", help="For you alone. This needs no root.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done.")]
 
 
 def install(
     context: typer.Context, root: Root = None, user: ForUser = False, dry_run: DryRun = False
 ) -> None:
-    """Set up the boot service, and govern every login.
+    """Govern every terminal from now on: yours with --user, or everybody's.
 
-    It also installs a config file, manual pages and shell completion.
+    It installs a service, a config file, manual pages and shell completion.
 
     \b
     Examples:
-      governor install --dry-run
       governor install --user
+      governor install --dry-run
     """
     from governor.cli.setup import installer, manual
 

@@ -5,6 +5,7 @@ user's runtime directory and shared memory. So the anchor stays in the login for
 process from there lives in our scopes. If systemd ends the login, the anchor ends those too.
 
 It also stays while anyone has its standard input open for writing: they may yet start a job.
+After `governor install --user`, so may any process in the login.
 """
 
 import glob
@@ -14,19 +15,30 @@ import signal
 import sys
 import time
 
+from governor.shim import files, locate, login
+
 POLL_S = 1.0
 SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
-def scopes_of(login: str, inode: int) -> list[str]:
-    places = ("", "user@*.service/governor.slice/", "user@*.service/app.slice/")
-    user_slice = os.path.dirname(login)
-    patterns = (f"{user_slice}/{place}governor-*-{inode}-*.scope" for place in places)
+def scopes_of(home: str, inode: int) -> list[str]:
+    places = ("", f"user@*.service/{login.SLICE}/", "user@*.service/app.slice/")
+    user_slice = os.path.dirname(home)
+    patterns = (f"{user_slice}/{place}{login.scope_prefix('*', inode)}*.scope" for place in places)
     return [os.path.basename(path) for pattern in patterns for path in glob.glob(pattern)]
 
 
 def is_held() -> bool:
     return not select.select([0], [], [], 0)[0] or bool(os.read(0, 2**16))
+
+
+def may_get_jobs(home: str) -> bool:
+    """Whether the daemon governs all terminals, and the login has more than anchors in it."""
+    spool = os.environb.get(b"GOVERNOR_SPOOL")
+    if not (spool and os.path.exists(spool + b"/" + locate.INSTALLED)):
+        return False
+    pids, own = files.read(f"{home}/cgroup.procs").split(), files.read("/proc/self/cmdline")
+    return any(files.read(b"/proc/%s/cmdline" % pid) != own for pid in pids)
 
 
 def is_login_ending() -> bool:
@@ -39,18 +51,17 @@ def is_login_ending() -> bool:
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
-    login = sys.argv[1]
-    inode = os.stat(login).st_ino
+    home = sys.argv[1]
+    inode = os.stat(home).st_ino
     while True:
         time.sleep(POLL_S)
-        scopes = scopes_of(login, inode)
         if is_login_ending():
-            if scopes:
+            if scopes := scopes_of(home, inode):
                 manager = "--system" if os.geteuid() == 0 else "--user"
                 os.environ["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
                 os.execlp("systemctl", "systemctl", manager, "stop", "--no-block", *scopes)
             return
-        if not (scopes or is_held()):
+        if not (may_get_jobs(home) or is_held() or scopes_of(home, inode)):
             return
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import errno
+import math
 import os
 import socket
 import struct
@@ -26,6 +27,9 @@ YOUNG_S = 1.0  # a process is looked at again for this long, since its exec foll
 IDLE_AFTER_S = 2.0  # without a fork
 RESCAN_S = 0.25
 RESCAN_SHARE = 0.005  # of one CPU
+RESTING_RESCAN_SHARE = 0.0003
+RESTING_POLL_S = 1.0
+REST_AFTER_S = 10.0  # without a program of interest
 # Every dynamically linked glibc program opens this file as it starts.
 LOADER_CACHE = b"/etc/ld.so.cache"
 IN_ATTRIB, IN_OPEN, IN_DELETE_SELF = 0x4, 0x20, 0x400
@@ -152,10 +156,20 @@ class LoaderEvents:
 class Poller:
     """Looks for new programs when inotify says so, and polls for the static ones.
 
-    While no process starts, a poll reads only the number of the newest one.
+    While no process starts, a poll reads only the number of the newest one. Even an idle desktop
+    starts threads and processes, so a poller that `may_rest` does less until one is of interest.
     """
 
-    def __init__(self, table: ProcessTable, heard: Heard, is_job: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        table: ProcessTable,
+        heard: Heard,
+        is_job: Callable[[int], bool],
+        may_rest: Callable[[], bool] = bool,
+    ) -> None:
+        self.may_rest = may_rest
+        self.found_at = -math.inf
+        self.rescan_cost = 0.0  # seconds of CPU
         self.table = table
         self.reader = Reader(table)
         self.heard = heard
@@ -164,7 +178,7 @@ class Poller:
         self.events = LoaderEvents()
         self.method = "inotify" if self.events.watch() else "polling"
         self.young: dict[int, float] = {}
-        self.heard_at = self.rescanned_at = self.rescan_due = now = time.monotonic()
+        self.heard_at = self.rescanned_at = now = time.monotonic()
         self.names = {pid: proc.short_name(pid) for pid in self.reader.new(now, scan_every=0)}
         self.pause, self.timer = Timer(self._listen), Timer(self._poll)
         self.pause.within(0)
@@ -182,20 +196,27 @@ class Poller:
         if not self._look(self.heard_at, ()) or self.method == "polling":
             self.loop.remove_reader(self.events.descriptor)
             self.pause.within(BATCH_S)
+        if self.heard_at - self.table.forked_at > YOUNG_S:  # so an old process has made this exec
+            self.found_at = self.heard_at
 
     def _poll(self) -> None:
         now = time.monotonic()
         idle_at = max(self.table.forked_at, self.heard_at) + IDLE_AFTER_S
-        self.timer.within(IDLE_POLL_S if now > idle_at else POLL_S)
-        if now < self.rescan_due or (self.method == "inotify" and self.rescanned_at > idle_at):
+        rests = self.may_rest() and now > self.found_at + REST_AFTER_S
+        if rests and self.method == "inotify" and not self.young:
+            self.timer.within(RESTING_POLL_S)
+        else:
+            self.timer.within(IDLE_POLL_S if now > idle_at else POLL_S)
+        pause = max(RESCAN_S, self.rescan_cost / (RESTING_RESCAN_SHARE if rests else RESCAN_SHARE))
+        is_early = now < self.rescanned_at + pause
+        if is_early or (self.method == "inotify" and self.rescanned_at > idle_at):
             self._look(now, ())
             return
         began = time.thread_time()
         pids = self.table.all(now, RESCAN_S)
         self.names = {pid: name for pid, name in self.names.items() if pid in self.table}
         self._look(now, pids)  # for an exec that came long after its fork
-        self.rescanned_at = now
-        self.rescan_due = now + max(RESCAN_S, (time.thread_time() - began) / RESCAN_SHARE)
+        self.rescanned_at, self.rescan_cost = now, time.thread_time() - began
 
     def _look(self, now: float, older: Iterable[int]) -> bool:
         """Report the processes that are new, or whose name has changed."""
@@ -212,7 +233,9 @@ class Poller:
                     continue  # its exec is still under way
                 self.names[pid] = name
                 changed.append(pid)
-        return bool(changed) and self.heard(changed)
+        if is_found := bool(changed) and self.heard(changed):
+            self.found_at = now
+        return is_found
 
     def close(self) -> None:
         self.pause.cancel()

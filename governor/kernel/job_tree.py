@@ -22,21 +22,22 @@ from contextlib import suppress
 from governor.kernel import homes, manager, proc, systemd
 from governor.kernel.homes import Home, Unit
 from governor.shim import files
+from governor.shim.login import SLICE, scope_prefix
 
-SLICE = "governor.slice"
 KEEPER = "keeper"
+HOME = r"(?P<home>\d+)"
 SCOPE = re.compile(
     rf"(?P<base>{homes.USER_SLICE}(?P<manager>/user@(?P=uid)\.service)?)"
-    rf"(?(manager)/{re.escape(SLICE)})/governor-jobs-(?P<home>\d+)-\w+\.scope"
+    rf"(?(manager)/{re.escape(SLICE)})/{scope_prefix('jobs', HOME)}\w+\.scope"
 )
-RELEASED = re.compile(r"governor-released-(?P<home>\d+)-\w+\.scope")
+RELEASED = re.compile(rf"{scope_prefix('released', HOME)}\w+\.scope")
 MAX_SLICE_DEPTH = 6  # to which a desktop nests its units, with room to spare
 # A user's manager must be able to signal it. With no exec after setuid, the user cannot trace it.
 KEEPER_CODE = "import os, sys; os.setuid(int(sys.argv[1])); os.write(1, b'.'); os.read(0, 1)"
 
 
 def _new_name(kind: str, home: int | str) -> str:
-    return f"governor-{kind}-{home}-{time.monotonic_ns():x}.scope"
+    return f"{scope_prefix(kind, home)}{time.monotonic_ns():x}.scope"
 
 
 def home_id(home: Home) -> int:

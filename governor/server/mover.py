@@ -14,15 +14,15 @@ from governor.kernel import homes, job_cgroups, job_tree, proc, systemd
 from governor.kernel.homes import Home, Stays
 from governor.kernel.placement import Placements
 from governor.server.trees import Trees
-from governor.shim import cgroup
+from governor.shim import cgroup, locate
 
 EQUAL_TO_LOGIN = (
     "without root, this login's other programs only rank equal to all jobs together; "
     "a root daemon puts them first"
 )
 NO_ANCHOR = (
-    "a program that `watch` catches in this login gets only signals; "
-    "keep a `governor shell` open in it"
+    "a program that is caught in this login gets only signals; "
+    "log in again if you have just installed governor, or keep a `governor shell` open"
 )
 
 
@@ -35,7 +35,10 @@ class Outlook(NamedTuple):
 
 
 class Mover:
-    def __init__(self, spool: Spool, placements: Placements, trees: Trees) -> None:
+    def __init__(
+        self, spool: Spool, placements: Placements, trees: Trees, is_installed: bool
+    ) -> None:
+        self._is_installed = is_installed
         self._spool = spool
         self._placements = placements
         self._trees = trees
@@ -55,6 +58,8 @@ class Mover:
             self._spool.ask_for_anchors(
                 self._uses_cgroups and self._has_systemd and os.geteuid() > 0
             )
+            if self._is_installed:
+                (self._spool.path / locate.INSTALLED.decode()).touch()
 
     @property
     def _uses_cgroups(self) -> bool:
@@ -139,7 +144,7 @@ class Mover:
             try:
                 home, _ = await self._trees.check(pid, directory)
                 outlook = _in_tree(home, priority)
-                if self._watches and not self._trees.is_anchored(home):
+                if (self._watches or self._is_installed) and not self._trees.is_anchored(home):
                     outlook.notes.append(NO_ANCHOR)
                 return outlook
             except Stays as reason:

@@ -16,6 +16,7 @@ from governor.server.configuration import Configuration
 from governor.server.inner_waits import InnerWaits
 from governor.server.life import Life
 from governor.server.listener import Peer
+from governor.server.mover import Mover
 from governor.server.reports import Reports, as_seen_by
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shell, Shells
@@ -32,6 +33,7 @@ class Requests:
     shells: Shells
     configuration: Configuration
     status: Status
+    mover: Mover
 
     def __post_init__(self) -> None:
         self.inner_waits = InnerWaits(self.registry)
@@ -120,7 +122,7 @@ class Requests:
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
         try:
-            await self.status.mover.prepare(peer.pid)
+            await self.mover.prepare(peer.pid)
             changed = {"changed": self.configuration.changed}
             await control.send(peer, Reply(self.status.of_daemon() | changed))
             shell.tell = tell if request.tell_waits else None

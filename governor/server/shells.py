@@ -10,6 +10,7 @@ from governor.core import programs
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.kernel import proc
+from governor.server.terminals import Terminals
 from governor.shim import protocol
 
 
@@ -35,7 +36,8 @@ class Shells:
     def __init__(self, registry: Registry, logins: bool, spool: Path) -> None:
         self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
         self.registry = registry
-        self.logins = logins  # whether `governor install` has made every login a governed shell
+        # After `governor install`, all of a user's terminals are one governed shell.
+        self.terminals = Terminals(spool) if logins else None
         self.open: dict[str, Shell] = {}
         self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
@@ -44,7 +46,7 @@ class Shells:
         registry.on_end.append(self._ended)
 
     def __bool__(self) -> bool:
-        return self.logins or bool(self.open or self.batch)
+        return bool(self.terminals or self.open or self.batch)
 
     def pids(self) -> list[int]:
         return list(map(int, self.open))
@@ -70,7 +72,9 @@ class Shells:
         """Whether a shell is gone for good. After a restart, one may have yet to rejoin us."""
         return shell not in self.open and shell.isdecimal() and not proc.find(int(shell))
 
-    def around(self, pid: int, uid: int, ancestors: list[proc.Process]) -> Shell | None:
+    def around(
+        self, pid: int, uid: int, ancestors: list[proc.Process], is_compiler: bool = False
+    ) -> Shell | None:
         """Return the shell that a process counts for, unless it has `LOAD=off`.
 
         One that has detached still has the shell's variable. One whose environment was cleared
@@ -94,7 +98,10 @@ class Shells:
             return None  # its shell has another daemon
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
-        return Shell(protocol.LOGIN, uid) if mark and self.logins else None
+        if not (self.terminals and self.terminals.are_ours(uid)):
+            return None
+        is_inside = mark or self.terminals.include(pid, ancestors, is_compiler)
+        return Shell(protocol.LOGIN, uid) if is_inside else None
 
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
         """Whether this is a shell's own command, an agent say, under its interpreter's name."""

@@ -1,13 +1,15 @@
 """What a process does to become the daemon of a spool."""
 
 import os
+import signal
 import time
 from contextlib import suppress
 
 from governor.core.errors import Problem
 from governor.jobs import recovery
+from governor.jobs.link import HANDOVER_S
 from governor.jobs.spool import Spool
-from governor.kernel import job_tree
+from governor.kernel import job_tree, open_file_locks, proc
 from governor.shim import cgroup, files
 
 # The weight of 28 ordinary threads. With an equal share, the very storm that the daemon is there
@@ -25,6 +27,20 @@ def take(spool: Spool) -> None:
                 raise Problem(f"{holder} holds {spool.path}/lock; stop it with `governor ctl stop`")
     except OSError as error:
         raise spool.unusable(error) from None
+
+
+def take_over(spool: Spool) -> None:
+    """Take a spool, also from a daemon that a shell has started. That leaves its jobs to us."""
+    spool.create()
+    daemon = proc.find(spool.signer() or 0)
+    if not daemon or b"--for-shells" not in proc.arguments(daemon.pid, 4096):
+        take(spool)
+        return
+    with (spool.path / "handover").open("wb") as turn:
+        open_file_locks.take(turn.fileno())  # or its shells would start another
+        proc.send(daemon.pid, daemon.start, signal.SIGTERM)
+        if not spool.lock(patience=HANDOVER_S):
+            take(spool)
 
 
 def leave_job_cgroup(spool: Spool) -> None:

@@ -8,6 +8,13 @@ import posix
 
 from governor.shim import cgroup, files, locate, rescue
 
+SLICE = "governor.slice"
+
+
+def scope_prefix(kind: str, home: int | str) -> str:
+    """Begin the name of a scope for what has left a terminal or login. Its anchor finds it so."""
+    return f"governor-{kind}-{home}-"
+
 
 def _fifo(spool: bytes, login: bytes) -> bytes:
     return b"%s/%s" % (spool, login.rpartition(b"/")[2])

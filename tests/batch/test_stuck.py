@@ -1,8 +1,10 @@
 """Nothing that goes wrong with one job or one command stops the rest of the queue."""
 
 import os
+import shutil
 import signal
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -165,4 +167,23 @@ def test_wait_does_not_hang_if_the_runner_cannot_work(plain, queue):
     assert "keeps failing" in queue.refusal("wait")
     assert "IsADirectoryError" in queue.directory.errors.read_text()
     until(lambda: not post.is_attended())
+    queue.directory.errors.unlink()
+
+
+@pytest.mark.parametrize("deleted", ["", "lib"], ids=["with its Python", "the package"])
+def test_wait_gives_up_on_a_runner_whose_install_was_deleted(plain, queue, deleted):
+    plain.start_daemon(limit=0)
+    copy = shutil.copytree(plain.prefix, plain.directory / "copy", symlinks=True)
+    lock = queue.take_post()
+    queue.submit("true")
+    os.close(lock)
+    command = (copy / "bin/python", "-m", "governor", "wait")
+    wait = plain.start(*command, stderr=subprocess.PIPE, text=True)
+    queue.pid("b1", "queued")
+    shutil.rmtree(copy / deleted)
+    os.kill(queue.runner(), signal.SIGKILL)
+    [line] = wait.communicate(timeout=PATIENCE_S)[1].splitlines()
+    assert wait.returncode == 1 and ("keeps failing" if deleted else "No such file") in line
+    plain.ask("set", limit=ROOMY)
+    queue("wait", "b1")
     queue.directory.errors.unlink()

@@ -308,15 +308,6 @@ def test_a_job_that_cannot_be_started_fails_and_says_why(plain, queue):
     assert "could not be started: Is a directory" in queue.refusal("wait", "b2", status=125)
 
 
-def test_uninstall_keeps_batch_jobs(plain, queue):
-    plain.env["XDG_RUNTIME_DIR"] = str(plain.work)
-    queue("install", "--user")
-    queue.submit("echo kept")
-    queue("wait")
-    queue("uninstall", "--user")
-    assert queue("log", "b1") == "kept\n"
-
-
 def test_only_its_owner_can_read_a_job(plain, users):
     plain.start_daemon()
     own, other = Queue(plain, users[0]), Queue(plain, users[1])

@@ -11,7 +11,6 @@ from governor.cli.setup.manual import commented_config
 from governor.config import loading, schema
 from governor.core.settings import Settings
 from tests.conftest import need_programs
-from tests.machine import until
 
 
 @pytest.fixture
@@ -77,25 +76,30 @@ def test_an_upgrade_keeps_the_compilers_shims_but_takes_them_off_path(plain, roo
     assert not on_path.exists() and not (shims / "cc").exists()
 
 
-def test_a_users_logins_are_governed_and_see_what_they_wrap(plain):
-    need_programs("cc")
-    profile = plain.script("home/.profile", "PATH=/old:$PATH # added by `governor install`")
-    plain.script("home/.local/share/governor/installed.json", "").write_text(
-        json.dumps({"profile": str(profile)})
+def test_an_earlier_releases_line_in_a_profile_is_replaced(plain, root):
+    home = root / plain.env["HOME"][1:]
+    profile = plain.script(home / ".profile", "PATH=/old:$PATH # added by `governor install`")
+    plain.script(home / ".local/share/governor/installed.json", "").write_text(
+        json.dumps({"profile": f"{plain.env['HOME']}/.profile"})
     )
-    plain.env |= {"GOVERNOR_SPOOL": None, "XDG_RUNTIME_DIR": str(plain.directory)}
-    plain.spool = plain.directory / "governor"
-    plain.governor("install", "--user")
-    assert "/old" not in profile.read_text()
-    plain.governor("wrap", "gzip")
-    found = plain.run("sh", "-c", '. "$0"; command -v gzip; command -v cc', profile).stdout.split()
-    assert found == [f"{plain.env['HOME']}/.local/share/governor/bin/gzip", "/usr/bin/cc"]
+    plain.governor("install", "--user", "--root", root)
+    assert "/old" not in profile.read_text() and profile.read_text().count("governor install") == 1
 
-    plain.start_daemon("--spool", plain.spool, limit=0)
-    compiler = shutil.copy("/bin/sh", plain.directory / "test-gcc")
-    outside = plain.start(compiler, "-c", "sleep 999; :")
-    login = plain.start("sh", "-c", '. "$0"; exec "$1" -c "sleep 999; :"', profile, compiler)
-    assert until(lambda: plain.state(login)) == "queued" and not plain.state(outside)
+
+@pytest.mark.parametrize(
+    ("shell", "read"),
+    [("zsh", "etc/zsh/zprofile"), ("fish", "etc/fish/conf.d/zz-governor.fish")],
+)
+def test_everybodys_zsh_and_fish_logins_are_covered(plain, root, users, shell, read):
+    need_programs(shell)
+    plain.script(root / "etc/zsh/zprofile", "# Debian's")
+    (root / "etc/fish").mkdir()
+    before = contents(root)
+    plain.governor("install", "--root", root)
+    login = plain.run(shell, "-lc", f'source {root / read}; echo "$GOVERNOR_SHELL $PATH"')
+    assert login.stdout.startswith("login /usr/local/lib/governor/bin:") and not login.stderr
+    plain.governor("uninstall", "--root", root)
+    assert contents(root) == before
 
 
 @pytest.mark.parametrize("purge", [False, True])

@@ -2,26 +2,31 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from governor.cli import completion, shims
-from governor.cli.setup import manual, trust, units
+from governor.cli.setup import at_login, manual, trust, units
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.programs import COMPILER, OWN
 from governor.jobs import api, history, recovery
 from governor.jobs.spool import replace
+from governor.kernel import proc
 from governor.shim import locate
 
 SERVICE = "governor.service"
 BATCH_SERVICE = "governor-batch.service"
+DEBIAN_ZSH_PROFILE = Path("/etc/zsh/zprofile")  # unlike Fedora's, it does not read /etc/profile
+POLL_S = 0.02
 COMPLETIONS = {
     "bash": "bash-completion/completions/governor",
     "zsh": "zsh/site-functions/_governor",
@@ -35,7 +40,11 @@ class Manifest(msgspec.Struct):
     files: list[str] = []
     directories: list[str] = msgspec.field(default_factory=list, name="folders")
     config: str = ""  # as it was written
-    profile: str | None = None  # a user's own file, with a line of ours in it
+    profiles: list[str] = []  # others' files, each with a line of ours in it
+    profile: str | None = None  # earlier releases had only one
+
+    def all_profiles(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [self.profile, *self.profiles])))
 
 
 def _content(path: Path) -> bytes:
@@ -58,6 +67,7 @@ class Installer:
             paths.config_home() / "systemd/user" if for_user else Path("/etc/systemd/system")
         )
         self.share = paths.data_home() if for_user else Path("/usr/local/share")
+        self.spool = Path(os.fsdecode(locate.user_spool() if for_user else locate.SYSTEM_SPOOL))
         self.manifest_path = paths.manifest(self.shims)
         self.bin = paths.login_directory(self.shims)
         self.manifest = Manifest()
@@ -78,15 +88,17 @@ class Installer:
             ["systemctl", "--user", *arguments] if self.for_user else ["systemctl", *arguments]
         )
         if self._has_systemd() and self._will("run", " ".join(command)):
-            result = subprocess.run(command, capture_output=True, text=True)
+            # After `su`, the variable is missing or names another user's directory.
+            environment = os.environ | {"XDG_RUNTIME_DIR": str(self.spool.parent)}
+            result = subprocess.run(command, capture_output=True, text=True, env=environment)
             if check and result.returncode:
                 raise Problem(f"{' '.join(result.stderr.split())}; the files are in place")
 
     def _has_systemd(self) -> bool:
-        runtime = os.environ.get("XDG_RUNTIME_DIR", "/nonexistent")
-        return self.is_live and os.path.exists(
-            f"{runtime}/systemd/private" if self.for_user else "/run/systemd/system"
+        is_running = (
+            at_login.has_systemd() if self.for_user else os.path.exists("/run/systemd/system")
         )
+        return self.is_live and is_running
 
     # Installing
 
@@ -131,27 +143,76 @@ class Installer:
             shims.link((name for name in names if not COMPILER.fullmatch(name)), self.at(self.bin))
 
     def _put_on_path(self) -> None:
-        line = units.profile_line(self.bin)
-        if not self.for_user:
+        python = sys.executable if self.for_user else None
+        line = units.profile_line(self.bin, python)
+        if self.for_user:
+            # bash reads only the first of these that exists.
+            names = [Path.home() / name for name in (".bash_profile", ".bash_login", ".profile")]
+            profiles = [next((path for path in names if self.at(path).exists()), names[-1])]
+            zsh = Path(os.environ.get("ZDOTDIR") or Path.home()).absolute()
+            if any(self.at(zsh / name).exists() for name in (".zshrc", ".zprofile")):
+                profiles.append(zsh / ".zprofile")
+        else:
             # Late in the alphabet, so as to end up ahead of what other files put on PATH.
             self._put(Path("/etc/profile.d/zz-governor.sh"), line)
-            return
-        # bash reads only the first of these that exists.
-        names = (".bash_profile", ".bash_login", ".profile")
-        profiles = [Path.home() / name for name in names]
-        profile = next((path for path in profiles if self.at(path).exists()), profiles[-1])
-        if self.manifest.profile and os.fsencode(line) not in _content(
-            self.at(self.manifest.profile)
-        ):
-            self._take_off_path(self.at(self.manifest.profile))  # an earlier release's line
+            profiles = [DEBIAN_ZSH_PROFILE] if self.at(DEBIAN_ZSH_PROFILE).exists() else []
+        for old in self.manifest.all_profiles():
+            if os.fsencode(line) not in _content(self.at(old)):
+                self._take_off_path(self.at(old))  # an earlier release's line
+        for profile in profiles:
+            self._add_line(profile, line)
+        fish = (paths.config_home() if self.for_user else Path("/etc")) / "fish"
+        if self.at(fish).is_dir():
+            self._put(fish / "conf.d/zz-governor.fish", units.fish_profile(self.bin, python))
+
+    def _add_line(self, profile: Path, line: str) -> None:
         old = _content(self.at(profile))
-        if os.fsencode(line) not in old and self._will("add a line to", self.at(profile)):
-            self.manifest.profile = str(profile)
-            self._make_directory(profile.parent)
+        if os.fsencode(line) in old or not self._will("add a line to", self.at(profile)):
+            return
+        self.manifest.profiles = sorted({*self.manifest.profiles, str(profile)})
+        self._make_directory(profile.parent)
+        try:
             with self.at(profile).open("ab") as file:
                 if old and not old.endswith(b"\n"):
                     file.write(b"\n")
                 file.write(os.fsencode(line))
+        except OSError as error:  # as where a tool such as home-manager owns it
+            print(text.printable(f"left {profile} as it is: {error.strerror}"))
+
+    def _start_without_systemd(self) -> None:
+        """Start the user's daemon, or restart it. Each login then sees that it runs."""
+        if not self._will("start", "the daemon"):
+            return
+        spool, deadline = self.spool.resolve(), time.monotonic() + at_login.START_S
+        with suppress(Problem):
+            status = api.ask(api.Request("status"), [spool])
+            if not status.get("for_shells") and (old := proc.find(status["pid"])):
+                proc.send(old.pid, old.start, signal.SIGTERM)  # it leaves its jobs to the next
+                while proc.find(old.pid, old.start) and time.monotonic() < deadline:
+                    time.sleep(POLL_S)
+        daemon = at_login.start_daemon(spool)
+        while daemon.poll() is None and time.monotonic() < deadline:
+            with suppress(Problem):
+                if api.ask(api.Request("status"), [spool])["pid"] == daemon.pid:
+                    return
+            time.sleep(POLL_S)
+        raise Problem("the daemon did not start; run `governor daemon` to see why")
+
+    def _start(self) -> None:
+        self._systemctl("daemon-reload")
+        self._systemctl("restart", SERVICE)
+        if not self.for_user:
+            done = "every terminal is governed now, which `governor doctor` checks"
+            if not self._has_systemd():
+                done = "systemd is not running, so start `governor daemon` yourself"
+        else:
+            done = "all your terminals are governed now; `governor uninstall --user` undoes that"
+            if not self._has_systemd():
+                self._start_without_systemd()
+            elif not self.dry_run:
+                at_login.leave_anchor(self.spool)
+        if not self.dry_run:
+            print(done)
 
     def install(self, commands_page: str) -> None:
         if not self.for_user:
@@ -178,15 +239,8 @@ class Installer:
         user_units = self.units if self.for_user else Path("/etc/systemd/user")
         self._put(user_units / BATCH_SERVICE, units.batch_unit(sys.executable))
         self._put(user_units / "default.target.wants" / BATCH_SERVICE, user_units / BATCH_SERVICE)
-        self._systemctl("daemon-reload")
-        self._systemctl("restart", SERVICE)
-        if self.is_live and not self.dry_run:
-            started = (
-                ""
-                if self._has_systemd()
-                else "systemd is not running, so start `governor daemon` yourself; "
-            )
-            print(f"{started}new logins are governed, which `governor doctor` checks")
+        if self.is_live:
+            self._start()
 
     def _config_is_untouched(self) -> bool:
         config = self.at(self.config)
@@ -207,7 +261,7 @@ class Installer:
                 here.unlink()
 
     def _let_jobs_go(self) -> None:
-        spool = Path(os.fsdecode(locate.user_spool() if self.for_user else locate.SYSTEM_SPOOL))
+        spool = self.spool
         if self._will("thaw every job of", spool):
             with suppress(Problem):
                 api.Client([spool]).ask(api.Request("stop"))
@@ -224,7 +278,9 @@ class Installer:
             self._remove(state)
 
     def _take_off_path(self, profile: Path) -> None:
-        if profile.exists() and self._will("take our line out of", profile):
+        if units.PROFILE_MARK.encode() in _content(profile) and self._will(
+            "take our line out of", profile
+        ):
             lines = profile.read_bytes().splitlines(keepends=True)
             kept = b"".join(line for line in lines if units.PROFILE_MARK.encode() not in line)
             if kept or profile.is_symlink():
@@ -242,8 +298,8 @@ class Installer:
             self._let_jobs_go()
         for path in self.manifest.files:
             self._remove(path)
-        if self.manifest.profile:
-            self._take_off_path(self.at(self.manifest.profile))
+        for profile in self.manifest.all_profiles():
+            self._take_off_path(self.at(profile))
         if purge or self._config_is_untouched():
             self._remove(self.config)
         if purge:

@@ -1,5 +1,6 @@
 """The systemd unit and the line for login shells."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -25,7 +26,7 @@ WatchdogSec=20
 RuntimeDirectory=governor
 RuntimeDirectoryMode={mode}
 RuntimeDirectoryPreserve=yes
-{hardening}
+{more}
 [Install]
 WantedBy={target}
 """
@@ -72,16 +73,17 @@ SystemCallErrorNumber=EPERM
 """
 
 PROFILE_MARK = "# added by `governor install`"
+AT_LOGIN = "-I -m governor.cli.setup.at_login </dev/null >/dev/null 2>&1 &"
 
 
 def target(for_user: bool) -> str:
     return "default.target" if for_user else "multi-user.target"
 
 
-def _quoted(python: str) -> str:
-    if re.search(r"[\"'\\$\x00-\x1f]", python):
-        raise Problem(f"systemd cannot run {python}, for the characters in it; install elsewhere")
-    return '"{}"'.format(python.replace("%", "%%"))
+def _quoted(word: str) -> str:
+    if re.search(r"[\"'\\$\x00-\x1f]", word):
+        raise Problem(f"systemd cannot use {word}, for the characters in it; install elsewhere")
+    return '"{}"'.format(word.replace("%", "%%"))
 
 
 def batch_unit(python: str) -> str:
@@ -89,19 +91,42 @@ def batch_unit(python: str) -> str:
     return BATCH_UNIT.format(python=_quoted(python))
 
 
+def _users_directories() -> str:
+    """Pass on the directories that the user's shell has chosen, which their manager may lack."""
+    chosen = (name for name in ("XDG_DATA_HOME", "XDG_STATE_HOME") if os.environ.get(name))
+    return "".join(f"Environment={_quoted(f'{name}={os.environ[name]}')}\n" for name in chosen)
+
+
 def unit(python: str, for_user: bool) -> str:
     return UNIT.format(
         python=_quoted(python),
         mode="0700" if for_user else "0755",
-        hardening="" if for_user else HARDENING,
+        more=_users_directories() if for_user else HARDENING,
         target=target(for_user),
     )
 
 
-def profile_line(directory: Path) -> str:
-    """Return the line that marks a login as governed, and puts wrapped programs on its PATH."""
+def profile_line(directory: Path, python: str | None) -> str:
+    """Return the line that marks a login as governed, and puts wrapped programs on its PATH.
+
+    Given a Python, it also runs `at_login`.
+    """
     first, mark = shlex.quote(str(directory)), protocol.SHELL_MARK.decode()
     return (
         f'export {mark}="${{{mark}:-{protocol.LOGIN}}}"; '
-        f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac {PROFILE_MARK}\n'
+        f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac'
+        + (f"; ({shlex.quote(python)} {AT_LOGIN})" if python else "")
+        + f" {PROFILE_MARK}\n"
+    )
+
+
+def fish_profile(directory: Path, python: str | None) -> str:
+    """Return the same for fish, in which a backslash is special between single quotes too."""
+    first, mark = shlex.quote(str(directory)).replace("\\", "\\\\"), protocol.SHELL_MARK.decode()
+    return (
+        f"{PROFILE_MARK}\nif status is-login\n"
+        f"    set -q {mark}; or set -gx {mark} {protocol.LOGIN}\n"
+        f'    test "$PATH[1]" = {first}; or set -gx PATH {first} $PATH\n'
+        + (f"    /bin/sh -c '\"$0\" {AT_LOGIN}' {shlex.quote(python)}\n" if python else "")
+        + "end\n"
     )

@@ -1,0 +1,80 @@
+"""What `governor install --user` costs on an idle desktop, with every helper of the daemon's.
+
+A user that nothing else has keeps 300 processes asleep in a terminal. One more stands for a
+browser and a status bar: it uses 1% of a core, starts two threads a second, and a program every 5.
+"""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks import product, report
+from benchmarks.report import Unavailable
+from benchmarks.sandbox import sandbox
+
+SLEEPERS = 300
+SETTLE_S = 12
+MEASURE_S = 30
+TARGET_PERCENT = 0.2
+FIRST_OWN_USER = 1_900_000_000
+DESKTOP = f"""
+import itertools, os, pty, subprocess, threading, time
+if pty.fork()[0]:
+    os.wait()
+sleepers = [subprocess.Popen(["sleep", "999"]) for _ in range({SLEEPERS})]
+for n in itertools.count():
+    threading.Thread(target=time.sleep, args=[0.1]).start()
+    end = time.process_time() + 0.005
+    while time.process_time() < end: pass
+    if n % 10 == 0:
+        subprocess.run("true")
+    time.sleep(0.5)
+"""
+
+
+def cpu_s(processes: list[psutil.Process]) -> float:
+    """Reads the scheduler's count, since the usual one has steps of 10 ms."""
+    files = (file for p in processes for file in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def measure() -> list[str]:
+    with sandbox() as box:
+        governor, uid = product.install(box), FIRST_OWN_USER + os.getpid()
+        spool = Path(box.env.pop("GOVERNOR_SPOOL"))
+        for directory in (box.path, spool.parent):
+            os.chown(directory, uid, uid)
+        user = "setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"
+        box.spawn(
+            *user, governor.command.with_name("python"), "-c", DESKTOP, stdout=subprocess.DEVNULL
+        )
+        box.run(*user, governor.command, "install", "--user")
+        status = json.loads(box.run(*user, governor.command, "status", "--json"))
+        daemon = psutil.Process(status["pid"])
+        family = [daemon, *daemon.children(recursive=True)]
+        time.sleep(SETTLE_S)
+        before = cpu_s(family)
+        time.sleep(MEASURE_S)
+        percent = 100 * (cpu_s(family) - before) / MEASURE_S
+        memory = sum(each.memory_full_info().pss for each in family) / 2**20
+        return [
+            status["watch"],
+            report.against(percent, TARGET_PERCENT, 2, "%"),
+            f"{memory:.0f} MiB",
+        ]
+
+
+def main(argv: list[str]) -> None:
+    args = report.options(__doc__).parse_args(argv)
+    if os.geteuid() != 0:
+        raise Unavailable("it takes root to be a user of one's own")
+    heads = ["hears of programs by", "share of a core", "memory"]
+    report.show("An idle desktop", heads, [measure()], args.markdown)
+
+
+if __name__ == "__main__":
+    report.launch(main)

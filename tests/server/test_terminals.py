@@ -1,0 +1,222 @@
+"""`governor install --user`. Each test has a user of its own, whose every process is governed."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import pexpect
+import pytest
+
+from governor.core.errors import Problem
+from governor.jobs import anchor as anchor_module
+from governor.kernel import proc
+from tests.conftest import need_cgroups, need_programs
+from tests.desktop import Desktop, cgroup_of
+from tests.machine import BURN, PATIENCE_S, ROOMY, is_alive, is_frozen, lines, until
+
+WAIT = "until [ -e end ]; do sleep 0.05; done; echo $0 >> log"
+SHELLS = {"bash": "bash --norc -i", "zsh": "zsh -f -i", "fish": "fish -N -i"}
+
+
+class Person:
+    """A user on a machine with or without systemd."""
+
+    def __init__(self, machine, uid, has_systemd):
+        self.machine, self.uid = machine, uid
+        self.home = machine.work / "home"
+        if has_systemd:
+            self.desktop = Desktop(machine, uid)
+            self.place = self.desktop.at(self.desktop.terminal())
+            machine.spool = self.desktop.runtime / "governor"
+        else:
+            self.place = {"uid": uid}
+            self.home.mkdir()
+            os.chown(self.home, uid, uid)
+            machine.env |= {"HOME": str(self.home), "XDG_RUNTIME_DIR": str(self.home)}
+            machine.spool = self.home / "governor"
+        del machine.env["GOVERNOR_SPOOL"]
+        self.cc = shutil.copy("/bin/sh", machine.directory / "cc")
+        self.suite = shutil.copy("/bin/sh", machine.directory / "suite")
+
+    def start(self, *argv, **options):
+        """Start a program as a desktop does, with no terminal."""
+        return self.machine.start(*argv, **self.place, **{"env": {"TERM": None}} | options)
+
+    def run(self, *argv, **options):
+        return self.machine.run(*argv, **self.place, **options)
+
+    def terminal(self, command):
+        enter = self.machine.entering(self.place.get("uid"), cgroups=self.place.get("cgroups", ()))
+        terminal = pexpect.spawn(
+            f"/usr/bin/env {command}",
+            env=self.machine.env,
+            cwd=self.machine.work,
+            preexec_fn=lambda: (enter(), self.place.get("before", bool)()),
+            timeout=PATIENCE_S,
+        )
+        self.machine.terminals.append(terminal)
+        return terminal
+
+    def configure(self, limit):
+        script = 'mkdir -p ~/.config/governor; echo "$0" > ~/.config/governor/config.toml'
+        self.run("sh", "-c", script, f"limit = {limit}")
+
+    def install(self, limit=ROOMY):
+        self.configure(limit)
+        return self.run("governor", "install", "--user").stdout
+
+
+@pytest.fixture
+def alone(plain, own_user):
+    return Person(plain, own_user, has_systemd=False)
+
+
+@pytest.fixture
+def on_desktop(plain, own_user):
+    need_cgroups()
+    need_programs("systemd-run", "unshare")
+    return Person(plain, own_user, has_systemd=True)
+
+
+@pytest.fixture(params=["alone", "on_desktop"])
+def person(request):
+    return request.getfixturevalue(request.param)
+
+
+def programs(machine):
+    return sorted(job["program"] for job in machine.jobs().values())
+
+
+def test_terminals_that_are_open_are_governed_at_once(plain, on_desktop):
+    need_programs("tmux", *SHELLS)
+    terminals = [on_desktop.terminal(command) for command in SHELLS.values()]
+    terminals.append(on_desktop.terminal(f"tmux -S {plain.work}/tmux -f /dev/null new /bin/sh"))
+    for number, terminal in enumerate(terminals):
+        terminal.sendline(f"touch open.{number}")
+        until((plain.work / f"open.{number}").exists)
+    assert "all your terminals are governed" in on_desktop.install(limit=0)
+    for terminal in terminals:
+        terminal.sendline(f"{on_desktop.cc} -c '{WAIT}' built")
+    until(lambda: len(plain.in_state("queued")) == len(terminals))
+    for pid in plain.jobs():
+        until(lambda pid=pid: is_frozen(pid))
+        assert on_desktop.desktop.tree in cgroup_of(pid).parents
+    (plain.work / "end").touch()
+    on_desktop.run("governor", "uninstall", "--user")
+    until(lambda: lines(plain.log) == ["built"] * len(terminals))
+
+
+def test_heavy_work_counts_in_a_terminal_or_detached_from_one_but_not_elsewhere(
+    plain, alone, users
+):
+    names = ("service", "others", "off", "detached")
+    service, others, off, detached = (shutil.copy("/bin/sh", plain.directory / n) for n in names)
+    alone.start(service, "-c", BURN)
+    plain.start(others, "-c", BURN, uid=users[0])
+    terminal = alone.terminal(SHELLS["bash"])
+    terminal.sendline(f"setsid -f {detached} -c '{BURN}'; LOAD=off {off} -c '{BURN}' &")
+    terminal.sendline(f"env -i {alone.suite} -c '{BURN}' < /dev/null")
+    alone.install()
+    until(lambda: sum(job["ran"] > 1 for job in plain.jobs().values()) >= 2)
+    assert programs(plain) == ["detached", "suite"]
+
+
+def test_an_ide_is_left_alone_but_not_its_compilers_and_terminals(plain, on_desktop):
+    on_desktop.install(limit=0)
+    helper = shutil.copy("/bin/sh", plain.directory / "helper")
+    ide = f"""
+import os, pty, socket, subprocess
+display = socket.socket(socket.AF_UNIX)
+display.connect("wayland-0")
+subprocess.Popen(["{helper}", "-c", "{BURN}"], env={{"TERM": "xterm"}})
+subprocess.Popen(["{on_desktop.cc}", "-c", "{WAIT}"])
+pty.fork()[0] or os.execv("{on_desktop.suite}", ["suite", "-c", "{BURN}"])
+while True: pass
+"""
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        (plain.work / "wayland-0").chmod(0o666)
+        on_desktop.start("python", "-c", ide)
+        with display.accept()[0]:
+            until(lambda: any(job["ran"] > 1.5 for job in plain.jobs().values()))
+            states = {job["program"]: job["state"] for job in plain.jobs().values()}
+    assert states == {"cc": "queued", "suite": "running"}
+
+
+def test_it_takes_over_from_a_shells_daemon_with_the_queue_intact(plain, person):
+    person.configure(limit=0)
+    script = "for n in 1 2 3; do governor run sh -c 'echo $0 >> log' $n & read line; done; wait"
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    shell = person.start("governor", "shell", "sh", "-c", script, **pipes)
+    for count in (1, 2, 3):
+        until(lambda count=count: len(queued(plain)) == count)
+        shell.stdin.write(b"\n")
+    before, first = plain.in_state("queued"), plain.ask("status")
+    plain.ask("freeze", before[1])
+    for _ in ("takes over", "upgrades"):
+        person.install(limit=0)
+        status = plain.ask("status")
+        assert not is_alive(first["pid"]) and not status["for_shells"]
+        assert (plain.in_state("queued"), plain.in_state("held")) == (before[::2], [before[1]])
+        first = status
+    assert not plain.log.exists()
+    for pid in before:
+        plain.ask("thaw", pid)
+        until(lambda pid=pid: not plain.state(pid))
+    assert plain.finish(shell) == [0] and lines(plain.log) == ["1", "2", "3"]
+    assert b"ungoverned" not in shell.stderr.read()
+    assert plain.ask("status")["pid"] == status["pid"]
+
+
+def queued(machine):
+    with suppress(Problem):
+        return machine.in_state("queued")
+    return []
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_login_finds_what_is_wrapped_and_starts_the_daemon_if_nothing_else_would(
+    plain, alone, shell
+):
+    need_programs(shell)
+    alone.run("sh", "-c", "mkdir -p ~/.config/fish; echo : > ~/.zshrc")
+    alone.install()
+    alone.run("governor", "wrap", "gzip")
+    daemon = plain.ask("status")["pid"]
+    plain.ask("stop")
+    until(lambda: not is_alive(daemon))
+    found = alone.run(shell, "-lc", "command -v gzip")
+    assert (found.stdout, found.stderr) == (f"{alone.home}/.local/share/governor/bin/gzip\n", "")
+    until(lambda: alone.run("governor", "status", status=None).returncode == 0)
+    alone.run("governor", "uninstall", "--user")
+    assert alone.run("grep", "-rl", "governor install", alone.home, status=None).stdout == ""
+
+
+def test_an_ssh_login_has_an_anchor_for_as_long_as_anything_else_is_in_it(plain, on_desktop):
+    on_desktop.install()
+    login = on_desktop.desktop.login()
+    shell = plain.start("bash", "-lc", "sleep 999; :", **on_desktop.desktop.at(login))
+
+    def anchors():
+        members = map(int, lines(login / "cgroup.procs"))
+        return [pid for pid in members if b"governor.jobs.anchor" in proc.arguments(pid, 999)]
+
+    [anchor] = until(anchors)
+    until(lambda: proc.age(proc.find(anchor).start) > 2.5 * anchor_module.POLL_S)
+    os.killpg(shell.pid, signal.SIGKILL)
+    until(lambda: not lines(login / "cgroup.procs"))
+
+
+def test_the_doctor_says_whether_all_terminals_are_governed(plain, alone):
+    alone.install()
+    assert "all yours are governed" in alone.run("governor", "doctor", status=None).stdout
+
+
+def test_uninstall_keeps_batch_jobs(alone):
+    alone.install()
+    alone.run("governor", "submit", "echo", "kept")
+    alone.run("governor", "wait")
+    alone.run("governor", "uninstall", "--user")
+    assert alone.run("governor", "log", "b1").stdout == "kept\n"
