@@ -17,6 +17,7 @@ SERVER = re.compile(rb"/(\.X11-unix/X(\d+)|wayland-\d+|pipewire-\d+|pulse/native
 FORWARDED_DISPLAY = re.compile(rb"DISPLAY=[^:/]+:(\d{1,4})(\.\d+)?")  # as `ssh -X` sets it
 X11_FIRST_PORT = 6000
 HEADLESS = re.compile(rb"--?headless(=.*)?")
+STARTERS = (*SHELLS, *programs.OWN)  # of commands
 MAX_DESCRIPTORS = 256  # a program connects as it starts, so the socket has a low number
 MAX_ARGUMENTS = 2**14  # bytes
 CONNECTED = b"03"  # in /proc/net/unix
@@ -59,7 +60,7 @@ def _with_those_it_helps(
     yield process
     for parent in ancestors:
         is_build = process.name in BUILD_TOOLS or programs.is_build_step(process.name)
-        if is_build or process.name in SHELLS or process.terminal not in (0, parent.terminal):
+        if is_build or process.name in STARTERS or process.terminal not in (0, parent.terminal):
             return
         yield (process := parent)
 

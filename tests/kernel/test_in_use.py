@@ -42,7 +42,7 @@ def judge():
         def judge(address, then, *arguments, prefix=()):
             (path := directory / address).parent.mkdir(exist_ok=True)
             server = stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
-            for name in ("make", "cc"):
+            for name in ("make", "cc", "governor"):
                 shutil.copy("/usr/bin/timeout", directory / name)
             argv = [*prefix, sys.executable, "-c", PROGRAM, path, then, *arguments]
             program = subprocess.Popen(argv, cwd=directory, stdin=subprocess.DEVNULL)
@@ -76,11 +76,12 @@ def test_its_helpers_are_in_use(judge, options):
     [
         "subprocess.run(['./make', '999', *helper])",
         "subprocess.run(['./cc', '999', *helper])",
+        "subprocess.run(['./governor', '999', *helper])",
         "subprocess.run(['sh', '-c', '\"$@\"; :', 'sh', *helper])",
         "pty.fork()[0] or os.execvp('timeout', ['timeout', '999', *helper])",
         "pty.fork()[0] or os.execvp('setsid', ['setsid', '-fw', *helper])",
     ],
-    ids=["build", "compiler", "shell", "terminal", "detached in a terminal"],
+    ids=["build", "compiler", "governed shell", "shell", "terminal", "detached in a terminal"],
 )
 def test_its_builds_and_commands_are_not(judge, start):
     assert not judge("wayland-0", start)

@@ -90,7 +90,8 @@ def test_a_system_service_is_left_alone_unless_a_rule_names_it(plain, tool, name
         command=("unshare", "--cgroup", "governor"),
     )
     in_service = plain.start(tool, "-c", "sleep 1000; :", cgroups=[service])
-    ordinary = plain.start(tool, "-c", "sleep 1000; :")
+    (plain.cgroup / "init.scope").mkdir()  # where WSL2 has its terminals
+    ordinary = plain.start(tool, "-c", "sleep 1000; :", cgroups=[plain.cgroup / "init.scope"])
     until(lambda: plain.state(ordinary) and bool(plain.state(in_service)) == named)
 
 
