@@ -1,0 +1,97 @@
+"""Inside an agent's sandbox: all is read-only, with its own pids and no Unix sockets."""
+
+import errno
+import json
+import os
+import socket
+import struct
+
+import pytest
+
+from tests.conftest import need, need_programs
+from tests.machine import until
+
+SYS_SOCKET = {"x86_64": (41, 42), "aarch64": (198, 203)}.get(os.uname().machine)  # and connect
+LOAD, IF_EQUAL, RETURN, ALLOW, FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+WALLS = "--ro-bind / / --dev /dev --proc /proc --unshare-user --unshare-pid --as-pid-1"
+
+
+def seccomp_filter(call):
+    steps = [(LOAD, 0, 0, 0), (IF_EQUAL, 0, 3, SYS_SOCKET[call == "connect"]), (LOAD, 0, 0, 16)]
+    steps += [(IF_EQUAL, 0, call == "socket", socket.AF_UNIX)]
+    steps += [(RETURN, 0, 0, FAIL | errno.EPERM), (RETURN, 0, 0, ALLOW)]
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+@pytest.fixture
+def sandbox(plain):
+    """Returns a command line's first words, given the system call that is to fail."""
+    need_programs("bwrap")
+    need(SYS_SOCKET, "needs x86-64 or AArch64")
+    works = plain.run("bwrap", *WALLS.split(), "true", status=None).returncode == 0
+    need(works, "needs user namespaces")
+
+    def words(call="socket", more=""):
+        (plain.directory / "filter").write_bytes(seccomp_filter(call))
+        script = f'bwrap {WALLS} {more} --seccomp 9 "$@" 9< {plain.directory}/filter'
+        return "sh", "-c", script, "sh"
+
+    return words
+
+
+@pytest.mark.parametrize("call", ["socket", "connect"])
+def test_queue_status_and_explain_answer_afresh_and_run_says_that_it_cannot_wait(
+    plain, sandbox, call
+):
+    def inside(*arguments, **options):
+        return plain.run(*sandbox(call), "governor", *arguments, **options)
+
+    assert inside("run", "true").stderr == ""
+    plain.start_daemon(limit=0)
+    assert inside("queue").stdout == "no jobs\n"
+    plain.governor("submit", "echo", "later")
+    plain.marker("x")
+    until(lambda: len(plain.jobs()) == 2)
+    listed = inside("queue").stdout
+    assert "the limit is 0" in listed and "echo x" in listed and "echo later" in listed
+    assert "limit 0" in inside("status").stdout
+    assert "is waiting" in inside("explain").stdout
+    assert "without waiting its turn" in inside("run", "true").stderr
+    assert inside("run", "true", env={"LOAD": "quiet"}).stderr == ""
+    assert plain.run(*sandbox(call), "governor-run", "true").stderr == ""  # it runs compilers
+    assert "forbids Unix sockets" in inside("rm", "--all", status=1).stderr
+    plain.kill_daemon()
+    assert "no daemon answers" in inside("status", status=1).stderr
+
+
+def test_an_agents_command_learns_of_its_own_compilers_wait(plain, sandbox):
+    need_programs("cc")
+    plain.start_daemon(limit=0)
+    plain.run("mkfifo", "gate.c")  # or the compiler could end before it is caught
+    script = "cc -pipe -S -o - gate.c & until governor queue | grep -q queued; do :; done"
+    script += "; governor explain"
+    said = plain.governor("shell", "--", *sandbox(), "sh", "-c", script, cwd=plain.work).stdout
+    assert said.startswith("In this terminal:") and "cc in" in said
+
+
+def test_roots_daemon_shows_each_user_only_their_own(plain, sandbox, users):
+    plain.start_daemon(limit=0)
+    for uid in users[:2]:
+        plain.marker(f"secret-of-{uid}", uid=uid)
+    listed = plain.run(*sandbox(), "governor", "queue", "--json", uid=users[0]).stdout
+    assert len(json.loads(listed)) == 2
+    assert f"secret-of-{users[0]}" in listed and f"secret-of-{users[1]}" not in listed
+    everything = plain.run("grep", "-rsh", "secret", plain.spool, uid=users[2], status=None)
+    assert everything.stdout == ""
+
+
+def test_a_sandbox_that_hides_the_spool_is_named_as_the_cause(plain, sandbox):
+    plain.start_daemon()
+    job = plain.submit("true")
+    until(lambda: list(plain.state_directory.glob("history-*")))
+    home = plain.env["HOME"]
+    hidden = sandbox(more=f"--tmpfs {plain.directory} --ro-bind {home} {home} --chdir /")
+    inside = ("shell", "--", *hidden, "governor")
+    assert "let the sandbox read" in plain.governor(*inside, "queue", status=1).stderr
+    assert "without waiting its turn" in plain.governor(*inside, "run", "true").stderr
+    assert "sh in" in plain.governor(*inside, "explain", job.pid).stdout
