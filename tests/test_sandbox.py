@@ -55,7 +55,7 @@ def test_queue_status_and_explain_answer_afresh_and_run_says_that_it_cannot_wait
     listed = inside("queue").stdout
     assert "the limit is 0" in listed and "echo x" in listed and "echo later" in listed
     assert "limit 0" in inside("status").stdout
-    assert "is waiting" in inside("explain").stdout
+    assert "so far" in inside("explain").stdout
     assert "without waiting its turn" in inside("run", "true").stderr
     assert inside("run", "true", env={"LOAD": "quiet"}).stderr == ""
     assert plain.run(*sandbox(call), "governor-run", "true").stderr == ""  # it runs compilers

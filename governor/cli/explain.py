@@ -36,16 +36,14 @@ def read_since(given: str) -> float:
         raise ValueError(f'{given!r} is not a time; give 2h, 22:00 or "2030-01-31 06:00"') from None
 
 
-def _in_this_terminal() -> "Callable[[Job], bool]":
-    """Return the test. A sandbox hides our terminal, which leaves the shell or the directory."""
+def _here() -> "tuple[str, Callable[[Job], bool]]":
+    """Return a word for where we are, and the test. A sandbox may hide our terminal from us."""
     us, shell = proc.find(os.getpid()), os.environ.get(protocol.SHELL_MARK.decode(), "")
     session = terminals.session_of(us, proc.ancestors(us)) if us else 0
-    if session or shell.isdecimal():
-        return lambda job: (
-            job.terminal == session != 0 or (job.shell == shell and shell.isdecimal())
-        )
-    here = proc.working_directory(os.getpid()).rstrip("/")
-    return lambda job: f"{job.folder}/".startswith(f"{here}/")
+    if ours := {session, shell if shell.isdecimal() else 0} - {0}:
+        return "terminal", lambda job: not ours.isdisjoint((job.terminal, job.shell))
+    directory = proc.working_directory(os.getpid()).rstrip("/")
+    return "directory", lambda job: f"{job.folder}/".startswith(f"{directory}/")
 
 
 def _chosen(word: str, jobs: "list[Job]") -> "list[Job]":
@@ -71,7 +69,7 @@ def _print(events: "list[Event]", most: int | None = None) -> None:
         print(f"And {len(events) - most} more, which --json lists.")
 
 
-def _report(events: "list[Event]", since: float, seen: int) -> None:
+def _report(events: "list[Event]", since: float, seen: int, place: str) -> None:
     from governor.jobs.explanation import is_grave
 
     if not events:
@@ -84,11 +82,11 @@ def _report(events: "list[Event]", since: float, seen: int) -> None:
         _print(grave, LINES)
         print()
     if here := [event for event in events if event.here and not is_grave(event)]:
-        print("In this terminal:")
+        print(f"In this {place}:")
         _print(here, LINES)
     else:
         nothing = "nothing else" if any(event.here for event in grave) else "nothing"
-        print(f"In this terminal, {nothing} has had to wait since {clock_time(since)}.")
+        print(f"In this {place}, {nothing} has had to wait since {clock_time(since)}.")
     if elsewhere := [event for event in events if not event.here and not is_grave(event)]:
         print("\nElsewhere:")
         _print(elsewhere, LINES)
@@ -121,11 +119,12 @@ def explain(
     jobs: list[Job] = [*history, *queue]
     jobs = _chosen(id_, jobs) if id_ else jobs
     jobs = [job for job in jobs if job.folder is not None and explanation.moment_of(job) >= since]
-    events = explanation.events(jobs, _in_this_terminal())
+    place, is_here = _here()
+    events = explanation.events(jobs, is_here)
     events = [event for event in events if id_ or event.kind != "none"]
     if as_json:
         print_json({"since": round(since, 2), "jobs": len(jobs), "events": events})
     elif id_ and events:
         _print(events)
     else:
-        _report(events, since, len(jobs))
+        _report(events, since, len(jobs), place)

@@ -13,6 +13,7 @@ from governor.core.job import Delay, Rival
 from governor.jobs.view import Ended, Pending
 
 NOTABLE_S = 1.0  # a shorter wait is how jobs take turns, and trips no timeout
+NOTABLE_MEMORY = 100 * 2**20  # bytes; a smaller job is in the way only with what it may grow into
 WAITED_FOR = {"cpus": "a CPU", "memory": "memory", "places": "its turn", "gpus": "a GPU"}
 
 Job = Pending | Ended
@@ -77,9 +78,9 @@ def _why(job: Job) -> str:
     rivals = delay.in_the_way
     if not rivals:
         return f"{what} ({delay.reason})"
-    if delay.resource == "memory":
-        size = f"had grown to {text.size(rivals[0].memory)}" if rivals[0].memory else "had it"
-        return f"{what}, because {_rival(rivals[0])} {size} ({delay.reason})"
+    if delay.resource == "memory" and (size := rivals[0].memory or 0) >= NOTABLE_MEMORY:
+        grown = f"{_rival(rivals[0])} had grown to {text.size(size)}"
+        return f"{what}, because {grown} ({delay.reason})"
     names = dict.fromkeys(
         "its own build" if each.build == job.build else _rival(each) for each in rivals
     )
@@ -118,7 +119,7 @@ def _story(kind: Kind, job: Job, count: int) -> str:
             return f"{who} was frozen for {long}. {_sentence(job.cause)} {_fate(job)}"
         case "waiting":
             why = _why(job) or f" ({job.reason})"
-            return f"{who} is waiting, {long} so far{why}. It is not hung."
+            return f"{who} has waited {long} so far{why}. It is not hung."
         case "killed" if isinstance(job, Ended) and job.outcome.startswith("gave up"):
             return f"{waited} Its --timeout passed, so it never ran."
         case "killed":

@@ -40,7 +40,7 @@ def test_a_timeout_is_traced_to_the_job_that_had_the_memory_after_the_daemon_has
     until(lambda: plain.jobs()[hog.pid]["peak_memory"] > 2**27)
     test = plain.start("governor", "run", "--memory", "100T", "true", cwd=api)
     has_waited(plain)
-    assert "is waiting" in plain.governor("explain", test.pid).stdout
+    assert "so far" in plain.governor("explain", test.pid).stdout
     plain.kill(test)
     plain.ask("stop")
     [line] = plain.governor("explain", test.pid).stdout.splitlines()

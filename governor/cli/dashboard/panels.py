@@ -9,6 +9,7 @@ from rich.text import Text
 from governor.cli.common import describe_memory, memory_parts
 from governor.core import text
 from governor.jobs.api import Status
+from governor.jobs.explanation import short_path
 from governor.jobs.view import Group, Pending
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -166,7 +167,7 @@ def rows(jobs: list[Pending], unlisted: int = 0) -> Iterator[Row]:
             text.count(len(members), "job"),
             load,
             "",
-            first.folder or "",
+            short_path(first.folder or ""),
             "",
         )
         yield Row("build", build, _cells(*heading, style="bold"))
