@@ -95,3 +95,10 @@ def test_a_sandbox_that_hides_the_spool_is_named_as_the_cause(plain, sandbox):
     assert "let the sandbox read" in plain.governor(*inside, "queue", status=1).stderr
     assert "without waiting its turn" in plain.governor(*inside, "run", "true").stderr
     assert "sh in" in plain.governor(*inside, "explain", job.pid).stdout
+
+
+def test_a_named_program_is_held_although_its_shim_cannot_ask(plain, sandbox):
+    plain.start_daemon(limit=0)
+    plain.start("governor", "shell", "--wrap", "sleep", "--", *sandbox(), "sh", "-c", "sleep 99; :")
+    [pid] = until(lambda: plain.in_state("queued"))
+    assert plain.jobs()[pid]["program"] == "sleep"
