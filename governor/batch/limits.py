@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from governor.kernel import cgroup_limits
 from governor.kernel.cgroup_limits import Hierarchy
+from governor.shim.login import SLICE
 
 READERS = {"memory": cgroup_limits.memory_limit, "cpu": cgroup_limits.cpu_quota}
-OWN_SLICE = "governor.slice"  # its limit is the daemon's, and binds every job anyway
 UNLIMITED = 2**62  # cgroup v1 shows no limit as a number above this
 
 
@@ -27,7 +27,7 @@ def _enclosing(pid: int) -> list[Limit]:
     for controller, read in READERS.items():
         hierarchy = Hierarchy(controller.encode())
         for each in hierarchy.upwards(hierarchy.directory_of(pid)):
-            if OWN_SLICE not in each.parts:
+            if SLICE not in each.parts:  # its limit is the daemon's, and binds every job anyway
                 found.append(Limit(controller, os.fsencode(each), read(each) or UNLIMITED))
     return found
 

@@ -2,15 +2,12 @@
 
 import os
 import re
-import socket
-import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from governor.core import programs
-from governor.kernel import proc, terminal
+from governor.kernel import proc, sockets, terminal
 from governor.kernel.job_control import BUILD_TOOLS, SHELLS
-from governor.shim import files
 
 # Where X11, Wayland, PipeWire and PulseAudio listen. The last is PulseAudio under WSL2.
 SERVER = re.compile(rb"/(\.X11-unix/X(\d+)|wayland-\d+|pipewire-\d+|pulse/native|PulseServer)\0?$")
@@ -20,14 +17,6 @@ HEADLESS = re.compile(rb"--?headless(=.*)?")
 STARTERS = (*SHELLS, *programs.OWN)  # of commands
 MAX_DESCRIPTORS = 256  # a program connects as it starts, so the socket has a low number
 MAX_ARGUMENTS = 2**14  # bytes
-CONNECTED = b"03"  # in /proc/net/unix
-
-# linux/netlink.h, sock_diag.h and unix_diag.h. pyroute2 takes too long to import.
-NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST = 4, 20, 1
-SHOW_NAME_AND_PEER, NAME, PEER, ANY = 0x5, 0, 2, 2**32 - 1
-REQUEST = struct.Struct("=IHH8x B3x III II")
-REPLY = struct.Struct("=4x H 10x 16x")  # its kind; the attributes follow
-ATTRIBUTE = struct.Struct("=HH")
 
 
 def is_in_use(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
@@ -66,41 +55,11 @@ def _with_those_it_helps(
 
 
 def _is_connected(pid: int) -> bool:
-    inodes = set()
-    for number in range(MAX_DESCRIPTORS):
-        with suppress(OSError):
-            if (target := os.readlink(f"/proc/{pid}/fd/{number}")).startswith("socket:["):
-                inodes.add(int(target[8:-1]))
+    inodes = sockets.of(pid, map(str, range(MAX_DESCRIPTORS)))
     return bool(inodes) and (
-        any(map(_is_server, _addresses(pid, inodes))) or _has_forwarded_display(pid, inodes)
+        any(map(_is_server, sockets.unix_addresses(pid, inodes)))
+        or _has_forwarded_display(pid, inodes)
     )
-
-
-def _addresses(pid: int, inodes: set[int]) -> Iterator[bytes]:
-    """Yield the names at either end of those that are connected Unix sockets."""
-    with suppress(OSError):  # the process has gone, or a sandbox forbids netlink
-        if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
-            # The kernel answers only for our own namespace, so a sandbox counts as one program.
-            yield from (row[7] for row in _rows(pid, "unix") if row[7:] and row[5] == CONNECTED)
-            return
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
-            for inode in inodes:
-                own = _describe(kernel, inode)
-                if PEER in own:
-                    (peer,) = struct.unpack("=I", own[PEER])
-                    yield own.get(NAME) or _describe(kernel, peer).get(NAME, b"")
-
-
-def _describe(kernel: socket.socket, inode: int) -> dict[int, bytes]:
-    header = REQUEST.size, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST
-    kernel.send(REQUEST.pack(*header, socket.AF_UNIX, ANY, inode, SHOW_NAME_AND_PEER, ANY, ANY))
-    reply = kernel.recv(1024, socket.MSG_DONTWAIT)
-    attributes, position = {}, REPLY.size
-    while REPLY.unpack_from(reply) == (SOCK_DIAG_BY_FAMILY,) and position < len(reply):
-        length, kind = ATTRIBUTE.unpack_from(reply, position)
-        attributes[kind] = reply[position + ATTRIBUTE.size : position + length]
-        position += (length + 3) & ~3
-    return attributes
 
 
 def _is_server(address: bytes) -> bool:
@@ -123,11 +82,6 @@ def _is_virtual(display: int) -> bool:
 def _has_forwarded_display(pid: int, inodes: set[int]) -> bool:
     for found in filter(None, map(FORWARDED_DISPLAY.fullmatch, proc.environment(pid))):
         port = b":%04X" % (X11_FIRST_PORT + int(found[1]))
-        rows = _rows(pid, "tcp") + _rows(pid, "tcp6")
+        rows = sockets.rows(pid, "tcp", "tcp6")
         return any(row[2].endswith(port) and int(row[9]) in inodes for row in rows)
     return False
-
-
-def _rows(pid: int, table: str) -> list[list[bytes]]:
-    lines = files.read(f"/proc/{pid}/net/{table}").split(b"\n")[1:]
-    return [row for line in lines if (row := line.split())]

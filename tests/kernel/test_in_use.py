@@ -104,3 +104,14 @@ def test_a_display_that_ssh_forwards_counts(judge):
             assert judge("bus", then, prefix=["env", f"DISPLAY=localhost:{display}.0"])
             return
     pytest.fail("no port was free")
+
+
+def test_a_display_that_only_tests_see_does_not_count(judge, tmp_path, request):
+    stand_in = subprocess.Popen([shutil.copy("/bin/sleep", tmp_path / "Xvfb"), "999"])
+    request.addfinalizer(stand_in.wait)
+    request.addfinalizer(stand_in.kill)
+    display = 10**6 + stand_in.pid  # no real server has this number
+    with open(f"/tmp/.X{display}-lock", "x") as lock:
+        request.addfinalizer(Path(lock.name).unlink)
+        lock.write(f"{stand_in.pid:10}\n")
+    assert not judge(f".X11-unix/X{display}", ITSELF)

@@ -125,7 +125,7 @@ def test_heavy_work_counts_in_a_terminal_or_detached_from_one_but_not_elsewhere(
 
 
 def test_an_ide_is_left_alone_but_not_its_compilers_and_terminals(plain, on_desktop):
-    on_desktop.install(limit=0)
+    on_desktop.install(limit='0\nwrap = "helper"')
     helper = shutil.copy("/bin/sh", plain.directory / "helper")
     ide = f"""
 import os, pty, socket, subprocess

@@ -1,4 +1,4 @@
-"""What each login does for a daemon that `governor install --user` has set up, and so does that.
+"""What a login does for the daemon of `governor install --user`.
 
 With no systemd, it starts the daemon. With systemd, it leaves an anchor in an ssh login, which only
 root could do from outside. The login's profile runs this in the background.
@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from governor.config import paths
+from governor.jobs.spool import Spool
 from governor.shim import cgroup, locate, login
 
 START_S = 30.0  # at a first login, the daemon is still starting
@@ -24,7 +25,7 @@ def has_systemd() -> bool:
 
 
 def start_daemon(spool: Path) -> "subprocess.Popen[bytes]":
-    """Start the user's daemon. It ends at once if they have one, unless that is a shell's."""
+    """Start the user's daemon, which takes over from one that a shell has started."""
     nowhere = subprocess.DEVNULL
     return subprocess.Popen(
         [sys.executable, "-I", "-m", "governor", "daemon", "--spool", str(spool)],
@@ -49,7 +50,7 @@ def main() -> None:
     spool = Path(os.fsdecode(locate.user_spool())).resolve()
     if has_systemd():
         leave_anchor(spool)
-    elif paths.governs_logins(spool):
+    elif paths.governs_logins(spool) and not Spool(spool).signer():
         start_daemon(spool)
 
 

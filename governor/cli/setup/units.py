@@ -109,24 +109,23 @@ def unit(python: str, for_user: bool) -> str:
 def profile_line(directory: Path, python: str | None) -> str:
     """Return the line that marks a login as governed, and puts wrapped programs on its PATH.
 
-    Given a Python, it also runs `at_login`.
+    Given a Python, a login's first shell also runs `at_login`. An agent may start thousands more.
     """
     first, mark = shlex.quote(str(directory)), protocol.SHELL_MARK.decode()
     return (
-        f'export {mark}="${{{mark}:-{protocol.LOGIN}}}"; '
-        f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac'
-        + (f"; ({shlex.quote(python)} {AT_LOGIN})" if python else "")
-        + f" {PROFILE_MARK}\n"
+        (f'[ -n "${{{mark}:-}}" ] || ({shlex.quote(python)} {AT_LOGIN}); ' if python else "")
+        + f'export {mark}="${{{mark}:-{protocol.LOGIN}}}"; '
+        f'case "$PATH" in {first}:*) ;; *) export PATH={first}:"$PATH" ;; esac {PROFILE_MARK}\n'
     )
 
 
 def fish_profile(directory: Path, python: str | None) -> str:
     """Return the same for fish, in which a backslash is special between single quotes too."""
     first, mark = shlex.quote(str(directory)).replace("\\", "\\\\"), protocol.SHELL_MARK.decode()
+    start = f"/bin/sh -c '\"$0\" {AT_LOGIN}' {shlex.quote(python or '')}"
     return (
         f"{PROFILE_MARK}\nif status is-login\n"
-        f"    set -q {mark}; or set -gx {mark} {protocol.LOGIN}\n"
-        f'    test "$PATH[1]" = {first}; or set -gx PATH {first} $PATH\n'
-        + (f"    /bin/sh -c '\"$0\" {AT_LOGIN}' {shlex.quote(python)}\n" if python else "")
-        + "end\n"
+        + (f"    set -q {mark}; or {start}\n" if python else "")
+        + f"    set -q {mark}; or set -gx {mark} {protocol.LOGIN}\n"
+        f'    test "$PATH[1]" = {first}; or set -gx PATH {first} $PATH\nend\n'
     )
