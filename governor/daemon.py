@@ -41,10 +41,12 @@ from governor.server.overflow import Overflow
 from governor.server.priorities import Priorities
 from governor.server.reports import Reports
 from governor.server.requests import Requests
+from governor.server.runaways import Enforcer
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shells
 from governor.server.shim_requests import ShimRequests
 from governor.server.status import Status
+from governor.server.swapping import Swapping
 from governor.server.trees import Trees
 from governor.server.upkeep import Upkeep
 from governor.server.waits import Delays, WaitNotices
@@ -90,7 +92,7 @@ class Daemon:
         is_installed = paths.governs_logins(spool.path) and not for_shells
         self.shells = Shells(registry, is_installed, spool.path)
         self.notices = Notices(self.shells.open)
-        self.priorities = Priorities(spool, self.guardian, placements, table)
+        self.priorities = Priorities(spool, self.guardian, placements, processes)
         registry.on_change.append(self.priorities.add)
         self.scheduler = scheduler = Scheduler(registry, sensors, self.estimates)
         trees = Trees(spool, self.shells.pids)
@@ -98,8 +100,14 @@ class Daemon:
         self.intake = Intake(spool, registry, scheduler, placements, self.mover)
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells)
-        self.heavy = HeavyFinder(self.intake, self.shells, registry, table)
-        self.watcher = Watcher(self.intake, self.shells, table, self.heavy.stir, for_shells)
+        self.heavy = HeavyFinder(
+            self.intake, self.shells, registry, table, self.notices, sensors.room_for
+        )
+        sensors.governed = self.heavy.governed
+        self.swapping = Swapping(scheduler.runaways.is_growing)
+        self.watcher = Watcher(
+            self.intake, self.shells, table, self.estimates, self.heavy.stir, for_shells
+        )
         patrol = Patrol(registry, processes, self.guardian)
 
         # What we tell, and the commands.
@@ -122,6 +130,9 @@ class Daemon:
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
         if dry_run:
             Commentary(registry, scheduler)
+        else:
+            enforcer = Enforcer(registry, scheduler.runaways, sensors.jobs.sizes, self.notices)
+            scheduler.on_verdict.append(enforcer.carry_out)
 
         self.configuration.on_change += [
             lambda settings: self.guardian.set_grace(settings.grace),
@@ -144,10 +155,12 @@ class Daemon:
             WaitNotices(self.shells, self.notices, reports.reason).round,
         ]
         scheduler.on_sample.append(lambda: self.priorities.follow(scheduler.policy))
+        scheduler.on_sample.append(lambda: self.swapping.follow(scheduler.latest))
         self.priorities.on_survey.append(sensors.note_survey)
         registry.on_change.append(lambda _: self.saver.changed())
         registry.on_end += [
             self.priorities.remove,
+            self.swapping.forget,
             history.add,
             lambda _: self.saver.changed(),
             lambda _: self._end_if_unused(),
@@ -197,6 +210,7 @@ class Daemon:
                 self.registry.restore(job)
             if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
+        self.swapping.lift(self.registry.jobs.values())
         self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
         self.overflow.start()

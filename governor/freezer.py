@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from governor.core.job import Job, Origin, State
+from governor.core.job import Job, State
 from governor.kernel import job_cgroups, job_control, job_memory, proc
 from governor.kernel.job_processes import JobProcesses
 
@@ -125,12 +125,3 @@ class Freezer:
 
     def page_out(self, job: Job) -> None:
         self.pager.submit(job_memory.page_out, self.processes.of(job))
-
-    def lower(self, job: Job) -> None:
-        """Put a new job first for the OOM killer. Renice a caught one; a shim renices itself."""
-        pids = [each.pid for each in self.processes.glance(job)] if job.launched else [job.pid]
-        for pid in pids:
-            if pid == job.pid or proc.may_signal(job.uid, pid):  # a child may have run `sudo`
-                job_memory.offer_to_oom_killer(pid)
-                if job.origin is Origin.CAUGHT:  # a heavy job is given back as it was
-                    proc.renice(pid, job.terms.nice)

@@ -206,8 +206,10 @@ class Supervisor:
             result.state = self.ended_as
         elif self._was_interrupted(status):
             result.state, result.reason = State.INTERRUPTED, "a shutdown or logout ended it"
-        elif status and entry and entry.outcome in (State.REMOVED, State.OUT_OF_MEMORY):
-            result.state = State(entry.outcome)
+        elif entry and entry.outcome == State.OUT_OF_MEMORY:  # also if it handled our SIGTERM
+            result.state = State.OUT_OF_MEMORY
+        elif status and entry and entry.outcome == State.REMOVED:
+            result.state = State.REMOVED
         if result.state is State.TIMED_OUT:
             result.reason = f"its limit was {text.duration(self.clock.limit or 0)}"
         return result

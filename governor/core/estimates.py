@@ -11,6 +11,8 @@ from governor.core.job import Job
 COMMANDS_KEPT = 20_000
 PROGRAMS_KEPT = 1000
 RUNS_KEPT = 20  # for each program
+BIG = 100 * 2**20  # bytes; a command that has needed this much is caught as it next starts
+TINY = 2**25  # bytes; a first run that fails at this size has shown nothing
 
 Program = tuple[int, str]  # by user, so that nobody can teach us lies about another's programs
 
@@ -46,6 +48,7 @@ class Estimates:
     def __init__(self) -> None:
         self.commands: OrderedDict[str, Run] = OrderedDict()
         self.programs: OrderedDict[Program, list[int]] = OrderedDict()  # their recent sizes
+        self.big_programs: set[str] = set()  # the names of those that may have a big command
         self.changed = False
 
     def of(self, job: Job) -> Run | None:
@@ -55,19 +58,55 @@ class Estimates:
         sizes = self.programs.get((job.uid, job.program))
         return statistics.median_low(sizes) if sizes else None
 
-    def learn_size(self, job: Job) -> None:
-        """Note the size of a job that has ended, or stopped growing."""
-        program = job.uid, job.program
-        self.programs[program] = [*self.programs.pop(program, []), job.peak_memory][-RUNS_KEPT:]
+    def is_big(self, command: str) -> bool:
+        return command in self.commands and self.commands[command].memory >= BIG
+
+    def set_sizes(self, program: Program, sizes: list[int]) -> None:
+        self.programs.pop(program, None)
+        if sizes:
+            self.programs[program] = sizes[-RUNS_KEPT:]
         if len(self.programs) > PROGRAMS_KEPT:
-            self.programs.popitem(last=False)
+            self.big_programs.discard(self.programs.popitem(last=False)[0][1])
+        if max(sizes, default=0) >= BIG:
+            self.big_programs.add(program[1])
         self.changed = True
 
-    def learn_run(self, job: Job, seconds: float) -> None:
-        """Note a run that has ended."""
-        self.learn_size(job)
-        if job.command:  # a record of the first release has none
-            self.merge(job.command, Run(job.peak_memory, seconds, job.cpu))
+    def learn_size(self, job: Job) -> int:
+        """Note the size of a job that has ended, or stopped growing, and return it."""
+        program = job.uid, job.program
+        self.set_sizes(program, [*self.programs.get(program, []), job.peak_memory])
+        return job.peak_memory
+
+    def learn_run(self, job: Job, seconds: float, taught: int | None = None) -> None:
+        """Note a run that has ended. `taught` is what `learn_size` has returned for it.
+
+        A runaway teaches nothing, and a run that was cut short can only raise an estimate.
+        """
+        program, old = (job.uid, job.program), self.of(job)
+        if job.cause:
+            sizes = list(self.programs.get(program, []))
+            if taught in sizes:
+                sizes.remove(taught)
+                self.set_sizes(program, sizes)
+            return
+        if job.in_use:  # a person must never wait for it
+            self.commands.pop(job.command, None)
+            self.changed = True
+            return
+        # Before Linux 6.15 the exit status is often not known, and only the time can tell.
+        is_brief = job.exit_status is None and old is not None and job.cpu < old.cpu / 2
+        has_failed = bool(job.exit_status or job.removed or job.ended_as or job.released)
+        is_partial = has_failed or is_brief
+        if not is_partial or job.peak_memory >= (self.typical_memory(job) or 0):
+            self.learn_size(job)
+        run = Run(job.peak_memory, seconds, job.cpu)
+        if is_partial and old:
+            run = run._replace(memory=max(old.memory, run.memory))
+        if has_failed and old:
+            run = Run(run.memory, max(old.seconds, seconds), max(old.cpu, job.cpu))
+        # A record of the first release has no command.
+        if job.command and (old or not is_partial or run.memory >= TINY):
+            self.merge(job.command, run)
 
     def merge(self, key: str, new: Run) -> None:
         """Move an estimate towards a run. Memory rises at once, and all else moves half way."""

@@ -12,6 +12,7 @@ CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup
 
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
 KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
+OUT_OF_MEMORY = "out of memory"  # an outcome
 BATCH_TERMINAL = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
 
 
@@ -29,7 +30,12 @@ class Origin(StrEnum):
     SHIM = "shim"  # a shim or `governor run` asked
     CAUGHT = "caught"  # it was noticed as it started
     HEAVY = "heavy"  # it was found while it ran, for its CPU or memory; it never waits for a CPU
+    SERVER = "server"  # the same for one that listens; it is frozen only if memory runs out
+    BIG = "big"  # it was heavy last time, and was caught as it started so as to wait for memory
     BATCH = "batch"  # it was submitted
+
+
+HEAVY_ORIGINS = (Origin.HEAVY, Origin.SERVER, Origin.BIG)
 
 
 class Event(Enum):
@@ -62,7 +68,7 @@ class Terms(Struct, omit_defaults=True):
 
     exempt: Annotated[bool, values.boolean] = False
     weight: Annotated[float, Meta(gt=0), values.number(0.01, 100)] = 1.0
-    nice: Annotated[int, values.integer(0, 19)] = 0
+    nice: Annotated[int | None, values.integer(0, 19)] = None
     max_time: Annotated[float | None, values.time] = None
     freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
     memory: Annotated[int | None, values.size] = None
@@ -131,7 +137,9 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     batch: str | None = None  # a batch job's label: its id, and which attempt this is
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
-    oom_score_before: int = 0  # a heavy job's oom_score_adj, to give back if it is released
+    pipeline: int = 0  # the pid that has started it and the other stages
+    nice: int = 0  # the value that it has been given, if any
+    nice_before: int = 0
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon
     asked_memory: int | None = None  # by `governor run --memory`
     asked_max_memory: int | None = None  # by `governor run --max-memory`
@@ -154,6 +162,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     ended_as: str = ""  # its outcome, if governor is ending it
     cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
     delay: Delay | None = None  # kept by `server/waits`
+    out_of_room: bool = False  # it is frozen since memory has run out, and not by the policy
+    in_use: bool = False  # a person has turned out to be using it
     released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
@@ -170,7 +180,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
 
     @property
     def heavy(self) -> bool:
-        return self.origin is Origin.HEAVY
+        return self.origin in HEAVY_ORIGINS
 
     @property
     def program(self) -> str:
@@ -218,6 +228,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         self.state, self.since = following, now
         if self.slot.position is not None and event not in (Event.OVERFLOW, Event.RETURN):
             self.slot = structs.replace(self.slot, position=None)
+        if event is not Event.PREEMPT:
+            self.out_of_room = False
         if event is Event.ADMIT:
             self.held_by_owner = False
 

@@ -8,7 +8,7 @@ import msgspec
 
 from governor.core import programs, values
 from governor.core.job import FREEZE_AFTER_S, Terms
-from governor.core.values import Reserve
+from governor.core.values import Amount
 
 CLASSIC_LIMIT = 10.0
 DEFAULT_INTERVAL_S = {"adaptive": 1.0, "classic": 60.0}
@@ -65,8 +65,10 @@ class Settings:
     grace: Annotated[float, values.time] = 30.0
     freeze_after: Annotated[float, values.time] = FREEZE_AFTER_S
     low_priority: Annotated[bool, values.boolean] = True
-    nice: Annotated[int, values.integer(0, 19)] = 10
-    memory_reserve: Annotated[Reserve, values.reserve] = Reserve(fraction=0.05)  # noqa: RUF009
+    nice: Annotated[int | None, values.integer(0, 19)] = None
+    memory_reserve: Annotated[Amount, values.reserve] = Amount(fraction=0.05)  # noqa: RUF009
+    memory_limit: Annotated[Amount | None, values.memory_limit] = None
+    end_runaway_after: Annotated[float, values.time_or_never] = 30.0
     admin_group: Annotated[str | None, values.line] = None
     watch: Annotated[tuple[str, ...], values.programs] = ()
     wrap: Annotated[tuple[str, ...], values.programs] = ()

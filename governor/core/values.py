@@ -13,10 +13,11 @@ from governor.shim import units
 
 NUMBER = r"(\d+\.?\d*|\.\d+)"
 MIN_INTERVAL_S = 0.01
+LEAST_MEMORY_LIMIT = 2**24  # bytes; less is a slip, such as a missing unit
 
 
-class Reserve(NamedTuple):
-    """Memory to keep free: a number of bytes, or a fraction of the machine's."""
+class Amount(NamedTuple):
+    """An amount of memory: a number of bytes, or a fraction of the machine's."""
 
     size: int = 0
     fraction: float = 0.0
@@ -70,6 +71,11 @@ def time(value: object) -> float:
     return units.seconds(f"{value:f}" if isinstance(value, float) else str(value))
 
 
+def time_or_never(value: object) -> float:
+    is_never = value is False or str(value).strip().lower() in ("never", "off")
+    return math.inf if is_never else time(value)
+
+
 def interval(value: object) -> float:
     if (seconds := time(value)) < MIN_INTERVAL_S:
         raise ValueError(f"{value!r} is too short; give at least {MIN_INTERVAL_S} seconds")
@@ -80,12 +86,22 @@ def size(value: object) -> int:
     return units.size(str(value))
 
 
-def reserve(value: object) -> Reserve:
+def _amount(value: object) -> Amount:
     if found := re.fullmatch(NUMBER + r"\s*%", str(value).strip()):
-        if float(found[1]) >= 100:
-            raise ValueError(f"{value!r} leaves no memory for jobs; give less than 100%")
-        return Reserve(fraction=float(found[1]) / 100)
-    return Reserve(size=size(value))
+        return Amount(fraction=float(found[1]) / 100)
+    return Amount(size=size(value))
+
+
+def reserve(value: object) -> Amount:
+    if (amount := _amount(value)).fraction >= 1:
+        raise ValueError(f"{value!r} leaves no memory for jobs; give less than 100%")
+    return amount
+
+
+def memory_limit(value: object) -> Amount:
+    if (amount := _amount(value)).size < LEAST_MEMORY_LIMIT and not amount.fraction:
+        raise ValueError(f'{value!r} leaves no memory for jobs; give a size such as "8G", or "80%"')
+    return amount
 
 
 # Words

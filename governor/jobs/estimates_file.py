@@ -35,7 +35,10 @@ class EstimatesFile:
             stored = msgspec.json.decode(self.path.read_bytes(), type=Stored)
             programs += stored.programs
             estimates.commands.update(stored.commands)
-        estimates.programs.update(programs)
+        has_changed = estimates.changed
+        for program, sizes in programs:
+            estimates.set_sizes(program, sizes)
+        estimates.changed = has_changed
 
     def prepare(self, estimates: Estimates) -> Callable[[], None] | None:
         """Return what saves the estimates as they are now, if they have changed."""

@@ -18,7 +18,7 @@ import msgspec
 from governor.config import paths
 from governor.config.machine import Machines
 from governor.core import text
-from governor.core.job import Job, State
+from governor.core.job import OUT_OF_MEMORY, Job, State
 from governor.jobs.spool import replace
 from governor.kernel import proc, users
 from governor.shim import locate
@@ -81,7 +81,7 @@ def outcome(job: Job) -> str:
     if job.released:
         return "left alone"
     if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size
-        return "out of memory"
+        return OUT_OF_MEMORY
     if job.state is State.RUNNING or (not job.slurm_id and _has_exited_by_itself(job)):
         if job.is_worker and job.exit_status == -signal.SIGTERM:  # as pools end their workers
             return "ended"
@@ -121,7 +121,7 @@ def find(spool: Path) -> Path | None:
 
 
 def _is_kept_longer(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("cause")) or entry.get("outcome") == "out of memory"
+    return bool(entry.get("cause")) or entry.get("outcome") == OUT_OF_MEMORY
 
 
 def read(path: Path) -> list[dict[str, Any]]:

@@ -34,6 +34,10 @@ ROUTINE = sum(
 )
 
 
+def _gives_way_to_keys(job: Job) -> bool:
+    return job.state is State.FROZEN or (job.state is State.QUEUED and job.heavy)
+
+
 class Patrol:
     def __init__(self, registry: Registry, processes: JobProcesses, guardian: GuardianLink) -> None:
         self.registry = registry
@@ -94,7 +98,11 @@ class Patrol:
 
     def _frozen(self) -> list[Job]:
         jobs = self.registry.paused
-        return [job for job in jobs if job.launched and job.state is not State.HELD]
+        return [
+            job
+            for job in jobs
+            if job.launched and job.state is not State.HELD and not job.out_of_room
+        ]
 
     def _visit(self, job: Job) -> None:
         is_new = job not in self.pending
@@ -111,9 +119,13 @@ class Patrol:
         fresh = 0
         for pid, signals in self.pending[job].items():
             fresh |= signals & ~known.get(pid, 0)
-        if fresh:
+        if job.out_of_room and fresh & ENDING:  # it must be watched, since it may go on growing
+            self.registry.spare(job, "it has a signal to handle")
+        elif job.out_of_room:
+            self._confirm(job)
+        elif fresh:
             self._thaw_for_signal(job, CLEAN_UP_S if fresh & ENDING else HANDLE_S)
-        elif job.state is State.FROZEN and any(map(terminal.has_input_waiting, processes)):
+        elif _gives_way_to_keys(job) and any(map(terminal.has_input_waiting, processes)):
             self.registry.spare(job, "it is being typed at")
         elif job.launched or is_new or job in self.unconfirmed:
             self._confirm(job)

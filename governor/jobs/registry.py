@@ -15,7 +15,7 @@ from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, proc
+from governor.kernel import job_cgroups, niceness, proc
 from governor.kernel.exit_events import ExitEvents
 from governor.shim import protocol
 
@@ -104,6 +104,7 @@ class Registry:
         else:
             self._guardian.arm()
             self._guardian.note(job)
+            self.reasons[job] = "memory has run out" if job.out_of_room else ""
             self.freeze(job)
 
     @contextmanager
@@ -142,6 +143,11 @@ class Registry:
     def preempt(self, job: Job, reason: str, page_out: bool = False) -> None:
         if self._pause(job, Event.PREEMPT, reason) and page_out:
             asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
+
+    def stop_for_memory(self, job: Job, cause: str) -> bool:
+        """Freeze a job that memory has run out for, even where a shell would see the stop."""
+        job.out_of_room = job.state is not State.HELD
+        return self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
 
     def _page_out(self, job: Job, frozen_at: float) -> None:
         if job in self and job.since == frozen_at:
@@ -227,6 +233,11 @@ class Registry:
         job.suspended = suspended
         self._changed(job)
 
+    def set_cause(self, job: Job, cause: str) -> None:
+        job.cause = cause
+        self._changed(job)
+        self.record(job)
+
     def set_terms(self, job: Job, terms: Terms) -> None:
         job.terms = terms
         self._changed(job)
@@ -302,7 +313,7 @@ class Registry:
         if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
-        if not (job.state is State.HELD or self.freezer.may_stop(job)):
+        if not (job.state is State.HELD or job.out_of_room or self.freezer.may_stop(job)):
             self._give_way(job, "it is not safe to stop it with a signal")
             return
         self.paused.add(job)
@@ -342,6 +353,8 @@ class Registry:
         self._exits.forget(job)
         if job in self.paused:
             self.unfreeze(job)
+        if job.nice:
+            niceness.give_back(job, self._processes.glance(job))
         self._processes.forget(job)
         if job.exit_status is not None:
             self._processes.table.remove(job.pid)

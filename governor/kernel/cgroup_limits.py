@@ -1,8 +1,10 @@
 """The CPU and memory limits that enclose a process, on cgroup v2 or v1."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from governor.shim import cgroup, files
 
@@ -54,18 +56,45 @@ def cpu_used(directory: Path) -> float | None:
     return None if microseconds is None else microseconds / 1e6
 
 
-def memory_limit(directory: Path | str) -> int | None:
-    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+def _lowest(directory: Path | str, *names: str) -> int | None:
     words = (word for name in names for word in _words(f"{directory}/{name}"))
     return min((int(word) for word in words if word.isdigit()), default=None)
 
 
-def memory_free(directory: str) -> int | None:
-    limit = memory_limit(directory)
-    used = _words(f"{directory}/memory.current") or _words(f"{directory}/memory.usage_in_bytes")
-    if limit is None or not used:
+def memory_limit(directory: Path | str) -> int | None:
+    return _lowest(directory, "memory.max", "memory.high", "memory.limit_in_bytes")
+
+
+def memory_used(directory: str) -> int | None:
+    """Return the bytes that a cgroup holds, without those that the kernel can drop."""
+    if (used := _lowest(directory, "memory.current", "memory.usage_in_bytes")) is None:
         return None
     stats = _table(f"{directory}/memory.stat")
     names = (b"active_file", b"inactive_file", b"slab_reclaimable")
-    reclaimable = sum(stats.get(b"total_" + name, stats.get(name, 0)) for name in names)
-    return int(limit * (1 - POOL_RESERVE)) - int(used[0]) + reclaimable
+    return used - sum(stats.get(b"total_" + name, stats.get(name, 0)) for name in names)
+
+
+class Memory(NamedTuple):
+    used: int
+    free: int  # under its lowest limit, less the reserve
+    hard_limit: int | None  # at which the kernel kills
+
+
+def memory(directory: str) -> Memory | None:
+    limit, used = memory_limit(directory), memory_used(directory)
+    if limit is None or used is None:
+        return None
+    hard_limit = _lowest(directory, "memory.max", "memory.limit_in_bytes")
+    return Memory(used, int(limit * (1 - POOL_RESERVE)) - used, hard_limit)
+
+
+def swap_left(directory: str) -> float:
+    """Return how much more a cgroup may put in swap. On v1 the limit is on memory and swap."""
+
+    def left(limit: str, used: str) -> float:
+        most = _lowest(directory, limit)
+        return math.inf if most is None else most - (_lowest(directory, used) or 0)
+
+    if (together := left("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")) < math.inf:
+        return together - left("memory.limit_in_bytes", "memory.usage_in_bytes")
+    return left("memory.swap.max", "memory.swap.current")

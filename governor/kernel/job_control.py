@@ -44,8 +44,8 @@ def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
 
 def is_worker(process: proc.Process) -> bool:
     """Whether a process runs the same program as its parent, in the same command."""
-    parent, program = proc.find(process.parent), _link(process.pid, "exe")
-    is_alike = program != "" and program == _link(process.parent, "exe")
+    parent, program = proc.find(process.parent), link(process.pid, "exe")
+    is_alike = program != "" and program == link(process.parent, "exe")
     return is_alike and parent is not None and parent.group == process.group
 
 
@@ -60,8 +60,8 @@ def agents_command(process: proc.Process, shell: int) -> proc.Process | None:
     for parent, child in pairwise(inside[::-1] if inside != upwards else ()):
         if parent.name in BUILD_TOOLS or programs.is_build_step(parent.name):
             break
-        is_redirected = _link(child.pid, "fd/2") != _link(parent.pid, "fd/2")
-        is_by_shell = os.path.basename(_link(parent.pid, "exe")) in SHELLS
+        is_redirected = link(child.pid, "fd/2") != link(parent.pid, "fd/2")
+        is_by_shell = os.path.basename(link(parent.pid, "exe")) in SHELLS
         if is_redirected and not is_by_shell and not terminal.is_attended(child):
             name = programs.name_of(proc.arguments(child.pid, 4096))
             is_compiler = name in COMPILER_CACHES or programs.is_build_step(name)
@@ -114,7 +114,7 @@ def _stays_attached(top: proc.Process, starter: proc.Process | None) -> bool:
     # In the foreground, or after Ctrl-Z, a hang-up would reach the group anyway.
     if top.stopped or top.group == top.foreground_group:
         return True
-    interpreter = os.path.basename(_link(starter.pid, "exe"))  # a script has its own name
+    interpreter = os.path.basename(link(starter.pid, "exe"))  # a script has its own name
     return interpreter not in ("", *SHELLS) or _is_waiting_for(starter, top)
 
 
@@ -127,11 +127,11 @@ def _is_waiting_for(shell: proc.Process, child: proc.Process) -> bool:
     if child.pid not in children:
         return False
     later = children[children.index(child.pid) + 1 :]
-    inputs = [_link(pid, "fd/0") for pid in later]
-    return all(each.startswith("pipe:") and each != _link(shell.pid, "fd/0") for each in inputs)
+    inputs = [link(pid, "fd/0") for pid in later]
+    return all(each.startswith("pipe:") and each != link(shell.pid, "fd/0") for each in inputs)
 
 
-def _link(pid: int, name: str) -> str:
+def link(pid: int, name: str) -> str:
     with suppress(OSError):
         return os.readlink(f"/proc/{pid}/{name}")
     return ""

@@ -1,4 +1,4 @@
-"""How much memory a job really holds, paging it out, and offering it to the OOM killer."""
+"""How much memory a job really holds, and paging it out."""
 
 import ctypes
 import os
@@ -6,7 +6,6 @@ import re
 import struct
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import NamedTuple
 
 from governor.core.job import Job
@@ -15,7 +14,7 @@ from governor.shim import files
 
 SHARING_MATTERS = 2**23  # bytes, in all of a job's processes but the biggest
 PSS_SHARE = 0.02  # of a CPU, for each job
-OOM_FIRST = b"1000"
+GROWTH_MARK = 1.25  # a job's processes are noted each time that it has grown by this factor
 SYS_PROCESS_MADVISE, MADV_PAGEOUT = 440, 21  # the same on every architecture but Alpha and MIPS
 PAGE_OUT_STEP = 2**30  # bytes; the kernel takes under 2 GiB in one call
 
@@ -24,16 +23,15 @@ def _bytes(content: bytes, *names: bytes) -> int:
     return sum(int(kib) for name in names for kib in proc.field(content, name)[:1]) * 1024
 
 
-def resident(pid: int) -> int:
-    """Return a process's bytes without mapped files, whose pages the kernel can drop."""
-    return _bytes(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem")
+def held_by(pid: int) -> int:
+    """Return a process's bytes, also in swap, but without mapped files, which can be dropped."""
+    return _bytes(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem", b"VmSwap")
 
 
 class Shared(NamedTuple):
     """A reading of how much some processes hold, and of what their sum overstates."""
 
-    pids: list[int]
-    total: int
+    sizes: dict[int, int]  # by pid
     pss: int
     due: float  # when the next reading may be taken
 
@@ -41,63 +39,67 @@ class Shared(NamedTuple):
 def read_shared(pids: list[int]) -> Shared:
     """Read how much memory some processes share. It walks page tables, so it needs a thread."""
     began = time.thread_time()
-    total = pss = 0
+    sizes, pss = {}, 0
     for pid in pids:
-        size, rollup = resident(pid), files.read(f"/proc/{pid}/smaps_rollup")
-        total += size
-        pss += _bytes(rollup, b"Pss_Anon", b"Pss_Shmem") if rollup else size
-    return Shared(pids, total, pss, time.monotonic() + (time.thread_time() - began) / PSS_SHARE)
+        sizes[pid], rollup = held_by(pid), files.read(f"/proc/{pid}/smaps_rollup")
+        pss += _bytes(rollup, b"Pss_Anon", b"Pss_Shmem", b"SwapPss") if rollup else sizes[pid]
+    return Shared(sizes, pss, time.monotonic() + (time.thread_time() - began) / PSS_SHARE)
+
+
+def _charged(cgroup: str) -> int | None:
+    if not (stats := files.read(f"{cgroup}/memory.stat")):
+        return None
+    counted = re.findall(rb"(?m)^(anon|shmem|swapcached) (\d+)", stats)
+    in_memory = sum(int(size) * (-1 if kind == b"swapcached" else 1) for kind, size in counted)
+    return in_memory + int(files.read(f"{cgroup}/memory.swap.current") or 0)
 
 
 class Sizes:
-    """Counts shared pages once: by the cgroup's own figure if it has one, and else by PSS."""
+    """Counts shared pages once: by the cgroup's own figure if it has one, and else by PSS.
+
+    The job None stands for the processes that are in no job.
+    """
 
     def __init__(self) -> None:
-        self.last: dict[Job, Shared] = {}
-        self.readings: dict[Job, Future[Shared]] = {}
-        self.unsure: set[Job] = set()  # they have changed since their last reading
+        self.last: dict[Job | None, Shared] = {}
+        self.readings: dict[Job | None, Future[Shared]] = {}
+        self.unsure: set[Job | None] = set()  # they have changed since their last reading
+        self.marks: dict[Job | None, tuple[dict[int, int], dict[int, int]]] = {}  # the last two
         self.reader = ThreadPoolExecutor(1)
 
-    def of(self, job: Job, processes: list[proc.Process], now: float) -> int:
-        pids = [process.pid for process in processes]
-        sizes = [resident(pid) for pid in pids]
-        total, largest = sum(sizes), max(sizes, default=0)
+    def of(self, job: Job | None, pids: list[int], now: float) -> int:
+        sizes = {pid: held_by(pid) for pid in pids}
+        total, largest = sum(sizes.values()), max(sizes.values(), default=0)
+        _, mark = self.marks.setdefault(job, (sizes, sizes))
+        if not sum(mark.values()) / GROWTH_MARK <= total <= sum(mark.values()) * GROWTH_MARK:
+            self.marks[job] = mark, sizes
         self.unsure.discard(job)
         if total - largest < SHARING_MATTERS:
             return total
         # A cgroup is not charged for what was held before the move, as most of a heavy job was.
-        if job.cgroup and not job.heavy and (stats := files.read(f"{job.cgroup}/memory.stat")):
-            counted = re.findall(rb"(?m)^(?:anon|shmem) (\d+)", stats)
-            return max(largest, sum(map(int, counted)))
+        if job and job.cgroup and not job.heavy and (charged := _charged(job.cgroup)) is not None:
+            return max(largest, charged)
         if job in self.readings and self.readings[job].done():
             self.last[job] = self.readings.pop(job).result()
-        last = self.last.get(job, Shared([], 0, 0, now))
+        last = self.last.get(job, Shared({}, 0, now))
         if job not in self.readings and now >= last.due:
             self.readings[job] = self.reader.submit(read_shared, pids)
-        if pids == last.pids:  # then what has been added since is not from a fork
-            return max(largest, last.pss + total - last.total)
-        self.unsure.add(job)
-        return max(largest, min(total, last.pss))
+        if sizes.keys() != last.sizes.keys():
+            self.unsure.add(job)
+        # What a process has gained is its own. A new one may be a fork, so counts from now on.
+        gained = sum(size - last.sizes.get(pid, size) for pid, size in sizes.items())
+        gained -= sum(size for pid, size in last.sizes.items() if pid not in sizes)
+        return max(largest, min(total, last.pss + gained))
+
+    def growth(self, job: Job, pid: int) -> int:
+        """Return by how much one of a job's processes has grown lately."""
+        earlier = self.marks[job][0] if job in self.marks else {}
+        return held_by(pid) - earlier.get(pid, 0)
 
     def forget(self, job: Job) -> None:
-        self.last.pop(job, None)
-        self.readings.pop(job, None)
+        for table in (self.last, self.readings, self.marks):
+            table.pop(job, None)
         self.unsure.discard(job)
-
-
-def offer_to_oom_killer(pid: int) -> None:
-    with suppress(OSError):
-        files.write(f"/proc/{pid}/oom_score_adj", OOM_FIRST)
-
-
-def oom_score_adj(pid: int) -> int:
-    return int(files.read(f"/proc/{pid}/oom_score_adj") or 0)
-
-
-def withdraw_from_oom_killer(pid: int, before: int) -> None:
-    if oom_score_adj(pid) == int(OOM_FIRST):  # else it has chosen another value since
-        with suppress(OSError):
-            files.write(f"/proc/{pid}/oom_score_adj", b"%d" % before)
 
 
 def page_out(processes: list[proc.Process]) -> None:

@@ -1,7 +1,9 @@
 """Measuring running jobs, at a cost that does not grow with those that sleep."""
 
 import math
+import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -20,6 +22,7 @@ THREAD_PAUSE_S = 0.001  # for each thread of a busy job
 IDLE_THREAD_PAUSE_S = 0.02
 BUSY_ABOVE = 0.25  # CPUs
 LISTENING_KEPT_S = 5.0
+OUTSIDE_SHARE = 0.02  # of a CPU, for reading the governed processes that are in no job
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Meter:
     read_at: float
     stirred_at: float  # when it was last seen to run or change
     usage: Usage = field(default_factory=Usage)
+    pids: list[int] = field(default_factory=list)
+    rss: int = 0  # of all of those
     states: str = ""  # of its threads
     states_at: float = -math.inf
     listens_at: float = -math.inf
@@ -46,6 +51,9 @@ class JobUsage:
         self.asleep: OrderedDict[Job, None] = OrderedDict()
         self.total_cpu = 0.0  # seconds, of all jobs so far
         self.absent: list[Job] = []  # from their own cgroups, at the last reading
+        self.outside = 0  # the bytes of governed processes that are in no job
+        self.outside_due = -math.inf
+        self.outside_of: set[int] = set()  # the pids that were in jobs then
 
     def set_running(self, job: Job, running: bool, now: float) -> None:
         self.awake.discard(job)
@@ -60,9 +68,19 @@ class JobUsage:
         self.set_running(job, False, now)
         self.sizes.forget(job)
         if meter := self.meters.pop(job, None):
-            job.oom_killed = self.oom_kills.took(job, meter.cgroups.oom_counter, now)
+            job.oom_killed |= self.oom_kills.took(job, meter.cgroups.oom_counter, now)
         if job.cgroup:
             self._count_cpu(job, [])
+
+    def held(self, governed: Iterable[int], now: float) -> int:
+        """Return the bytes of all jobs, and of those governed processes that are in none."""
+        inside = {pid for meter in self.meters.values() for pid in meter.pids}
+        if now >= self.outside_due or inside != self.outside_of:  # or one would count twice
+            began = time.thread_time()
+            self.outside = self.sizes.of(None, [pid for pid in governed if pid not in inside], now)
+            self.outside_due = now + (time.thread_time() - began) / OUTSIDE_SHARE
+            self.outside_of = inside
+        return self.outside + sum(job.memory for job in self.meters)
 
     def read(self, now: float) -> dict[Job, Usage]:
         """Read every job that is awake, and the next few sleepers."""
@@ -106,12 +124,15 @@ class JobUsage:
             self._count_cpu(job, processes)
         is_busy = job.cpu - cpu_before > BUSY_ABOVE * (now - meter.read_at)
         states = self._states(meter, processes, is_busy, now)
-        if job in self.asleep and main and job.cpu == cpu_before and "R" not in states:
+        rss = sum(process.rss for process in processes)  # a slow leak takes no measurable CPU time
+        is_same = job.cpu == cpu_before and rss == meter.rss and "R" not in states
+        if job in self.asleep and main and is_same:
             return meter.usage
+        meter.pids, meter.rss = [process.pid for process in processes], rss
 
         # Until its exec a job is a shim, whose size says nothing of the program.
         is_program = job.launched and not (main and main.image == job.first_image)
-        memory = self.sizes.of(job, processes, now) if is_program else 0
+        memory = self.sizes.of(job, meter.pids, now) if is_program else 0
         job.memory, job.peak_memory = memory, max(job.peak_memory, memory)
         self.oom_kills.note(job, meter.cgroups.oom_counter, memory)
         listens = meter.usage.listens

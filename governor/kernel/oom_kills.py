@@ -15,7 +15,7 @@ def _count(counter: str) -> int:
 
 
 class OomKills:
-    """Jobs are offered to the OOM killer first, so its victim is the biggest of them."""
+    """It takes the biggest process. So if the biggest job fails just then, that was its victim."""
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}

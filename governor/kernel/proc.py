@@ -172,13 +172,6 @@ def send(pid: int, start: int, *numbers: int) -> None:
         os.close(handle)
 
 
-def renice(pid: int, nice: int) -> None:
-    """Raise a process's nice value. It is never lowered."""
-    with suppress(OSError):
-        if nice > max(0, os.getpriority(os.PRIO_PROCESS, pid)):
-            os.setpriority(os.PRIO_PROCESS, pid, nice)
-
-
 def age(start: int) -> float:
     """Return the seconds since a process started."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) - start / TICKS_PER_S

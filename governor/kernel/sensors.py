@@ -4,14 +4,15 @@ import math
 import os
 import re
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
 
 from governor.core.job import CpuPool, Job
-from governor.core.policy.model import MACHINE, Sample
-from governor.core.values import Reserve
-from governor.kernel import cgroup_limits, proc
+from governor.core.policy.model import MACHINE, Headroom, Sample
+from governor.core.settings import Settings
+from governor.kernel import cgroup_limits, headroom
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.job_usage import JobUsage
 from governor.kernel.placement import Placements
@@ -114,6 +115,8 @@ class Sensors:
         self.memory_cgroups = placements.memory
         self.pools: dict[str, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
+        self.settings = Settings()
+        self.governed: Callable[[], Iterable[int]] = tuple  # the pids in governed shells
 
     def missing(self) -> dict[str, str]:
         """Say what this machine cannot tell us, by the boot option that would turn it on."""
@@ -142,38 +145,53 @@ class Sensors:
                 del self.pools[pool]
         self.jobs.forget(job, now)
 
-    def _machine_memory(self) -> tuple[int, int]:
-        """Return the bytes that there are, and those that are available."""
-        meminfo = b"\n" + files.read(f"{self.root}/meminfo")
-        total, available = (
-            int(proc.field(meminfo, name)[0]) * 1024 for name in (b"MemTotal", b"MemAvailable")
-        )
-        # ZFS gives up its cache under pressure, down to a minimum, but MemAvailable leaves it out.
-        arc = files.read(f"{self.root}/spl/kstat/zfs/arcstats")
-        if sizes := dict(re.findall(rb"(?m)^(size|c_min) +\d+ +(\d+)", arc)):
-            available += max(int(sizes[b"size"]) - int(sizes[b"c_min"]), 0)
-        return total, available
+    def _under_limit(self, memory: headroom.MachineMemory, now: float) -> Headroom | None:
+        if (limit := self.settings.memory_limit) is None:
+            return None
+        return headroom.of_limit(limit.of(memory.total), self.jobs.held(self.governed(), now))
 
-    def sample(self, reserve: Reserve, now: float, ours: int = 1) -> Sample:
+    def room_for(self, pid: int) -> int:
+        """Return the bytes that a process can take before it swaps, or meets a limit."""
+        now = time.monotonic()
+        pools = self.jobs.placements.cgroups(pid, now).memory_pools
+        memory = headroom.read(self.root)
+        limit = self._under_limit(memory, now)
+        free = [each.free for each in map(cgroup_limits.memory, pools) if each]
+        return min([memory.available, *free, *([limit.left] if limit else [])])
+
+    def _measure_memory(self, sample: Sample) -> None:
+        memory = headroom.read(self.root)
+        sample.total_memory, sample.available_memory, sample.free_swap = memory
+        sample.reserve = self.settings.memory_reserve.of(memory.total)
+        sample.free[MACHINE] = memory.available - sample.reserve
+        if self.settings.policy == "adaptive":  # `classic` keeps only to limits that are set
+            sample.headroom.append(headroom.of_machine(memory))
+        if limit := self._under_limit(memory, sample.now):
+            sample.headroom.append(limit)
+            if limit.left < sample.free[MACHINE]:
+                sample.free[MACHINE], sample.reserve = limit.left, limit.margin
+        for pool in self.pools:
+            if inside := cgroup_limits.memory(pool):
+                sample.free[pool] = inside.free
+                room = headroom.of_cgroup(pool, inside, memory.swap)
+                if room and self.settings.policy == "adaptive":
+                    sample.headroom.append(room)
+
+    def sample(self, now: float, ours: int = 1) -> Sample:
         """Measure. `ours` is how many runnable threads are known to be the governor's own."""
         began = time.thread_time()
         loadavg = files.read(f"{self.root}/loadavg").split()
         usage = self.jobs.read(now)
         known = ours + self.background + sum(reading.runnable for reading in usage.values())
         others = max(int(loadavg[3].partition(b"/")[0]) - known, 0)
-        total, available = self._machine_memory()
-        free = {MACHINE: available - reserve.of(total)}
-        for pool in self.pools:
-            if (size := cgroup_limits.memory_free(pool)) is not None:
-                free[pool] = size
-        return Sample(
+        sample = Sample(
             now=now,
             load_average=float(loadavg[0]),
             others=self.our_cpus.competing(others, self.jobs.total_cpu, now),
             usage=usage,
-            free=free,
-            reserve=reserve.of(total),
             memory_pressure=self.memory_pressure.read(now),
             io_pressure=self.io_pressure.read(now),
-            cost=time.thread_time() - began,
         )
+        self._measure_memory(sample)
+        sample.cost = time.thread_time() - began
+        return sample

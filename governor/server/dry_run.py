@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from governor.core.errors import Problem
 from governor.core.job import Job, State
+from governor.core.policy.runaways import Verb, Verdict
 from governor.core.settings import Settings
 from governor.freezer import Freezer
 from governor.jobs import recovery
@@ -31,9 +32,6 @@ class DryFreezer(Freezer):
         return True
 
     def page_out(self, job: Job) -> None:
-        pass
-
-    def lower(self, job: Job) -> None:
         pass
 
 
@@ -67,6 +65,13 @@ class Commentary:
         self.told: dict[Job, State] = {}
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
+        scheduler.on_verdict.append(self._judged)
+
+    def _judged(self, verdict: Verdict) -> None:
+        verb, job, cause = verdict
+        if verb in (Verb.STOP, Verb.END_ALL) and not job.cause:
+            job.cause, would = cause, "freeze" if verb is Verb.STOP else "end"
+            log.info("would %s job %d (%s): %s", would, job.pid, job.program, cause)
 
     def _changed(self, job: Job) -> None:
         # A new job is queued for an instant, before the policy has decided on it.

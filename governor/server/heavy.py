@@ -1,30 +1,38 @@
 """Making a job of whatever uses much CPU or memory in a governed shell.
 
 A program that a person is using is left alone, and counts as other work. So is a server, except
-while it computes for seconds on end. It then gives way like a job, but is never frozen.
+while it computes for seconds on end, or grows towards the end of memory.
 """
 
 import asyncio
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from governor.core import programs
+from governor.core import estimates, programs, text
 from governor.core.job import Job, Origin, State
 from governor.jobs.registry import Registry
-from governor.kernel import cpu_alarms, in_use, job_memory, proc, sockets, terminal
+from governor.kernel import commands, cpu_alarms, in_use, job_memory, proc, sockets, terminal
 from governor.kernel.process_table import ProcessTable, Reader
 from governor.kernel.timer import Timer
-from governor.server import naming
+from governor.server import naming, runaways
 from governor.server.intake import Intake
+from governor.server.notices import Notices
 from governor.server.shells import Shells
 from governor.shim import program, protocol
 
 HEAVY_CPU_S = 0.1  # in one stretch of work
 SERVER_CPU_S = 2.0  # the same for a server; no request that somebody waits for takes this long
 HEAVY_MEMORY = 200 * 2**20  # bytes
+# As memory runs low, a smaller process is heavy too, once it has grown by a share of what is left.
+LEAST_GROWTH = 2**24  # bytes
+GROWTH_SHARE, SERVER_GROWTH_SHARE = 1 / 32, 1.0
+WARNING_GROWTH_SHARE = 4.0  # for a program in use, whose owner is only warned
+GROWER_KEPT_S = 30.0  # such a process stays a job for this long after it last grew
 WORKING_ABOVE = 0.5  # CPUs, for a process whose first thread sleeps
 SOONEST_S = 0.04  # between two looks at a process; it grows with the process's age
 LATEST_S = 0.5
+FAST_GROWTH = 2**26  # bytes a second; such a process is looked at again as soon as can be
 YOUNG_S = 1.0
 CALM_S = 2.0  # a heavy job that idles for this long, and is small, is a job no longer
 SERVER_CALM_S = 0.5  # the same for a server of any size, whose next request may be urgent
@@ -38,29 +46,49 @@ class Member:
     process: proc.Process
     shell: str
     read_at: float
+    first_argv: list[bytes]  # before it could give itself a title
     cpu_before_work: float = 0.0  # its CPU time when its present stretch of work began
+    size: int = 0
+    size_before_growth: int = 0
+    is_in_a_hurry: bool = False
     has_alarm: bool = False
     is_server: bool = False
+    is_in_use: bool = False
 
 
-def _is_big(process: proc.Process) -> bool:
-    return process.rss >= HEAVY_MEMORY and job_memory.resident(process.pid) >= HEAVY_MEMORY
+@dataclass
+class Seen:
+    """When a heavy job last worked and last grew."""
+
+    worked_at: float
+    cpu: float
+    grew_at: float
+    peak: int
 
 
 class HeavyFinder:
     def __init__(
-        self, intake: Intake, shells: Shells, registry: Registry, table: ProcessTable
+        self,
+        intake: Intake,
+        shells: Shells,
+        registry: Registry,
+        table: ProcessTable,
+        notices: Notices,
+        room_for: Callable[[int], int],
     ) -> None:
+        """`room_for` returns the bytes that the process with a pid could still take."""
         self.intake = intake
         self.shells = shells
         self.registry = registry
+        self.notices = notices
+        self.room_for = room_for
         self.timer = Timer(self._look)
         self.active = False
         self.reader = Reader(table)
         self.alarms = cpu_alarms.CpuAlarms()
         self.new: list[int] = []  # most end before the next look, and so cost nothing
         self.members: dict[int, Member] = {}
-        self.jobs: dict[Job, tuple[float, float]] = {}  # when each last worked, and its CPU time
+        self.jobs: dict[Job, Seen] = {}
         self.swept_at = self.reviewed_at = 0.0
         asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_members)
         registry.on_change.append(self._changed)
@@ -75,12 +103,17 @@ class HeavyFinder:
         if self._has_work():
             self.timer.within(SOONEST_S)
 
+    def governed(self) -> Iterator[int]:
+        """Yield the pids of the processes that are, or may become, heavy jobs."""
+        return (pid for pid, member in self.members.items() if not member.is_in_use)
+
     def _has_work(self) -> bool:
         return self.active and bool(self.shells or self.jobs)
 
     def _changed(self, job: Job) -> None:
         if job.heavy:
-            self.jobs[job] = time.monotonic(), job.cpu
+            now = time.monotonic()
+            self.jobs[job] = Seen(now, job.cpu, now, job.peak_memory)
             self.stir()
 
     def _ended(self, job: Job) -> None:
@@ -90,7 +123,7 @@ class HeavyFinder:
         """Wake only jobs and what has worked or ended, since a desktop has hundreds that sleep."""
         for pid in [*self.alarms.take_rung(), *(job.pid for job in self.jobs)]:
             if member := self.members.get(pid):
-                member.has_alarm = False
+                member.has_alarm, member.is_in_a_hurry = False, True
         self.stir()
 
     def _look(self) -> None:
@@ -115,7 +148,8 @@ class HeavyFinder:
             self.timer.within(pause)
 
     def _meet(self, pid: int, now: float) -> None:
-        if self.intake.is_taken(pid) or not (process := proc.find(pid)):
+        job = self.registry.jobs.get(pid)
+        if (job and not job.heavy) or not (process := proc.find(pid)):
             return
         outer = self.intake.job_around(process)
         if (outer and not outer.heavy) or str(pid) in self.shells.open:
@@ -124,54 +158,101 @@ class HeavyFinder:
         if who and self.intake.may_take(process, who):
             ancestors = self.intake.ancestors(process)
             if shell := self.shells.around(pid, who.effective, ancestors):
-                at_birth = process._replace(own_cpu=0.0, state="R")
-                self.members[pid] = Member(at_birth, shell.id, now - proc.age(process.start))
+                at_birth, age = process._replace(own_cpu=0.0, state="R"), proc.age(process.start)
+                member = Member(at_birth, shell.id, now - age, naming.named_argv(process))
+                member.is_server = job is not None and job.origin is Origin.SERVER
+                if age > YOUNG_S:
+                    member.size = member.size_before_growth = job_memory.held_by(pid)
+                self.members[pid] = member
 
     def _visit(self, member: Member, now: float) -> float | None:
         """Look at a process if that is due. Returns the pause until the next look, if any."""
         before = member.process
         age = proc.age(before.start)
         pause = min(max(age / 8, SOONEST_S), LATEST_S)
-        if now - member.read_at < pause * 0.9:
-            return pause
+        soonest = SOONEST_S if member.is_in_a_hurry else pause
+        if now - member.read_at < soonest * 0.9:
+            return soonest
         process = proc.find(before.pid, before.start)
         job = self.registry.jobs.get(before.pid)
-        if process is None or (job and not job.heavy) or terminal.is_attended(process):
-            if process and job and job.heavy:
-                self._release(job)
+        if process is None or (job and not job.heavy):
             del self.members[before.pid]
             return None
+        if process.image != before.image:
+            member.first_argv, member.is_in_use = naming.named_argv(process), False
+        if not member.is_in_use and terminal.is_attended(process):
+            self._leave_alone(member, job)
         used, elapsed = process.own_cpu - before.own_cpu, now - member.read_at
         member.process, member.read_at = process, now
         wants_cpu = before.state == process.state == "R" and elapsed < 2 * LATEST_S
         if not (wants_cpu or used >= WORKING_ABOVE * elapsed):
             member.cpu_before_work = process.own_cpu
-        worked = process.own_cpu - member.cpu_before_work + 1e-6
-        if member.is_server:
-            is_heavy = worked >= SERVER_CPU_S
-        else:
-            is_heavy = worked >= HEAVY_CPU_S or _is_big(process)
-        if is_heavy and not job:
+        growth = 0
+        if process.rss >= LEAST_GROWTH and (used or process.rss != before.rss or not member.size):
+            growth = job_memory.held_by(process.pid) - member.size
+            member.size += growth
+            member.size_before_growth = min(member.size_before_growth, member.size)
+        member.is_in_a_hurry = not job and (growth > FAST_GROWTH * elapsed or growth > LEAST_GROWTH)
+        if member.is_in_use:
+            self._warn_if_it_grows(member, growth)
+        elif not job and self._is_heavy(member, growth):
             self._take(member)
         # CPU time is counted in ticks, and a process can grow by tens of megabytes within one.
         is_asleep = not used and process.rss <= before.rss and process.state != "R"
         if is_asleep and age > YOUNG_S:
             member.has_alarm = self.alarms.set(process.pid)
-        return None if member.has_alarm else pause
+        return None if member.has_alarm else SOONEST_S if member.is_in_a_hurry else pause
+
+    def _is_much(self, size: int, share: float, pid: int) -> bool:
+        return size >= LEAST_GROWTH and size >= share * self.room_for(pid)
+
+    def _has_grown(self, member: Member, share: float) -> bool:
+        return self._is_much(member.size - member.size_before_growth, share, member.process.pid)
+
+    def _is_heavy(self, member: Member, growth: int) -> bool:
+        worked = member.process.own_cpu - member.cpu_before_work + 1e-6
+        if member.is_server:
+            is_busy, share = worked >= SERVER_CPU_S, SERVER_GROWTH_SHARE
+        else:
+            is_busy, share = worked >= HEAVY_CPU_S or member.size >= HEAVY_MEMORY, GROWTH_SHARE
+        return is_busy or (growth > 0 and self._has_grown(member, share))
+
+    def _leave_alone(self, member: Member, job: Job | None) -> None:
+        member.is_in_use = True
+        if job and not (job.ended_as or job.state is State.HELD):
+            job.in_use = True
+            self.registry.release(job)
+
+    def _warn_if_it_grows(self, member: Member, growth: int) -> None:
+        process, is_big = member.process, member.size >= HEAVY_MEMORY
+        if growth > 0 and is_big and self._has_grown(member, WARNING_GROWTH_SHARE):
+            member.size_before_growth = member.size
+            name = f"{programs.name_of(naming.named_argv(process))} (pid {process.pid})"
+            cause = f"It has grown to {text.size(member.size)}."
+            if who := proc.credentials(process.pid):
+                self.notices.to_owner(process, who.effective, runaways.warning(name, cause))
+
+    def _may_lead(self, pid: int) -> bool:
+        """Whether a process can be a job together with its workers."""
+        member = self.members.get(pid)
+        return member is not None and not (member.is_server or member.is_in_use)
 
     def _take(self, member: Member) -> None:
+        """Make a job of a process or, if it is a worker, of the program that it works for."""
+        if not member.is_server:
+            member = self.members[commands.driver_of(member.process, self._may_lead).pid]
         process, who = member.process, proc.credentials(member.process.pid)
         if not who or self.intake.is_taken(process.pid) or not self.intake.may_take(process, who):
             return
         argv, outer = naming.named_argv(process), self.intake.job_around(process)
         if programs.name_of(argv) in programs.OWN or program.is_shim(process.pid):
             return  # on a slow machine these are heavy too, and a shim has yet to ask
-        if outer and (not outer.heavy or outer.program == programs.name_of(argv)):
-            return  # it is part of that job
-        if self.intake.move_around(process):
+        if (outer and not outer.heavy) or self.intake.move_around(process):
+            return
+        if outer and outer.origin is not Origin.SERVER and commands.is_helper(process, argv, outer):
             return
         if in_use.is_on_desktop(process, self.intake.ancestors(process)):
-            del self.members[process.pid]
+            member.is_in_use = True
             return
         if not member.is_server and sockets.Listeners().include(process.pid):
             member.is_server = True
@@ -181,44 +262,53 @@ class HeavyFinder:
         if shell is None:
             return
         request = protocol.Request(argv, shell.id.encode(), False, False)
-        job = self.intake.describe(process, who, request, Origin.HEAVY)
+        origin = Origin.SERVER if member.is_server else Origin.HEAVY
+        job = self.intake.describe(process, who, request, origin)
+        job.command = estimates.command_key(job.uid, job.directory, member.first_argv)
         if job.terms.exempt:
             del self.members[process.pid]
             return
-        self.intake.take(job, lambda: self.active, then=lambda _: None, is_server=member.is_server)
+        self.intake.take(job, lambda: self.active, then=lambda _: None)
 
     def _review_jobs(self, now: float) -> None:
         self._let_go_of_orphans()
         listeners = sockets.Listeners()
-        for job, (worked_at, cpu) in list(self.jobs.items()):
-            if job.state is State.HELD or job.removed:
-                continue
-            processes, member = self.registry.processes_of(job), self.members.get(job.pid)
-            is_server = member is not None and member.is_server
-            is_at_work = job.cpu - cpu >= HEAVY_CPU_S * 2 or any(p.state in "RD" for p in processes)
-            is_big = job.peak_memory >= HEAVY_MEMORY and not is_server
-            if is_at_work or is_big or job.state is not State.RUNNING:
-                self.jobs[job] = (worked_at := now), job.cpu
-            listening = [p.pid for p in processes if not is_server and listeners.include(p.pid)]
-            is_calm = now - worked_at >= (SERVER_CALM_S if is_server else CALM_S)
-            # A program may work for a while before it opens its window.
-            first = next((p for p in processes if p.pid == job.pid), None)
-            has_window = first and in_use.is_on_desktop(first, self.intake.ancestors(first))
-            if listening or is_calm or has_window:
-                self._release(job)
-            if listening and member:
-                member.is_server, member.cpu_before_work = True, member.process.own_cpu
+        for job, seen in list(self.jobs.items()):
+            if job.state is State.RUNNING and not (job.removed or job.ended_as):
+                self._review(job, seen, listeners, now)
+
+    def _review(self, job: Job, seen: Seen, listeners: sockets.Listeners, now: float) -> None:
+        """Release a job that has calmed down, or has turned out to be a server or to be in use."""
+        processes, member = self.registry.processes_of(job), self.members.get(job.pid)
+        # A program may work for a while before it opens its window.
+        first = next((p for p in processes if p.pid == job.pid), None)
+        if member and first and in_use.is_on_desktop(first, self.intake.ancestors(first)):
+            self._leave_alone(member, job)
+            return
+        is_server = job.origin is Origin.SERVER
+        is_at_work = job.cpu - seen.cpu >= HEAVY_CPU_S * 2 or any(
+            p.state in "RD" for p in processes
+        )
+        if is_at_work or (job.peak_memory >= HEAVY_MEMORY and not is_server):
+            seen.worked_at, seen.cpu = now, job.cpu
+        if job.peak_memory > seen.peak:
+            seen.grew_at, seen.peak = now, job.peak_memory
+        listens = not is_server and any(listeners.include(p.pid) for p in processes)
+        if not listens and now - seen.worked_at < (SERVER_CALM_S if is_server else CALM_S):
+            return
+        share = SERVER_GROWTH_SHARE if is_server or listens else GROWTH_SHARE
+        if now - seen.grew_at < GROWER_KEPT_S and self._is_much(job.memory, share, job.pid):
+            return
+        self.registry.release(job)
+        if member and listens:
+            member.is_server, member.cpu_before_work = True, member.process.own_cpu
 
     def _let_go_of_orphans(self) -> None:
         """Release what has outlived its shell. It would be nobody's job, perhaps for days."""
         for job in list(self.jobs):
-            if self.shells.has_ended(job.shell) and job.state is not State.HELD and not job.removed:
-                self._release(job)
+            is_ours_to_see_out = job.state is State.HELD or job.removed or job.out_of_room
+            if self.shells.has_ended(job.shell) and not is_ours_to_see_out:
+                self.registry.release(job)
         for pid, member in list(self.members.items()):
             if not member.is_server and self.shells.has_ended(member.shell):
                 del self.members[pid]
-
-    def _release(self, job: Job) -> None:
-        for process in self.registry.processes_of(job):
-            job_memory.withdraw_from_oom_killer(process.pid, job.oom_score_before)
-        self.registry.release(job)

@@ -10,11 +10,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from governor.core import estimates
-from governor.core.job import BATCH_TERMINAL, Job, Origin, State
+from governor.core.job import BATCH_TERMINAL, HEAVY_ORIGINS, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, job_control, job_memory, proc, terminals
+from governor.kernel import commands, job_cgroups, job_control, proc, terminals
 from governor.kernel.placement import Placements
 from governor.server.mover import Mover
 from governor.server.scheduler import Scheduler
@@ -142,12 +142,11 @@ class Intake:
         now, directory = time.monotonic(), proc.working_directory(process.pid)
         cgroups = self._placements.cgroups(process.pid, now)
         mark = request.shell[:32].decode(errors="replace")
-        is_batch, is_heavy = origin is Origin.BATCH, origin is Origin.HEAVY
+        is_batch, is_heavy = origin is Origin.BATCH, origin in HEAVY_ORIGINS
         image = process.image if origin in (Origin.SHIM, Origin.BATCH) else None
         around = self._outer(ancestors)
-        # A heavy process inside a heavy job is that job's worker, and has inherited its score.
-        driver = around if around and around.heavy and is_heavy else None
-        outer = around if around and around.uid == who.effective and not driver else None
+        is_apart = around is None or around.uid != who.effective or (around.heavy and is_heavy)
+        outer = None if is_apart else around
         session = BATCH_TERMINAL if is_batch else process.session
         job = Job(
             pid=process.pid,
@@ -168,6 +167,8 @@ class Intake:
             batch=mark if is_batch else None,
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
+            pipeline=commands.pipeline(process, ancestors[0]) if ancestors else 0,
+            nice_before=max(process.nice, 0),
             asked_memory=request.memory or None,
             asked_max_memory=request.max_memory or None,
             stated_cpus=request.centi_cpus / 100 or None,
@@ -177,9 +178,6 @@ class Intake:
             has_timeout=request.has_timeout,
         )
         job.terms = self._settings.terms(job.program, job.uid, who.groups)
-        if is_heavy:
-            own = job_memory.oom_score_adj(process.pid)
-            job.oom_score_before = driver.oom_score_before if driver else own
         return job
 
     # Taking it in
@@ -189,23 +187,19 @@ class Intake:
         job: Job,
         is_wanted: Callable[[], bool],
         then: Callable[[bool], None],
-        is_server: bool = False,
     ) -> None:
         """Give a job its cgroup, register it, and have the policy decide on it.
 
         A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
 
-        A server is never frozen automatically. Its children may be terminals or notebooks, so they
-        stay out of the job.
+        A server's children may be terminals or notebooks, so they stay out of the job.
         """
-        place = self._mover.begin(job, alone=is_server)
+        place = self._mover.begin(job, alone=job.origin is Origin.SERVER)
         if place is None or isinstance(place, str):
-            self._register(job, place, is_server)
+            self._register(job, place)
             then(False)
         else:
-            self.moving[job.pid] = asyncio.create_task(
-                self._move(job, place, is_wanted, then, is_server)
-            )
+            self.moving[job.pid] = asyncio.create_task(self._move(job, place, is_wanted, then))
 
     async def _move(
         self,
@@ -213,19 +207,18 @@ class Intake:
         move: Awaitable[str | None],
         is_wanted: Callable[[], bool],
         then: Callable[[bool], None],
-        is_server: bool,
     ) -> None:
         try:
             directory = await move
             if is_wanted() and proc.find(job.pid, job.start):
-                self._register(job, directory, is_server)
+                self._register(job, directory)
                 then(directory is not None)
             if directory and not job.cgroup:
                 await self._registry.dissolve(job, directory)
         finally:
             del self.moving[job.pid]
 
-    def _register(self, job: Job, directory: str | None, is_server: bool) -> None:
+    def _register(self, job: Job, directory: str | None) -> None:
         registry = self._registry
         may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
         if directory and may_freeze and _has_only(directory, job):
@@ -234,28 +227,27 @@ class Intake:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
         if job.launched:
-            self._line_up(job, is_server)
+            self._line_up(job)
             if job.state is State.QUEUED:
                 registry.settle(job)
         else:
             with registry.answering(job):
                 self._line_up(job)
 
-    def _line_up(self, job: Job, is_server: bool = False) -> None:
+    def _line_up(self, job: Job) -> None:
         registry = self._registry
         registry.add(job)
         job.preemptible = registry.freezer.may_stop(job)
         processes = registry.processes_of(job) if job.launched else []
-        if not is_server:
-            registry.freezer.lower(job)
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
+        is_found = job.origin in (Origin.HEAVY, Origin.SERVER)
         outer = registry.jobs.get(job.outer or 0)
         if outer and outer.removed:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
-        elif job.heavy or (is_late and self._settings.limit != 0):
-            registry.admit(job, "it was found while it ran", pin=is_server)
+        elif is_found or (is_late and (job.heavy or self._settings.limit != 0)):
+            registry.admit(job, "it was found while it ran", pin=job.origin is Origin.SERVER)
         self._scheduler.decide(job)
 
     def take_back(self, job: Job) -> None:

@@ -13,10 +13,10 @@ from governor.core.settings import Settings
 from governor.core.yielding import Yielding
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool
-from governor.kernel import cpu_groups
+from governor.kernel import cpu_groups, niceness
 from governor.kernel.cpu_groups import Group
+from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
-from governor.kernel.process_table import ProcessTable
 from governor.kernel.survey import Survey, Surveyor
 from governor.kernel.timer import Timer
 
@@ -28,17 +28,18 @@ IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or 
 SURVEY_S = 0.5
 SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
 PULSE_S = 0.5
+NICE = 10
 MAX_AHEAD = 128  # waiting jobs whose groups are looked at
 
 
 class Priorities:
     def __init__(
-        self, spool: Spool, guardian: GuardianLink, placements: Placements, table: ProcessTable
+        self, spool: Spool, guardian: GuardianLink, placements: Placements, processes: JobProcesses
     ) -> None:
         self.spool = spool
         self.guardian = guardian
         self.placements = placements
-        self.table = table
+        self.processes, self.table = processes, processes.table
         self.enabled = False
         self.on_survey: list[Callable[[Survey], None]] = []
         self.group_of: dict[Job, Group | None] = {}
@@ -64,6 +65,17 @@ class Priorities:
             group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
             if group:
                 self.members.setdefault(group, set()).add(job)
+            if job.terms.nice is not None:
+                self._make_nice(job, job.terms.nice)
+            elif not (self.enabled and group) or group in self.survey.bystanders | self.refused:
+                self._make_nice(job, NICE)
+
+    def _make_nice(self, job: Job, nice: int) -> None:
+        """Only root can undo this. So by default it is for jobs that nothing else lowers."""
+        if nice and not (job.nice or job.heavy):  # a heavy job is given back as it was
+            job.nice = nice
+            if job.launched:  # a shim does it for itself
+                niceness.apply(job, self.processes.glance(job))
 
     def _discount(self, job: Job) -> None:
         """Stop counting a process as other work, now that it is a job. Its workers may be too."""
@@ -120,6 +132,7 @@ class Priorities:
             group, demand = self.group_of[job], policy.running[job]
             if group is None or group in barred:
                 normal_jobs += policy.demand(job)
+                self._make_nice(job, NICE if job.terms.nice is None else 0)
                 continue
             if len(self.members[group]) > 1 or demand.usage.cpu - demand.window[1] > BUSY_S:
                 self.busy_at[group] = now

@@ -44,7 +44,7 @@ class Reports:
             return f"held by {who}, until `governor ctl thaw`"
         if job.slurm_id:
             return f"Slurm job {job.slurm_id}"
-        if job.state in (State.RUNNING, State.REMOTE):
+        if job.state in (State.RUNNING, State.REMOTE) or job.out_of_room:
             return self.registry.reasons.get(job, "")
         if job.suspended:
             return "stopped by its user"

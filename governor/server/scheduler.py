@@ -8,6 +8,7 @@ from governor.core.job import Event, Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.classic import Classic
 from governor.core.policy.model import Action, Sample
+from governor.core.policy.runaways import Runaways, Verdict
 from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
@@ -25,6 +26,8 @@ class Scheduler:
         self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
+        self.runaways = Runaways()
+        self.on_verdict: list[Callable[[Verdict], None]] = []
         self.on_sample: list[Callable[[], None]] = []
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
@@ -35,7 +38,8 @@ class Scheduler:
         if settings.policy != self.settings.policy:
             is_classic = settings.policy == "classic"
             self.policy = Classic(limits) if is_classic else Adaptive(limits, self.estimates)
-        self.settings, self.policy.limits = settings, limits
+        self.settings = self.sensors.settings = settings
+        self.policy.limits, self.runaways.delay = limits, settings.end_runaway_after
         for job in sorted(self.registry.jobs.values(), key=lambda job: job.rank):
             self.policy.update(job, time.monotonic())
 
@@ -43,12 +47,14 @@ class Scheduler:
         now = time.monotonic()
         self.sensors.track(job, not self.registry.freezer.stops(job), now)
         self.policy.update(job, now)
+        self.runaways.update(job)
 
     def _ended(self, job: Job) -> None:
         now = time.monotonic()
         with recovery.logging_errors(job.pid):
             self.sensors.forget(job, now)
         self.policy.remove(job, now)
+        self.runaways.remove(job)
         self.decide()
 
     def reasons(self, jobs: list[Job]) -> dict[Job, str]:
@@ -86,12 +92,15 @@ class Scheduler:
                 raise NotImplementedError(f"a policy cannot ask for {event}")
 
     def _measure(self, ours: int) -> None:
-        self.latest = self.sensors.sample(self.settings.memory_reserve, time.monotonic(), ours)
+        self.latest = self.sensors.sample(time.monotonic(), ours)
         self.policy.observe(self.latest)
         if self.paused:  # at the end, the jobs are no longer ours to change
             return
         for job in self.sensors.jobs.absent:
             self.registry.notice_departure(job)
+        for verdict in self.runaways.decide(self.latest, self.policy.activity):
+            for observer_of_verdicts in self.on_verdict:
+                observer_of_verdicts(verdict)
         for observer in self.on_sample:
             observer()
 
@@ -102,7 +111,8 @@ class Scheduler:
             self.decide()
 
     def _set_timer(self) -> None:
-        when = self.policy.next_sample(time.monotonic())
+        times = self.policy.next_sample(time.monotonic()), self.runaways.next_sample()
+        when = min((each for each in times if each is not None), default=None)
         if when is None:
             self.timer.cancel()
         else:

@@ -98,9 +98,7 @@ class ShimRequests:
             self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
         elif job.launched or not self.registry.freezer.stops(job):
             self.registry.launch(job)
-            self._answer(
-                peer, protocol.RUN, b"%d" % job.terms.nice, keep_cgroup, bool(job.max_memory)
-            )
+            self._answer(peer, protocol.RUN, b"%d" % job.nice, keep_cgroup, bool(job.max_memory))
         else:
             self.answered[peer] = job
             notice = protocol.NOTICE if self._should_notify(job, request) else b""

@@ -1,16 +1,19 @@
-"""Catching programs as they start: those in `watch`, and compilers and named programs in shells."""
+"""Catching programs as they start: those in `watch`, and a shell's compilers and big commands."""
 
 import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable
 
-from governor.core import programs
+from governor.core import estimates, programs
+from governor.core.estimates import Estimates
 from governor.core.job import Job, Origin
 from governor.core.settings import Settings
 from governor.jobs.spool import log
-from governor.kernel import exec_events, proc
+from governor.kernel import commands, exec_events, in_use, proc
+from governor.kernel.job_control import SHELLS
 from governor.kernel.process_table import ProcessTable
+from governor.server import naming
 from governor.server.intake import Intake
 from governor.server.shells import Shells
 from governor.shim import program, protocol
@@ -56,12 +59,14 @@ class Watcher:
         intake: Intake,
         shells: Shells,
         table: ProcessTable,
+        known: Estimates,
         stir: Callable[[], None],
         for_shells: bool,
     ) -> None:
         self.intake = intake
         self.shells = shells
         self.table = table
+        self.known = known
         self.stir = stir  # called when any program has started
         self.for_shells = for_shells
         self.patterns: tuple[str, ...] = ()
@@ -135,14 +140,44 @@ class Watcher:
         self.stir()
         found = False
         for pid in pids:
-            if self.intake.is_taken(pid) or not self._may_match(name := proc.short_name(pid)):
-                continue
-            for argv in _readings(pid, name):
-                if self._is_wanted(programs.name_of(argv)) and (job := self._job_for(pid, argv)):
-                    self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
-                    found = True
-                    break
+            if not self.intake.is_taken(pid) and (job := self._catch(pid, proc.short_name(pid))):
+                self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+                found = True
         return found
+
+    def _catch(self, pid: int, short_name: bytes) -> Job | None:
+        for argv in _readings(pid, short_name) if self._may_match(short_name) else ():
+            if self._is_wanted(programs.name_of(argv)) and (job := self._job_for(pid, argv)):
+                return job
+        return self._big_job_for(pid) if self._may_be_big(short_name) else None
+
+    def _may_be_big(self, short_name: bytes) -> bool:
+        name, big = short_name.decode(errors="backslashreplace"), self.known.big_programs
+        if not (big and self.shells and self.settings.policy == "adaptive") or name in SHELLS:
+            return False
+        is_cut_short = len(short_name) == NAME_LENGTH
+        return name in big or is_cut_short or bool(programs.INTERPRETER.fullmatch(name))
+
+    def _big_job_for(self, pid: int) -> Job | None:
+        """Return a job for a command that was big last time, so that it can wait for memory."""
+        process, who = proc.find(pid), proc.credentials(pid)
+        if not process or not who:
+            return None
+        argv, ancestors = naming.named_argv(process), self.intake.ancestors(process)
+        key = estimates.command_key(who.effective, proc.working_directory(pid), argv)
+        if not (self.known.is_big(key) and self.intake.may_take(process, who)):
+            return None
+        if programs.is_build_step(programs.name_of(argv)) or program.is_shim(pid):
+            return None
+        outer = self.intake.job_around(process)
+        is_part = (outer and not outer.heavy) or self.intake.move_around(process)
+        if is_part or commands.is_worker(process) or in_use.is_in_use(process, ancestors):
+            return None
+        if not (shell := self.shells.around(pid, who.effective, ancestors)):
+            return None
+        request = protocol.Request(argv, shell.id.encode(), has_timeout=False, on_terminal=False)
+        job = self.intake.describe(process, who, request, Origin.BIG)
+        return None if job.terms.exempt else job
 
     def _may_match(self, short_name: bytes) -> bool:
         """Whether a name is worth a closer look. This runs at every exec on the machine."""

@@ -3,7 +3,7 @@ import pytest
 from governor.config import loading
 from governor.core.errors import Problem
 from governor.core.settings import Rule, Settings
-from governor.core.values import Reserve
+from governor.core.values import Amount
 
 
 @pytest.fixture
@@ -24,13 +24,18 @@ def load(tmp_path):
             for time in ('"4h"', '"4 H"', '" 4 hours "', '"240m"', "14400", "14_400.0")
         ),
         *(
-            (f'memory_reserve = "{size}"', {"memory_reserve": Reserve(2**31)})
+            (f'memory_reserve = "{size}"', {"memory_reserve": Amount(2**31)})
             for size in ("2g", "2 GiB", "2GB", "2048M", "2Gi")
         ),
-        ('memory_reserve = "10 %"', {"memory_reserve": Reserve(fraction=0.1)}),
-        ("memory_reserve = 0", {"memory_reserve": Reserve()}),
+        ('memory_reserve = "10 %"', {"memory_reserve": Amount(fraction=0.1)}),
+        ("memory_reserve = 0", {"memory_reserve": Amount()}),
         ('limit = "1.5"', {"limit": 1.5}),
         ('policy = "Classic "', {"policy": "classic"}),
+        ('memory_limit = "80 %"', {"memory_limit": Amount(fraction=0.8)}),
+        ('memory_limit = "2 GiB"', {"memory_limit": Amount(size=2**31)}),
+        ('end_runaway_after = "2m"', {"end_runaway_after": 120}),
+        ('end_runaway_after = "Never"', {"end_runaway_after": float("inf")}),
+        ("end_runaway_after = false", {"end_runaway_after": float("inf")}),
         ('nice = "5"', {"nice": 5}),
         ('watch = "cc1plus, ffmpeg"', {"watch": ("cc1plus", "ffmpeg")}),
         ("\ufefflimit = 2\r\n\r\n# note\r\n", {"limit": 2}),
@@ -56,6 +61,7 @@ def test_values_read_as_meant(load, line, expected):
         ("limit = -1", "`limit`: -1 is not a load"),
         ("limit = true", "not a load"),
         ("limit = 1\nlimit = 2", "set twice"),
+        ('memory_limit = "0%"', "leaves no memory for jobs"),
         ("nice = 20", "`nice`: it should be less than or equal to 19"),
         ("memory_reserve = 2", 'write "2M" or "2G"'),
         ("memory_reserve = '100%'", "leaves no memory"),

@@ -1,11 +1,13 @@
+import pytest
+
 from governor.core import estimates
 from governor.core.estimates import Estimates, Run, command_key
 from governor.core.job import Job
 
 
-def job(command, peak=0):
+def job(command, peak=0, **more):
     fields = {"pid": 1, "start": 0, "uid": 0, "build": 1, "seniority": (0, 1), "since": 0}
-    return Job(**fields, argv=["cc"], command=command, peak_memory=peak)
+    return Job(**fields, argv=["cc"], command=command, peak_memory=peak, **more)
 
 
 def test_a_command_is_its_user_directory_and_arguments_but_not_gccs_temporary_files():
@@ -26,6 +28,39 @@ def test_memory_rises_at_once_and_old_runs_fade():
         expected.append(known.of(job("a")).memory)
     assert expected == [100, 900, 500, 300]
     assert known.typical_memory(job("new")) == 100
+
+
+@pytest.mark.parametrize(
+    "ending", [{"exit_status": 1}, {"exit_status": -9}, {"removed": True}, {"released": True}, {}]
+)
+def test_a_run_that_was_cut_short_can_only_raise_an_estimate(ending):
+    known = Estimates()
+    known.learn_run(job("a", 403 << 20, cpu=9.0, exit_status=0), seconds=9)
+    for _ in range(3):
+        known.learn_run(job("a", 1 << 20, **ending), seconds=0)
+    assert known.of(job("a")).memory == known.typical_memory(job("new")) == 403 << 20
+    known.learn_run(job("a", 500 << 20, **ending), seconds=0)
+    assert known.of(job("a")).memory == 500 << 20
+
+
+def test_a_first_run_that_fails_at_once_is_not_an_estimate():
+    known = Estimates()
+    known.learn_run(job("a", 1 << 20, exit_status=1), seconds=0)
+    known.learn_run(job("b", 300 << 20, exit_status=1), seconds=9)
+    assert list(known.commands) == ["b"] and known.is_big("b") and known.big_programs == {"cc"}
+
+
+def test_a_runaway_teaches_nothing_even_if_it_once_seemed_to_settle():
+    known, leak = Estimates(), job("a", 300 << 20, cause="It grew.")
+    known.learn_run(leak, seconds=9, taught=known.learn_size(leak))
+    assert not known.commands and not known.programs
+
+
+def test_a_command_that_a_person_has_used_is_not_known_as_big():
+    known = Estimates()
+    for in_use in (False, True):
+        known.learn_run(job("a", 300 << 20, in_use=in_use), seconds=9)
+        assert known.is_big("a") is not in_use
 
 
 def test_the_store_keeps_only_the_commands_that_ran_last(monkeypatch):

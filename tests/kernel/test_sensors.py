@@ -4,8 +4,9 @@ import os
 import pytest
 
 from governor.core.policy.model import MACHINE
-from governor.core.values import Reserve
-from governor.kernel import cgroup_limits
+from governor.core.settings import Settings
+from governor.core.values import Amount
+from governor.kernel import cgroup_limits, headroom
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
@@ -22,7 +23,8 @@ def fake_proc(tmp_path):
 
 def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
     sensors = Sensors(JobProcesses(), Placements(), fake_proc)
-    sample = sensors.sample(Reserve(fraction=0.1), now=100)
+    sensors.settings = Settings(memory_reserve=Amount(fraction=0.1))
+    sample = sensors.sample(now=100)
     assert (sample.load_average, sample.others, sample.io_pressure) == (1.5, 0, 0)
     assert sample.free == {MACHINE: 500 * 1024}
     assert "no PSI" in sensors.missing()["psi=1"]
@@ -38,7 +40,7 @@ def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
             for kind in ("some", "full")
         )
         (fake_proc / "pressure/io").write_text("".join(lines))
-        readings.append(sensors.sample(Reserve(), now).io_pressure)
+        readings.append(sensors.sample(now).io_pressure)
     assert readings == [0.2, 0.5, 0]
 
 
@@ -47,8 +49,41 @@ def test_the_zfs_cache_above_its_minimum_counts_as_free(fake_proc):
     (fake_proc / "spl/kstat/zfs/arcstats").write_text(
         "name        type data\nc_min       4    1000\nsize        4    9000\nl2_size     4    77\n"
     )
-    sample = Sensors(JobProcesses(), Placements(), fake_proc).sample(Reserve(), now=100)
-    assert sample.free == {MACHINE: 600 * 1024 + 8000}
+    sample = Sensors(JobProcesses(), Placements(), fake_proc).sample(now=100)
+    assert sample.available_memory == 600 * 1024 + 8000
+
+
+@pytest.mark.parametrize(
+    ("device", "stored", "taken", "usable"),
+    [("sda2", 0, 0, 1000), ("zram0", 0, 0, 1000), ("zram0", 936, 250, 750), ("zram0", 936, 999, 1)],
+    ids=["disk", "unused zram", "zram", "zram that cannot compress"],
+)
+def test_swap_counts_for_the_memory_that_it_would_free(tmp_path, device, stored, taken, usable):
+    root, stats = tmp_path / "proc", tmp_path / "sys/block/zram0"
+    root.mkdir(), stats.mkdir(parents=True)
+    (root / "meminfo").write_text(f"MemTotal: 9 kB\nSwapFree: {1000 << 10} kB\n")
+    (root / "swaps").write_text(f"Filename\n/dev/{device} partition\t{1500 << 10}\t{500 << 10}\t9")
+    (stats / "mm_stat").write_text(f"{stored << 20} 1 {taken << 20} 0 0")
+    assert headroom.read(root).swap == pytest.approx(usable << 20, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("files", "left"),
+    [
+        ({"swap.max": "max", "swap.current": 5}, float("inf")),
+        ({"swap.max": 30, "swap.current": 5}, 25),
+        (
+            {"memsw.limit_in_bytes": 130, "memsw.usage_in_bytes": 65}
+            | {"limit_in_bytes": 100, "usage_in_bytes": 60},
+            25,
+        ),
+    ],
+    ids=["unlimited", "v2", "v1"],
+)
+def test_a_cgroup_may_have_less_swap_than_the_machine(tmp_path, files, left):
+    for name, content in files.items():
+        (tmp_path / f"memory.{name}").write_text(str(content))
+    assert cgroup_limits.swap_left(str(tmp_path)) == left
 
 
 def test_a_v2_cgroups_limits_are_read(tmp_path):
@@ -64,7 +99,7 @@ def test_a_v2_cgroups_limits_are_read(tmp_path):
     }.items():
         (tmp_path / name).write_text(content)
     assert cgroup_limits.cpu_quota(tmp_path) == 1.5
-    assert cgroup_limits.memory_free(str(tmp_path)) == 950 - 400
+    assert cgroup_limits.memory(str(tmp_path)) == (400, 950 - 400, None)
 
 
 def test_the_limit_defaults_to_the_cpus_that_affinity_allows(plain):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import need_programs
-from tests.machine import ROOMY, lines, until
+from tests.conftest import need, need_programs
+from tests.machine import BURN, ROOMY, lines, until
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +90,24 @@ def test_a_program_inherits_the_same_through_a_shim(machine, probe, case):
             assert inherited(*command, queued=queued) == direct
 
 
-def test_the_pid_stays_and_the_nice_value_rises(machine):
-    machine.start_daemon()
+@pytest.mark.parametrize(("config", "nice"), [("low_priority = false", 10), ("nice = 12", 12)])
+def test_the_pid_stays_and_the_nice_value_rises_if_asked_or_needed(machine, config, nice):
+    machine.start_daemon(config=config)
     job = machine.submit("echo $$ $(nice) > log")
     machine.finish(job)
-    assert lines(machine.log) == [str(job.pid), str(max(10, os.nice(0)))]
+    assert lines(machine.log) == [str(job.pid), str(max(nice, os.nice(0)))]
+
+
+@pytest.mark.parametrize("ending", ["exit", "stop"])
+def test_roots_daemon_gives_what_outlives_a_job_its_nice_value_back(machine, ending):
+    need(machine.run("nice", "-n", -1, "true").stderr == "", "may not lower a nice value")
+    machine.start_daemon(config="nice = 12")
+    job = machine.burner(f"({BURN}) & echo $! > log")
+    server = int(lines(machine.log)[0])
+    until(lambda: machine.jobs()[job.pid]["cpu"] > 0.3)
+    assert os.getpriority(os.PRIO_PROCESS, server) == 12
+    machine.kill(job) if ending == "exit" else machine.ask("stop")
+    until(lambda: os.getpriority(os.PRIO_PROCESS, server) == os.nice(0))
 
 
 def test_death_by_a_signal_is_death_by_that_signal(machine):

@@ -173,7 +173,8 @@ def test_garbage_half_messages_and_idle_connections_delay_nobody(plain):
             if message is not None:
                 connection.send(message)
             connections.append(connection)
-    assert plain.governor("run", "--timeout", 20, "nice").stdout.strip() == str(max(10, os.nice(0)))
+    assert plain.governor("run", "--timeout", 20, "echo", "ran").stdout == "ran\n"
+    assert until(lambda: plain.ask("history"))
     assert plain.json("queue") == []
     assert plain.errors() == ""
     for connection in connections:

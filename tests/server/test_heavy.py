@@ -28,10 +28,6 @@ def running(machine):
     return sorted(job["program"] for job in machine.jobs().values() if job["state"] == "running")
 
 
-def oom_score(pid):
-    return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
-
-
 @pytest.mark.parametrize("command", ["./suite", "python -m suite", "python -u ./suite"])
 def test_a_busy_process_is_a_job_under_its_scripts_name_and_is_never_frozen(machine, command):
     machine.start_daemon(limit=0, config="freeze_after = 0")
@@ -41,7 +37,7 @@ def test_a_busy_process_is_a_job_under_its_scripts_name_and_is_never_frozen(mach
     [job] = until(machine.jobs).values()
     assert (job["program"], job["heavy"], job["state"]) == ("suite", True, "running")
     until(lambda: machine.jobs()[job["pid"]]["ran"] > 0.5 and machine.ask("status")["load"] > 0.9)
-    assert machine.jobs()[job["pid"]]["frozen"] == 0 and oom_score(job["pid"]) == 1000
+    assert machine.jobs()[job["pid"]]["frozen"] == 0
     assert machine.json("rm", "--all") == {"jobs": 0}
     assert makes_progress(job["pid"])
     machine.ask("rm", job["pid"])
@@ -96,7 +92,7 @@ def test_a_process_that_was_busy_at_its_start_is_given_back_as_it_was(machine, t
     [entry] = until(lambda: machine.ask("history"))
     assert (entry["program"], entry["outcome"]) == ("server", "left alone")
     until(machine.is_clean)
-    assert is_alive(entry["pid"]) and oom_score(entry["pid"]) == oom_score(os.getpid())
+    assert is_alive(entry["pid"])
     assert os.getpriority(os.PRIO_PROCESS, entry["pid"]) == os.nice(0)
 
 
@@ -109,7 +105,6 @@ def test_a_server_is_a_job_only_while_it_computes_and_its_children_stay_out(mach
     [job] = until(machine.jobs).values()
     server = psutil.Process(job["pid"])
     assert sum(server.cpu_times()[:2]) >= SERVER_CPU_S - 0.1
-    assert oom_score(server.pid) == oom_score(os.getpid())
     assert "governor-" not in Path(f"/proc/{server.children()[0].pid}/cgroup").read_text()
     (machine.work / "end").touch()
     assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == ["left alone"]
@@ -127,7 +122,7 @@ def test_a_heavy_process_that_outlives_its_shell_is_released(machine, other_shel
     first.stdin.close()
     assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == ["left alone"]
     assert until(machine.is_clean) and makes_progress(pid)
-    assert oom_score(pid) == oom_score(os.getpid()) and not machine.jobs()
+    assert not machine.jobs()
 
 
 @pytest.mark.parametrize("reading", ["input()", "import tty; tty.setcbreak(0); os.read(0, 1)"])
@@ -143,7 +138,7 @@ def test_an_agent_that_reads_the_terminal_is_only_counted_but_its_tools_are_jobs
     terminal.sendline("go")
     assert until(lambda: running(plain)) == ["suite"]
     until(lambda: plain.ask("status")["load"] > 1.9)
-    assert oom_score(agent) == oom_score(os.getpid()) and plain.ask("history") == []
+    assert agent not in plain.jobs() and plain.ask("history") == []
 
 
 @pytest.mark.parametrize("first", ["", WORK], ids=["at once", "after some work"])

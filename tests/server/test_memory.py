@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -141,16 +142,21 @@ def test_jobs_that_grow_far_past_their_estimate_finish_one_at_a_time(machine, ca
     assert machine.finish(*jobs) == [0] * 4
 
 
-def test_the_oom_killer_takes_a_job_before_a_bigger_process_and_history_says_so(machine, cap):
-    machine.start_daemon()
-    editor = machine.start("python", "-c", holding(250), cgroups=[cap])
-    until(lambda: lines(machine.log))
-    job = machine.submit('python -c "$0" 900; exit 1', GROW, cgroups=[cap])
+@pytest.mark.parametrize("how", ["run", "shell", "submit"])
+def test_the_oom_killers_choice_is_left_to_it(plain, how):
+    plain.start_daemon()
+    plain.start("governor", how, "sh", "-c", BURN)
+    [pid] = until(lambda: [pid for pid, job in plain.jobs().items() if job["cpu"] > 0.2])
+    assert lines(Path(f"/proc/{pid}/oom_score_adj")) == lines(Path("/proc/self/oom_score_adj"))
+
+
+def test_history_says_so_if_the_oom_killer_takes_a_job(machine, cap):
+    machine.start_daemon("--policy", "classic", "-T", "0.05")
+    slowly = GROW.replace("sum(range(200_000))", "time.sleep(0.05)")  # it measures once a second
+    job = machine.submit('python -c "$0" 900; exit 1', slowly, cgroups=[cap])
     assert machine.finish(job) == [1]
-    assert editor.poll() is None
-    assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == [
-        "out of memory"
-    ]
+    [entry] = until(lambda: machine.ask("history"))
+    assert (entry["outcome"], entry["cause"]) == ("out of memory", "")
 
 
 def test_a_build_that_the_oom_killer_ends_finishes_governed(machine, cap):

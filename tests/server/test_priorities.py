@@ -8,8 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
-from governor.kernel.process_table import ProcessTable
 from governor.kernel.survey import Survey
 from governor.server.priorities import Priorities
 from tests.conftest import need
@@ -36,6 +36,13 @@ def terminal_with_a_job(machine, beside=":", **options):
     leader = machine.start("sh", "-c", script, **options)
     [job] = until(lambda: set(machine.in_state("running")) - known)
     return leader, job
+
+
+def test_a_job_whose_session_is_lowered_keeps_its_nice_value(plain):
+    plain.start_daemon()
+    leader, job = terminal_with_a_job(plain)
+    until(lambda: nice_of(leader) == 19)
+    assert os.getpriority(os.PRIO_PROCESS, job) == os.nice(0)
 
 
 def assert_stays_normal(machine, leader):
@@ -109,6 +116,7 @@ def test_a_terminal_with_a_bystander_keeps_its_priority(plain, bystander):
     (plain.work / "bystander.py").write_text(bystander)
     leader, job = terminal_with_a_job(plain, beside="python bystander.py")
     until(lambda: plain.jobs()[job]["ran"] > 2 and nice_of(leader) == 0)
+    assert os.getpriority(os.PRIO_PROCESS, job) >= 10  # since nothing else lowers it
     assert_stays_normal(plain, leader)
 
 
@@ -133,7 +141,7 @@ def test_a_priority_that_the_user_chose_stays(plain):
 
 def test_a_process_that_has_become_a_job_is_no_longer_the_load_that_was_there_first():
     async def add_job():
-        priorities = Priorities(Mock(lowered=list), Mock(), Placements(), ProcessTable())
+        priorities = Priorities(Mock(lowered=list), Mock(), Placements(), JobProcesses())
         priorities.survey = Survey(runnable={os.getpid(): 1, os.getppid(): 2})
         priorities.add(Mock(pid=os.getpid()))
         return priorities.survey.runnable

@@ -63,6 +63,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.by_pid: dict[int, Job] = {}
+        self.pipelines: dict[int, set[Job]] = {}
         self.running: dict[Job, Demand] = {}
         self.awake: set[Job] = set()  # the running jobs that want a CPU or a disk
         self.active: set[Job] = set()  # those that have made progress lately, and so may end
@@ -70,6 +71,8 @@ class Activity:
 
     def update(self, job: Job, now: float) -> None:
         self.by_pid[job.pid] = job
+        if job.pipeline:
+            self.pipelines.setdefault(job.pipeline, set()).add(job)
         if job.state is not State.RUNNING:
             self._stop(job)
         elif job not in self.running:
@@ -80,6 +83,10 @@ class Activity:
     def remove(self, job: Job) -> None:
         self._stop(job)
         del self.by_pid[job.pid]
+        if job.pipeline:
+            self.pipelines[job.pipeline].discard(job)
+            if not self.pipelines[job.pipeline]:
+                del self.pipelines[job.pipeline]
 
     def _stop(self, job: Job) -> None:
         self.running.pop(job, None)
@@ -107,6 +114,10 @@ class Activity:
     def may_freeze(self, job: Job, now: float) -> bool:
         is_spared = job.pinned or job.spared_until > now or self.running[job].usage.typed_at
         return job.preemptible and not is_spared
+
+    def family(self, job: Job) -> set[Job]:
+        """Return a job and those that cannot finish without it: around it, or in its pipeline."""
+        return {job, *self.around(job), *self.pipelines.get(job.pipeline, ())}
 
     def around(self, job: Job) -> list[Job]:
         """List the jobs that a job runs inside. A reused pid could make them seem a circle."""

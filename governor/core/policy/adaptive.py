@@ -10,7 +10,7 @@ from governor.core.policy.cpus import NOTHING, Cpus
 from governor.core.policy.extras import Extras
 from governor.core.policy.ledger import Ledger
 from governor.core.policy.memory import Memory
-from governor.core.policy.model import Action, Sample
+from governor.core.policy.model import FASTEST_GROWTH, Action, Sample
 from governor.core.policy.pressure import Pressure
 from governor.core.policy.queue import Queue
 from governor.core.policy.rules import Rules
@@ -21,7 +21,6 @@ LONG_CPU_S = 3.0  # a command that has used this much is known to run long
 NEW_SAMPLE_S = 0.025  # while jobs start and go straight to sleep
 BUSY_SAMPLE_S = 0.1
 CALM_SAMPLE_S = 0.25  # when no reading is likely to change a decision
-FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 READINGS_TO_FULL = 8  # however fast jobs grow, we look this often before memory is gone
 SOONEST_S = 0.005
 SAMPLING_SHARE = 0.05  # of one CPU, and five times that while memory is about to run out

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from governor.core.job import Event, Job, State
+from governor.core.job import Event, Job
+from governor.core.policy.activity import Activity
 from governor.core.policy.ledger import Ledger
 from governor.core.policy.line import Line
 from governor.core.policy.model import PAUSED, Action, Sample
@@ -27,24 +28,24 @@ class Classic:
         self.ledger = Ledger(self.queue.places)
         self.waiting, self.order = self.queue.waiting, self.queue.order
         self.obstacle = self.ledger.obstacle
-        self.running: set[Job] = set()
+        self.activity = Activity()
+        self.running = self.activity.running
         self.sample = Sample(now=0.0)
         self.checked_at = math.inf  # the timer runs from here, and only while jobs wait
 
     def update(self, job: Job, now: float) -> None:
         self.ledger.update(job, now)
         self.queue.update(job, self.limits.max_time)
-        self.running.discard(job)
-        if job.state is State.RUNNING:
-            self.running.add(job)
+        self.activity.update(job, now)
 
     def remove(self, job: Job, now: float) -> None:
         self.queue.remove(job)
         self.ledger.remove(job, now)
-        self.running.discard(job)
+        self.activity.remove(job)
 
     def observe(self, sample: Sample) -> None:
         self.sample = sample
+        self.activity.observe(sample)
         self.ledger.observe(sample)
 
     def decide(self, now: float) -> Iterator[Action]:

@@ -2,6 +2,10 @@
 
 Freezing frees nothing. So each job that is still growing claims what it may grow into, and a job
 runs only if its claim fits beside those of the bigger ones. Each sample renews the claims.
+
+The biggest may be a leak, and a test or a server may have a deadline. So where either is not a
+compiler or a batch job, the smaller ones are free to use part of the pool, whatever it claims.
+What happens when memory really runs out is in `runaways.py`.
 """
 
 import heapq
@@ -10,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from governor.core import text
+from governor.core import programs, text
 from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
 from governor.core.policy.activity import Activity
@@ -22,6 +26,8 @@ UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ comp
 GROWTH = 4  # a growing job with no known peak may yet reach this multiple of its size
 MAX_LARGE_CLAIMS = 4  # the margin is enough for the others, since few jobs are huge together
 MAX_SHARE_OF_POOL = 0.8  # for a claim that is not known, so that small jobs can run in the rest
+FREE_SHARE = 0.3  # of a pool, for all smaller growing jobs; the biggest can still have two thirds
+HORIZON_S = 30.0  # a job claims no more than it would take in this time, at its pace
 NEGLIGIBLE_SHARE = 0.01  # of a pool
 TINY_JOB = 2**25  # bytes; such a job may use half of the machine's reserve
 SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
@@ -36,6 +42,8 @@ class Footprint:
 
     known: Run | None
     size: int = 0
+    found_at: int = 0  # the size of a heavy job at its first reading
+    taught: int | None = None  # the size that it has added to its program's estimate
     grown_to: int = 0
     grew_at: float = 0.0
     read_at: float = 0.0
@@ -50,6 +58,11 @@ class Claim(NamedTuple):
 
 
 NO_CLAIM = Claim()
+
+
+def _is_patient(job: Job) -> bool:
+    """Whether a job can be frozen early, since nothing that runs it has a deadline."""
+    return bool(job.batch) or programs.is_build_step(job.program)
 
 
 class Room:
@@ -86,6 +99,7 @@ class Memory(Resource):
         self.claiming: set[Job] = set()  # the started jobs that are expected to grow
         self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
         self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
+        self.out_of_room: set[Job] = set()  # those that are stopped because memory has run out
         # Running jobs that grow, and could be frozen. They claim again only once they are served.
         self.unserved: set[Job] = set()
 
@@ -98,6 +112,8 @@ class Memory(Resource):
         self._forget(job)
         if job.has_run and job.stated_memory and job.batch:
             self.keepers.add(job)
+        if job.out_of_room:
+            self.out_of_room.add(job)
         self._note_if_unpredictable(job)
         if job in self.keepers or (job in self.claiming and job.state is State.RUNNING):
             self.serve(job)
@@ -110,10 +126,10 @@ class Memory(Resource):
                 self.held[pool] -= footprint.size
             for room in self._rooms(job):
                 room.free += footprint.size
-            self.estimates.learn_run(job, job.time_in(State.RUNNING, now))
+            self.estimates.learn_run(job, job.time_in(State.RUNNING, now), footprint.taught)
 
     def _forget(self, job: Job) -> None:
-        for jobs in (self.keepers, self.unpredictable, self.unserved):
+        for jobs in (self.keepers, self.unpredictable, self.unserved, self.out_of_room):
             jobs.discard(job)
         for room in self._rooms(job):
             room.put(job, NO_CLAIM)
@@ -148,8 +164,9 @@ class Memory(Resource):
         footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
         for pool in pools_of(job):
             self.held[pool] += size - footprint.size
-        had_size = footprint.size or not job.heavy  # a heavy job grew before it was found
-        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001) if had_size else 0
+        if job.heavy and not footprint.size:  # it grew before it was found
+            footprint.size = footprint.found_at = size
+        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
         footprint.size, footprint.read_at = size, ran
         footprint.rate = max(rate, footprint.rate / 2)
         is_awake = job in self.activity.awake
@@ -158,7 +175,8 @@ class Memory(Resource):
             footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
         elif footprint.growing and ran - footprint.grew_at >= patience:
             footprint.growing = False
-            self.estimates.learn_size(job)
+            if footprint.taught is None:
+                footprint.taught = self.estimates.learn_size(job)
         known = footprint.known
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
         if footprint.growing or before_peak or size < (job.stated_memory or 0):
@@ -201,23 +219,14 @@ class Memory(Resource):
         size = self.size(job)
         if (peak := self._known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
-        rate = self.started[job].rate if job in self.started else 0
+        footprint = self.started.get(job) or Footprint(None)
         # A frozen job's claim must not shrink because smaller jobs have been served after it.
         is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
-        multiple = GROWTH if is_large else MARGIN
-        peak = min((job.peak_memory + rate * LAG_S) * multiple, MAX_SHARE_OF_POOL * room.capacity)
-        growth = max(peak, job.peak_memory * MARGIN) - size
+        peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
+        peak = max(min(peak, MAX_SHARE_OF_POOL * room.capacity), job.peak_memory * MARGIN)
+        pace = max(footprint.rate, (size - footprint.found_at) / max(footprint.read_at, 0.001))
+        growth = min(peak - size, pace * HORIZON_S)
         return Claim(growth, max(self._guess(job, room) - size - growth, 0.0), is_unknown=True)
-
-    def _need(self, job: Job, room: Room, claim: Claim) -> float:
-        if not claim.is_unknown:
-            return claim.growth
-        ahead = room.claimed + (0 if job.has_run else room.guessed)
-        is_first = ahead <= room.negligible and not room.frozen
-        if not job.has_run:  # with nothing growing, the only way to learn its size is to try it
-            return 0.0 if is_first else claim.guess
-        # With no bigger job growing, it may go on until memory is really short.
-        return min(claim.growth, self.started[job].rate * REACTION_S) if is_first else claim.growth
 
     # Whether it fits
 
@@ -225,34 +234,96 @@ class Memory(Resource):
         for room in self._rooms(job):
             if shortage := self._shortage(job, room):
                 need, spare = map(text.size, shortage)
-                reason = f"needs {need} of memory, {spare} free"
+                guess = " (a guess)" if self._known_peak(job) is None else ""
                 others = tuple(each for each in room.biggest if each is not job)
+                reason = f"needs {need} of memory{guess}, {spare} free"
                 return Obstacle(self, reason, in_the_way=others)
         return None
 
     def _shortage(self, job: Job, room: Room) -> tuple[float, float] | None:
-        """Return what a job needs and what is free, if it must wait.
+        """Return what a job needs and what is free, if it must wait."""
+        claim, family = self._claim(job, room), self.activity.family(job)
+        if job.has_run and not _is_patient(job):
+            return self._shortage_in_a_crowd(job, room, claim, family)
+        shortage = self._shortage_beside(job, room, claim, family, None)
+        if shortage and (passed := self._may_pass(job, room, claim)):
+            return self._shortage_beside(job, room, claim, family, passed)
+        return shortage
 
-        The jobs that it runs inside are waiting for it, so their claims are its own.
-        """
-        claim, family = self._claim(job, room), [job, *self.activity.around(job)]
-        need, spare = self._need(job, room, claim), room.free - room.claimed
-        for each in family:
-            spare += room.claims.get(each, NO_CLAIM).growth
+    def _shortage_in_a_crowd(
+        self, job: Job, room: Room, claim: Claim, family: set[Job]
+    ) -> tuple[float, float] | None:
+        """A job that may have a deadline waits only where else none of the growers could finish."""
+        ahead = room.claimed - sum(room.claims.get(each, NO_CLAIM).growth for each in family)
+        need = min(claim.growth, self.started[job].rate * REACTION_S)
+        if not claim.is_unknown or need <= room.free + room.leeway - ahead:
+            return None
+        is_crowded = ahead > room.negligible and not self._is_within_free_share(job, room)
+        # Once it is frozen, it is not thawed only to run into the end of memory.
+        is_early = job.state is State.FROZEN and need > room.free + room.leeway
+        must_wait = is_crowded or (is_early and self._has_rival(job, family, room, need))
+        return (claim.growth, room.free - ahead) if must_wait else None
+
+    def _biggest_grower(self, job: Job, room: Room) -> Job | None:
+        """Return the biggest running job whose peak is not known, if it is bigger than this one."""
+        growers = (each for each, claim in room.claims.items() if claim.is_unknown)
+        biggest = max(growers, key=self.size, default=job)
+        return biggest if self.size(biggest) > self.size(job) else None
+
+    def _is_within_free_share(self, job: Job, room: Room) -> bool:
+        biggest = self._biggest_grower(job, room)
+        held = sum(
+            self.size(each) or self._guess(each, room)
+            for each in (self.claiming | {job}) - self.out_of_room - {biggest}
+            if room.pool in pools_of(each) and self._known_peak(each) is None
+        )
+        if biggest and job.has_run:  # if both grow fast, a later freeze would come too late
+            held += min(self.started[job].rate, self.started[biggest].rate) * REACTION_S
+        return held <= FREE_SHARE * room.capacity
+
+    def _may_pass(self, job: Job, room: Room, claim: Claim) -> Job | None:
+        """Return the growing job whose claim does not count against this one, if there is one."""
+        biggest = self._biggest_grower(job, room)
+        if biggest is None or (_is_patient(biggest) and _is_patient(job)):
+            return None
+        return biggest if not claim.is_unknown or self._is_within_free_share(job, room) else None
+
+    def _shortage_beside(
+        self, job: Job, room: Room, claim: Claim, family: set[Job], passed: Job | None
+    ) -> tuple[float, float] | None:
+        """The claims of a job's family are its own, since those jobs are waiting for it."""
+        excused = [room.claims.get(each, NO_CLAIM) for each in family | {passed} if each]
+        claimed = room.claimed - sum(each.growth for each in excused)
         if not job.has_run:
-            spare -= room.guessed - room.claims.get(job, NO_CLAIM).guess
-            if room.frozen and claim.is_unknown:
-                spare = min(spare, room.negligible)  # or it would take what the frozen one needs
+            claimed += room.guessed - sum(each.guess for each in excused)
+        need, spare = claim.growth, room.free - claimed
+        if claim.is_unknown:
+            is_first = claimed <= room.negligible and not room.frozen
+            if not job.has_run:  # with nothing growing, the only way to learn its size is to try it
+                need = 0.0 if is_first else claim.guess
+                if room.frozen:  # it must not take what the frozen one needs
+                    spare = min(spare, room.negligible)
+            elif is_first:  # it may go on until memory is really short
+                need = min(need, self.started[job].rate * REACTION_S)
+            if passed:
+                family = family | {passed}
         is_tiny = (self._known_peak(job) or job.peak_memory or need) <= TINY_JOB
         missing = need - spare - (room.leeway if is_tiny else 0)
-        return (need, spare) if missing > 0 and self._has_rival(family, room, missing) else None
+        return (
+            (need, spare) if missing > 0 and self._has_rival(job, family, room, missing) else None
+        )
 
-    def _has_rival(self, family: list[Job], room: Room, missing: float) -> bool:
+    def _has_rival(self, job: Job, family: set[Job], room: Room, missing: float) -> bool:
         """Whether some job's end is worth waiting for. With no rival, a job runs alone."""
-        job, rivals = family[0], (each for each in self._active_in(room) if each not in family)
+        rivals = (each for each in self._active_in(room) if each not in family)
         if job.has_run:
             return any(self._stake(each, room) > room.negligible for each in rivals)
         if any(rivals):
+            return True
+        if job.heavy:
+            return False
+        # A job that is out of room will go on or be ended, and must not be hurried by this one.
+        if (job.batch or job.stated_memory) and self.out_of_room - family:
             return True
         # A batch job's stated memory is worth waiting for even while it sleeps. But the jobs inside
         # another such job do not wait for it, since the two could then wait for each other.

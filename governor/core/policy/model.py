@@ -1,11 +1,13 @@
 """What a policy is told, and what it answers."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from governor.core.job import CpuPool, Event, Job, State
 
 MACHINE = ""  # the memory pool that every job is in; the others are cgroups with a limit
 PAUSED = "the limit is 0"
+FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 
 
 def pools_of(job: Job) -> tuple[str, ...]:
@@ -14,7 +16,7 @@ def pools_of(job: Job) -> tuple[str, ...]:
 
 def is_waiting(job: Job) -> bool:
     """Whether it is up to the policy to let a job run."""
-    return job.state in (State.QUEUED, State.FROZEN) and not job.suspended
+    return job.state in (State.QUEUED, State.FROZEN) and not (job.suspended or job.out_of_room)
 
 
 @dataclass(slots=True)
@@ -23,11 +25,23 @@ class Usage:
 
     runnable: float = 0.0  # threads that want a CPU at this instant
     cpu: float = 0.0  # seconds used so far
-    memory: int = 0  # resident bytes that cannot be dropped, with shared pages counted once
+    memory: int = 0  # bytes that cannot be dropped, also in swap, with shared pages counted once
     in_io: bool = False  # a thread is in uninterruptible sleep
     typed_at: bool = False
     listens: bool = False  # on a socket
     cpu_pool: CpuPool | None = None
+
+
+class Headroom(NamedTuple):
+    """How far a pool is from running out, which is what the OOM killer would see."""
+
+    pool: str
+    name: str  # for messages
+    left: int  # bytes, until its biggest growing job is stopped
+    margin: int  # bytes beyond those, until smaller jobs are stopped too
+
+    def holds(self, job: Job) -> bool:
+        return self.pool == MACHINE or self.pool in job.pools
 
 
 @dataclass(slots=True)
@@ -43,6 +57,10 @@ class Sample:
     memory_pressure: float = 0.0  # fraction of recent time lost to stalls
     io_pressure: float = 0.0
     cost: float = 0.0  # CPU seconds that the reading took
+    headroom: list[Headroom] = field(default_factory=list)
+    total_memory: int = 0
+    available_memory: int = 0
+    free_swap: int = 0
 
 
 @dataclass(frozen=True, slots=True)

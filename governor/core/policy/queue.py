@@ -27,7 +27,7 @@ class Queue:
         self.ready: set[Job] = set()  # those that need no place, or have one
         self.moved: Line[Job] = Line()  # the ready jobs that `ctl move` has put first
         self.line = line  # the other ready jobs
-        self.frozen: set[Job] = set()  # those that the policy has frozen
+        self.frozen: set[Job] = set()  # those that the policy has frozen, and heavy ones
 
     def update(self, job: Job, max_time: float) -> None:
         self.remove(job)
@@ -40,7 +40,7 @@ class Queue:
         self.waiting.put(job, (job.waiting_since + max_time, job.rank))
         self._review(job)
         # A job that its owner held has given up its CPU, but a heavy job never waits for one.
-        if job.state is State.FROZEN and (job.heavy or not job.held_by_owner):
+        if job.heavy or (job.state is State.FROZEN and not job.held_by_owner):
             self.frozen.add(job)
 
     def remove(self, job: Job) -> None:

@@ -21,6 +21,7 @@ from governor.core.policy.shares import Account
 OVERTAKE_S = 10.0  # how long smaller jobs may freely pass one that does not fit
 LASTING_S = 5.0  # of overload or waiting, before a long job is frozen for it
 SHORTEST_TURN_S = 1.0
+BIG_WAIT_S = 30.0  # the longest that a command waits only because it was big last time
 # These two bound the cost of a decision.
 MAX_JOBS_PASSED = 200
 MAX_ACCOUNTS_TRIED = 32
@@ -64,7 +65,7 @@ class Rules:
         return self.ledger.obstacle(job, now, self.cpus if self._has_its_cpu(job, now) else None)
 
     def _has_its_cpu(self, job: Job, now: float) -> bool:
-        """Whether only memory keeps a job frozen: it is heavy, or its turn has not ended."""
+        """Whether only memory keeps a job waiting: it is heavy, or its turn has not ended."""
         is_early = job.time_in(State.RUNNING, now) < job.terms.freeze_after
         return job in self.queue.frozen and (job.heavy or (is_early and self.cpus.limits.load > 0))
 
@@ -87,7 +88,9 @@ class Rules:
         for job in sorted([*memory.unserved, *frozen], key=lambda j: (-memory.size(j), j.rank)):
             if job not in memory.unserved:
                 if self._fits_without_a_cpu(job, now):
-                    yield Action(job, Event.ADMIT, "it fits in memory again")
+                    yield Action(job, Event.ADMIT, "it fits in memory now")
+                elif not job.has_run and now - job.since >= BIG_WAIT_S:
+                    yield Action(job, Event.ADMIT, "it has waited long enough for memory")
             elif obstacle := memory.obstacle(job, now):
                 self._refuse(job, obstacle, now)
                 rivals = obstacle.in_the_way

@@ -96,7 +96,8 @@ class Desk:
                 if job.state is State.RUNNING:
                     fields = dict(fields)
                     job.cpu += fields.pop("speed", fields["runnable"]) * seconds
-                    job.peak_memory = max(job.peak_memory, fields.get("memory", 0))
+                    job.memory = fields.get("memory", 0)
+                    job.peak_memory = max(job.peak_memory, job.memory)
                     usage[job] = Usage(cpu=job.cpu, **fields)
             free = {
                 pool: size - sum(

@@ -56,18 +56,21 @@ def test_a_new_job_reserves_what_it_is_expected_to_need(room, fields, claim):
 @pytest.mark.parametrize(
     ("room", "seconds", "fields", "claim"),
     [
-        (9000, 100, {}, 300),
+        (9000, 10, {}, 300),
+        (9000, 100, {}, 30),
         (9000, 0.1, {}, 380),
-        (9000, 0.1, {"origin": Origin.HEAVY}, 300),
-        (9000, 100, {"asked_memory": 99 * MIB}, 300),
+        (9000, 0.1, {"origin": Origin.HEAVY}, 0),
+        (9000, 10, {"asked_memory": 99 * MIB}, 300),
         (9000, 100, {"asked_memory": 150 * MIB}, 50),
         (9000, 100, {"program": "unseen"}, 924),
-        (400, 100, {}, 220),
+        (400, 10, {}, 220),
         (120, 100, {}, 10),
     ],
     ids=str,
 )
-def test_a_growing_job_reserves_a_multiple_of_its_size(room, seconds, fields, claim):
+def test_a_growing_job_reserves_a_multiple_of_its_size_if_it_could_soon_take_that(
+    room, seconds, fields, claim
+):
     desk = room_of(room)
     desk.run(holding(100), **fields)
     desk.read(seconds)
@@ -88,7 +91,7 @@ def test_only_the_biggest_few_reserve_that_much():
     desk.run(holding(10), asked_memory=10 * MIB)
     for size in (50, 100, 100, 100, 100):
         desk.run(holding(size))
-    desk.read(100)
+    desk.read(10)
     assert reserved(desk) == 4 * 300 + 5
 
 
@@ -178,7 +181,7 @@ def test_an_unknown_job_is_tried_if_nothing_else_is_growing():
     desk.run(asked_memory=9 * MIB)
     first, second = desk.ask(), desk.ask()
     assert running(first, second) == [True, False]
-    assert desk.reason(second) == "needs 200 MiB of memory, 0 MiB free"
+    assert desk.reason(second) == "needs 200 MiB of memory (a guess), 0 MiB free"
 
 
 @pytest.mark.parametrize(
@@ -277,7 +280,7 @@ def test_the_biggest_growing_job_goes_on_and_the_others_wait_for_it():
     assert running(small, big, tiny) == [False, True, True]
     assert desk.actions[small].page_out
     desk.policy.limits = Desk(1).policy.limits
-    assert desk.reason(small) == "needs 302 MiB of memory, 96 MiB free"
+    assert desk.reason(small) == "needs 302 MiB of memory (a guess), 96 MiB free"
     desk.end(big)
     assert running(small) == [True]
 
@@ -334,6 +337,98 @@ def test_a_job_that_has_stopped_growing_or_has_yet_to_be_seen_is_not_frozen():
     jobs = settled(desk, 100, asked_memory=900 * MIB), desk.run(asked_memory=900 * MIB)
     desk.read()
     assert all(running(*jobs))
+
+
+# Work that may have a deadline
+
+
+def beside_a_leak(leak=600, **fields):
+    desk = room_of(1000)
+    desk.estimates.programs[1, "app"] = [1]
+    desk.run(holding(leak), **{"program": "app"} | fields)
+    desk.read(1)
+    return desk
+
+
+@pytest.mark.parametrize(
+    ("leak", "fields", "size", "goes_on"),
+    [
+        ({}, {"program": "app"}, 250, True),
+        ({}, {"program": "app"}, 310, False),
+        ({"program": "cc"}, {"program": "app"}, 250, True),
+        ({}, {}, 250, True),
+        ({"program": "cc"}, {}, 250, False),
+        ({"is_batch": True}, {"is_batch": True}, 250, False),
+        ({}, {"program": "app", "asked_memory": 390 * MIB}, 380, True),
+        ({"pipeline": 7}, {"program": "app", "pipeline": 7}, 380, True),
+        ({"pipeline": 7, "program": "cc"}, {"pipeline": 7}, 300, True),
+    ],
+    ids=str,
+)
+def test_smaller_work_may_use_part_of_the_pool_whatever_the_biggest_claims(
+    leak, fields, size, goes_on
+):
+    desk = beside_a_leak(**leak)
+    job = desk.run(holding(size), **fields)
+    desk.read(1)
+    assert running(job) == [goes_on]
+
+
+def test_that_part_is_for_all_of_them_together():
+    desk = beside_a_leak()
+    jobs = [desk.run(holding(110), program="app") for _ in range(3)]
+    desk.read(1)
+    assert running(*jobs) == [False] * 3
+
+
+def test_such_a_job_is_thawed_once_it_has_room_to_grow_or_nothing_to_wait_for():
+    desk = beside_a_leak()
+    job = desk.run(holding(390), program="app")
+    desk.read(1), desk.read(3), desk.read(1)
+    assert running(job) == [False] and reserved(desk) == 0
+    desk.usage[next(iter(desk.usage))] = holding(600, **ASLEEP)
+    desk.read(1, times=10)
+    assert running(job) == [True]
+
+
+def test_a_slow_leak_keeps_nothing_from_a_job_that_fits():
+    desk = room_of(1000)
+    desk.estimates.programs[1, "app"] = [1]
+    desk.run(holding(500), program="app")
+    desk.read(250)
+    job = desk.run(holding(400), program="app")
+    desk.read(1)
+    assert running(job) == [True]
+
+
+def test_jobs_that_fit_start_beside_a_leak():
+    desk = beside_a_leak()
+    assert desk.starts(asked_memory=390 * MIB) and desk.starts(program="unseen")
+    assert not desk.starts(asked_memory=410 * MIB)
+
+
+@pytest.mark.parametrize(("usage", "waits"), [({}, 30), (ASLEEP, 8)], ids=["works", "idles"])
+def test_a_command_that_was_big_waits_for_memory_but_not_long_and_not_for_a_cpu(usage, waits):
+    desk = room_of(1000, limit=0)
+    desk.know("big", 600 * MIB)
+    first = desk.ask(origin=Origin.BIG, command="big", program="app")
+    desk.usage[first] = holding(600, **usage)
+    second = desk.ask(origin=Origin.BIG, command="big", program="app")
+    desk.read(0.5, times=2 * waits - 1)
+    assert running(first, second) == [True, False]
+    desk.read(0.5)
+    assert running(second) == [True] and not second.pinned
+
+
+def test_only_a_batch_job_or_a_stated_need_waits_for_a_job_that_is_out_of_room():
+    desk = room_of(1000)
+    desk.know("big", 600 * MIB)
+    leak = settled(desk, 1000)
+    leak.out_of_room = True
+    desk.apply(leak, Event.PREEMPT)
+    desk.read()
+    assert running(leak) == [False] and desk.starts(command="big")
+    assert not (desk.starts(asked_memory=GIB) or desk.starts(command="big", is_batch=True))
 
 
 # Batch jobs

@@ -1,0 +1,113 @@
+"""Stopping the jobs that run out of memory, telling their owners, and ending runaways."""
+
+import asyncio
+import math
+import signal
+
+from governor.core import programs, text
+from governor.core.job import KILL_AFTER_S, OUT_OF_MEMORY, Job
+from governor.core.policy.runaways import Runaways, Verb, Verdict
+from governor.jobs.registry import Registry
+from governor.jobs.spool import log
+from governor.kernel import commands, in_use, proc
+from governor.kernel.job_memory import Sizes
+from governor.server import naming
+from governor.server.notices import Notices
+
+
+def warning(name: str, cause: str) -> str:
+    return f"{name} may be killed for lack of memory. {cause} You are using it, so it runs on."
+
+
+class Enforcer:
+    """Carries out the verdicts of `core/policy/runaways.py`."""
+
+    def __init__(
+        self, registry: Registry, runaways: Runaways, sizes: Sizes, notices: Notices
+    ) -> None:
+        self.registry = registry
+        self.runaways = runaways
+        self.sizes = sizes
+        self.notices = notices
+        self.endings: set[asyncio.Task[None]] = set()
+        self.told_to_end: dict[Job, list[proc.Process]] = {}
+
+    def carry_out(self, verdict: Verdict) -> None:
+        verb, job, cause = verdict
+        match verb:
+            case Verb.STOP:
+                self._stop(job, cause)
+            case Verb.RESUME:
+                self.registry.admit(job, "memory has come free")
+            case Verb.ACCUSE:
+                self._accuse(job, cause)
+            case Verb.END | Verb.END_ALL:
+                self.registry.stop_for_memory(job, cause)
+                ending = asyncio.create_task(self._end(job, cause, is_whole=verb is Verb.END_ALL))
+                self.endings.add(ending)
+                ending.add_done_callback(self.endings.discard)
+            case Verb.KILL:
+                self._kill(job)
+
+    def _growers(self, job: Job) -> list[proc.Process]:
+        processes = self.registry.processes_of(job)
+        return commands.growers(processes, lambda pid: self.sizes.growth(job, pid))
+
+    def _name(self, job: Job, process: proc.Process) -> str:
+        if process.pid == job.pid:
+            return f"{job.program} (job {job.pid})"
+        return f"{programs.name_of(naming.named_argv(process))} (in job {job.pid})"
+
+    def _stop(self, job: Job, cause: str) -> None:
+        was_running = self.registry.stop_for_memory(job, cause)  # first, since asking takes time
+        for process in self._growers(job)[:1] if was_running else ():
+            if in_use.is_in_use(process, proc.ancestors(process)):
+                job.in_use = True
+                self.registry.admit(job, "a person is using it")
+                self.notices.to_owner(process, job.uid, warning(self._name(job, process), cause))
+
+    def _accuse(self, job: Job, cause: str) -> None:
+        self.registry.set_cause(job, cause)
+        delay = self.runaways.delay
+        then = "It goes on if memory comes free" + (
+            f", and is otherwise ended in {text.duration(delay)}."
+            if delay < math.inf
+            else f"; `governor rm {job.pid}` ends it."
+        )
+        for process in self._growers(job)[:1]:
+            line = f"{self._name(job, process)} is frozen. {cause} {then}"
+            self.notices.to_owner(process, job.uid, line)
+
+    async def _end(self, job: Job, cause: str, is_whole: bool) -> None:
+        everything = self.registry.processes_of(job)
+        main = [process for process in everything if process.pid == job.pid]
+        roots = main if is_whole else self._growers(job)
+        is_whole = any(root.pid == job.pid for root in roots)
+        for root in roots[:1]:
+            line = f"{self._name(job, root)} is ended: out of memory. {cause}"
+            log.warning("%s", text.printable(line))
+            await self.notices.to_stderr(root, job.uid, line)
+        if job not in self.registry:
+            return
+        doomed = commands.with_descendants(roots + everything if is_whole else roots)
+        self.told_to_end[job] = [each for each in doomed if proc.may_signal(job.uid, each.pid)]
+        job.oom_killed = True
+        if is_whole:
+            job.ended_as = OUT_OF_MEMORY
+        self.registry.set_cause(job, cause)
+        for process in self.told_to_end[job]:
+            proc.send(process.pid, process.start, signal.SIGTERM)
+        self.registry.admit(job, "it is being ended", pin=is_whole)
+        try:
+            await asyncio.sleep(KILL_AFTER_S)
+        finally:  # also when the daemon ends
+            self._kill(job)
+            del self.told_to_end[job]
+            if job in self.registry:
+                self.runaways.start_afresh(job)
+
+    def _kill(self, job: Job) -> None:
+        alive = [p for p in self.told_to_end.get(job, []) if proc.find(p.pid, p.start)]
+        for process in commands.with_descendants(alive) if alive else ():
+            if proc.may_signal(job.uid, process.pid):
+                proc.send(process.pid, process.start, signal.SIGKILL)
