@@ -165,7 +165,7 @@ class Poller:
         table: ProcessTable,
         heard: Heard,
         is_job: Callable[[int], bool],
-        may_rest: Callable[[], bool] = bool,
+        may_rest: Callable[[], bool],
     ) -> None:
         self.may_rest = may_rest
         self.found_at = -math.inf

@@ -309,6 +309,7 @@ class HeavyFinder:
             is_ours_to_see_out = job.state is State.HELD or job.removed or job.out_of_room
             if self.shells.has_ended(job.shell) and not is_ours_to_see_out:
                 self.registry.release(job)
-        for pid, member in list(self.members.items()):
-            if not member.is_server and self.shells.has_ended(member.shell):
+        ended = set(filter(self.shells.has_ended, {each.shell for each in self.members.values()}))
+        for pid, member in list(self.members.items()) if ended else ():
+            if not member.is_server and member.shell in ended:
                 del self.members[pid]

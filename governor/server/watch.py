@@ -16,10 +16,10 @@ from governor.kernel.process_table import ProcessTable
 from governor.server import naming
 from governor.server.intake import Intake
 from governor.server.shells import Shells
+from governor.server.terminals import is_system_service
 from governor.shim import program, protocol
 
 NAME_LENGTH = 15  # the kernel cuts a process's name here
-SERVICE_CGROUPS = (b":/system.slice/", b":/init.scope")
 
 
 def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
@@ -104,7 +104,9 @@ class Watcher:
             self._use(None)
             return
         if self.source is None:
-            self._use(exec_events.Poller(self.table, self._heard, self.intake.is_taken))
+            self._use(
+                exec_events.Poller(self.table, self._heard, self.intake.is_taken, self._may_rest)
+            )
         # One shell is not worth the time that pyroute2 takes to import.
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:
@@ -112,6 +114,10 @@ class Watcher:
         if (watch, bool(self.shells)) != self.scanned_for:
             self.scanned_for = watch, bool(self.shells)
             self._heard(self.table.all(time.monotonic()))
+
+    def _may_rest(self) -> bool:
+        """Whether we only stand by for all terminals, as we may do for days."""
+        return not (self.settings.watch or self.shells.open or self.shells.batch)
 
     def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
         if self.source:
@@ -206,9 +212,13 @@ class Watcher:
         if outer and not outer.heavy and not _is_own_job(pid, name, outer, shell_names):
             return None
 
-        shell = self.shells.around(pid, who.effective, self.intake.ancestors(process))
+        is_compiler = programs.is_build_step(name)
+        shell = self.shells.around(pid, who.effective, self.intake.ancestors(process), is_compiler)
         names = (*shell.names, *self.settings.named_programs) if shell else ()
-        is_governed = programs.is_build_step(name) or programs.matches(name, names)
+        is_governed = is_compiler or (
+            programs.matches(name, names)
+            and not in_use.is_on_desktop(process, self.intake.ancestors(process))
+        )
         if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
             mark = shell.id.encode()
         elif (not outer or outer.heavy) and self._is_watched(name, pid, who):
@@ -223,7 +233,7 @@ class Watcher:
         """Whether `watch` covers a process. It covers a system service only if a rule names it."""
         if not programs.matches(name, self.settings.watch):
             return False
-        if not any(path in proc.cgroups(pid) for path in SERVICE_CGROUPS):
+        if not is_system_service(pid):
             return True
         return any(
             (rule.program or rule.user or rule.group)
