@@ -151,7 +151,7 @@ class Daemon:
         patrol.on_round += [
             self.upkeep.repair,
             scheduler.decide,
-            Delays(registry, scheduler).round,
+            Delays(registry, scheduler, self.heavy).round,
             WaitNotices(self.shells, self.notices, reports.reason).round,
         ]
         scheduler.on_sample.append(lambda: self.priorities.follow(scheduler.policy))

@@ -44,7 +44,7 @@ def kind_of(job: Job) -> Kind:
     if isinstance(job, Ended) and job.outcome == "out of memory":
         return "ended"
     if job.cause:
-        return "stopped"
+        return "ended" if job.oom_killed else "stopped"
     if isinstance(job, Pending) and job.state in ("queued", "frozen", "held"):
         return "waiting"
     if _lost(job) < NOTABLE_S:
@@ -110,6 +110,8 @@ def _story(kind: Kind, job: Job, count: int) -> str:
     is_frozen = job.frozen - job.held > job.waited
     waited = f"{who} {'was frozen and waited' if is_frozen else 'waited'} {long}{_why(job)}."
     match kind:
+        case "ended" if not (isinstance(job, Ended) and job.outcome == "out of memory"):
+            return f"{who} had a process ended by governor. {_sentence(job.cause)} {_fate(job)}"
         case "ended" if job.cause:
             return f"{who} was ended by governor. {_sentence(job.cause)}"
         case "ended":

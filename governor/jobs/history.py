@@ -55,6 +55,7 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "terminal": job.typed_in,
         "shell": job.shell,
         "cause": job.cause,
+        "oom_killed": job.oom_killed,
         "delay": job.delay,
     }
 

@@ -39,6 +39,7 @@ class View(Struct, kw_only=True):
     terminal: int = 0
     shell: str = ""
     cause: str = ""
+    oom_killed: bool = False
     delay: Delay | None = None
 
     @property

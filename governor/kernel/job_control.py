@@ -42,7 +42,7 @@ def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     return [process, *_command(process, ancestors)][-1].group
 
 
-def is_worker(process: proc.Process) -> bool:
+def is_like_its_parent(process: proc.Process) -> bool:
     """Whether a process runs the same program as its parent, in the same command."""
     parent, program = proc.find(process.parent), link(process.pid, "exe")
     is_alike = program != "" and program == link(process.parent, "exe")

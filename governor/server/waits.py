@@ -2,13 +2,16 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
+
+from msgspec import structs
 
 from governor.core import programs, text
 from governor.core.job import Delay, Job, Rival, State
 from governor.jobs.registry import Registry
 from governor.kernel import job_control, proc, streams
+from governor.server.heavy import HeavyFinder
 from governor.server.notices import Notices
 from governor.server.scheduler import Scheduler
 from governor.server.shells import Shell, Shells
@@ -20,42 +23,74 @@ NOTED_PER_ROUND = 200
 TRACED_PER_ROUND = 8  # for each shell
 
 
-def _rival(other: Job, job: Job) -> Rival:
-    if other.uid != job.uid:
-        return Rival(other.program)
-    return Rival(other.program, other.directory[-text.MAX_PATH :], other.memory, other.build)
+def _as_seen_from(job: Job, owner: int, rival: Rival) -> Rival:
+    if owner != job.uid:
+        return Rival(rival.program)
+    return structs.replace(rival, folder=(rival.folder or "")[-text.MAX_PATH :])
 
 
 class Delays:
     """Keeps in `Job.delay` the obstacle that a job has met most often."""
 
-    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+    def __init__(self, registry: Registry, scheduler: Scheduler, heavy: HeavyFinder) -> None:
+        self.heavy = heavy
         self.registry = registry
         self.scheduler = scheduler
         self.rotation: deque[Job] = deque()
         self.met: dict[Job, Counter[str]] = {}
+        self.outsider: tuple[int, Rival] | None = None
         registry.on_end.append(self._ended)
 
     def _ended(self, job: Job) -> None:
         self.met.pop(job, None)
 
+    def _biggest_outsider(self) -> tuple[int, Rival] | None:
+        """Return the biggest server or agent, which holds memory but is no job, and its owner."""
+        outsiders = (
+            member
+            for pid, member in self.heavy.members.items()
+            if (member.is_server or member.is_in_use) and pid not in self.registry.jobs
+        )
+        member = max(outsiders, key=lambda member: member.size, default=None)
+        if not (member and member.size and (who := proc.credentials(member.process.pid))):
+            return None
+        name = programs.name_of(member.first_argv)[-text.MAX_PATH :]
+        return who.effective, Rival(name, proc.working_directory(member.process.pid), member.size)
+
     def round(self) -> None:
         policy, now = self.scheduler.policy, time.monotonic()
         if not self.rotation:
             self.rotation.extend(policy.waiting)
+        stopped = [job for job in self.registry.paused if job.out_of_room]
+        self.outsider = self._biggest_outsider() if self.rotation or stopped else None
+        if stopped:
+            biggest = max(self.registry.running | self.registry.paused, key=lambda job: job.memory)
+            for job in stopped:
+                self._note(job, "memory", "memory had run out", [biggest])
         for _ in range(min(NOTED_PER_ROUND, len(self.rotation))):
             job = self.rotation.popleft()
             if job not in policy.waiting:
                 continue
             if obstacle := policy.obstacle(job, now):
                 resource = type(obstacle.resource).__name__.lower()
-                met = self.met.setdefault(job, Counter())
-                met[resource] += 1
-                if met[resource] == max(met.values()):
-                    rivals = [_rival(each, job) for each in obstacle.in_the_way if each is not job]
-                    job.delay = Delay(resource, obstacle.reason, rivals)
+                self._note(job, resource, obstacle.reason, obstacle.in_the_way)
             elif job.delay is None:
                 job.delay = Delay("order", policy.reason(job, now))
+
+    def _note(self, job: Job, resource: str, reason: str, in_the_way: Sequence[Job]) -> None:
+        met = self.met.setdefault(job, Counter())
+        met[resource] += 1
+        if met[resource] < max(met.values()):
+            return
+        rivals = [
+            (other.uid, Rival(other.program, other.directory, other.memory, other.build))
+            for other in in_the_way
+            if other is not job
+        ]
+        if resource == "memory" and self.outsider:
+            rivals.append(self.outsider)
+            rivals.sort(key=lambda pair: pair[1].memory or 0, reverse=True)
+        job.delay = Delay(resource, reason, [_as_seen_from(job, *pair) for pair in rivals])
 
 
 def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from governor.core.job import Delay, Rival
 from governor.jobs import explanation
 from governor.jobs.view import Ended
 from tests.machine import BURN, ROOMY, until
+from tests.promises import test_9_runaways as runaways
 
 HOG = 'exec python -c "$0"', "x = b'x' * 2**27\nwhile True: pass"
 
@@ -48,6 +50,45 @@ def test_a_timeout_is_traced_to_the_job_that_had_the_memory_after_the_daemon_has
     assert "for memory, because sh in ~/web had grown to 1" in line
     assert line.endswith("run it again.")
     assert plain.json("explain", "--since", "0s")["events"] == []
+
+
+def test_a_server_that_is_no_job_is_named_if_it_has_the_memory(plain):
+    plain.start_daemon()
+    (plain.work / "vite").write_text(
+        "import socket, time; s = socket.create_server(('127.0.0.1', 0))\n"
+        "x = b'x' * 2**28; time.sleep(99)"
+    )
+    plain.start("governor", "shell", "--", "python", "vite")
+    plain.burner()
+    test = plain.start("governor", "run", "--memory", "100T", "true")
+    said = lambda: plain.governor("explain", test.pid, status=None).stdout  # noqa: E731
+    assert "had grown to 2" in until(
+        lambda: (line := said()) and "because vite in" in line and line
+    )
+
+
+@pytest.mark.parametrize("is_rebooted", [False, True])
+def test_a_job_that_governor_ended_comes_first_with_its_cause(plain, is_rebooted):
+    plain.start_daemon()
+    plain.governor("run", "--max-memory", "50M", "python", "-c", HOG[1], status=None)
+    until(lambda: plain.ask("history"))
+    plain.ask("stop")
+    if is_rebooted:
+        shutil.rmtree(plain.spool)
+    heading, line, *_ = plain.governor("explain").stdout.splitlines()
+    assert heading == "Stopped because of memory:"
+    assert "was ended by governor" in line and "50 MiB" in line
+
+
+def test_a_runaway_is_explained_while_it_is_frozen_and_so_is_a_job_that_it_stops(plain):
+    runaways.start(plain, after="never")
+    runaways.shell(plain, runaways.LEAK)
+    runaways.await_runaway(plain)
+    small = plain.start("governor", "run", "--memory", "1M", "./grow", "small", "200")
+    until(lambda: plain.state(small) == "frozen" and plain.jobs()[small.pid]["delay"])
+    said = plain.governor("explain").stdout.splitlines()
+    assert "was frozen for" in said[1] and "It had grown to" in said[1]
+    assert "for memory, because grow in" in plain.governor("explain", small.pid).stdout
 
 
 def test_the_callers_terminal_comes_first_also_from_a_session_of_its_own(plain):
@@ -107,12 +148,15 @@ def test_after_a_night_what_was_ended_comes_first_and_a_build_is_one_line():
     delay = Delay("cpus", "load 2.0, limit 2", [Rival("cc", "/p", 1, 1)])
     jobs = [
         ended(1, "leak", outcome="out of memory", cause="it had grown to 9 GiB"),
+        ended(0, "make", cause="It had grown to 8 GiB.", oom_killed=True),
         ended(2, "pytest", outcome="failed", exit_status=1),
         ended(3, outcome="failed", exit_status=1),
         *(ended(number, waited=number, delay=delay) for number in range(4, 10)),
     ]
     assert [event.text for event in explanation.events(jobs, lambda job: False)] == [
         "leak in /p was ended by governor. It had grown to 9 GiB.",
+        "make in /p had a process ended by governor. It had grown to 8 GiB. "
+        "It exited with status 0.",
         "pytest in /p waited 2.0s. It exited with status 1. "
         "If it timed out, the wait may be why; run it again.",
         "cc (7 jobs) in /p waited up to 9.0s for a CPU, behind its own build (load 2.0, limit 2).",
