@@ -1,4 +1,4 @@
-"""Memory, with real processes. `memory_reserve` or a cgroup sets the room."""
+"""Memory, with real processes. `memory_limit` or a cgroup sets the room."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.conftest import need, need_programs
+from tests.conftest import need_programs
 from tests.machine import BURN, lines, until
 
 MIB = 2**20
@@ -25,9 +25,7 @@ def holding(size, then="time.sleep(999)"):
 
 
 def start_with_room(machine, mebibytes):
-    reserve = psutil.virtual_memory().available - mebibytes * MIB
-    need(reserve > 0, f"needs {mebibytes} MiB of free memory")
-    machine.start_daemon(config=f"memory_reserve = '{reserve}b'")
+    machine.start_daemon(config=f"memory_limit = '{mebibytes}M'")
 
 
 def start_python(machine, script, *arguments, options=(), **more):
@@ -101,7 +99,7 @@ def test_a_commands_size_outlives_the_spool_and_its_arguments_are_not_kept(plain
     stored = (plain.state_directory / "estimates").read_text()
     assert "s3cret" not in stored and json.loads(stored)["version"] == 1
 
-    start_with_room(plain, 100)
+    start_with_room(plain, 400)
     first = start_python(plain, script)
     until(lambda: plain.state(first))
     second = start_python(plain, script)

@@ -10,12 +10,11 @@ import pytest
 
 pytest.register_assert_rewrite("guest")
 
-from guest import PROGRAMS, Guest, Login, until  # noqa: E402
+from guest import OOMD_CONFIG, PROGRAMS, Guest, Login, until  # noqa: E402
 
 HERE = Path(__file__).parent
 LOGIND_CONFIG = "/etc/systemd/logind.conf.d/test.conf"
 SWAP_FILE = "/var/tmp/swap"
-OOMD_CONFIG = "/run/systemd/oomd.conf.d/test.conf"
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +80,12 @@ def swap(guest):
     """The reset turns it off again, which is quick once the jobs have gone."""
     guest.run(f"umask 077; fallocate --length 1G {SWAP_FILE}; mkswap {SWAP_FILE}")
     guest.run(f"swapon {SWAP_FILE}")
+
+
+@pytest.fixture
+def zram(guest):
+    guest.run("modprobe zram; echo 1 >/sys/block/zram0/reset; echo 1G >/sys/block/zram0/disksize")
+    guest.run("mkswap /dev/zram0; swapon /dev/zram0")
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ BASH = "env PS1= bash --norc"
 COMPILE = f"make -f {PROGRAMS}/compile.mk --always-make COUNT=1"
 PIP = "/opt/governor/bin/python -m pip --quiet"
 CONFIG = "/etc/governor/config.d/test.toml"
+OOMD_CONFIG = "/run/systemd/oomd.conf.d/test.conf"
 ESTIMATES = "/var/lib/governor/estimates"
 JOB_CGROUPS = r"find /sys/fs/cgroup -type d -regex '.*/governor-[0-9a-f]+-[0-9]+-[0-9]+'"
 
@@ -234,6 +235,14 @@ class Guest:
         return int(self.run(f"grep ^{key}: {path}").split()[1]) >> 10
 
     # The machine
+
+    def start_stock_oomd(self, uid: int) -> None:
+        """Start systemd-oomd as Ubuntu sets it up. Needs swap."""
+        self.write(OOMD_CONFIG, b"[OOM]\nDefaultMemoryPressureDurationSec=20s\n")
+        watched = "ManagedOOMMemoryPressure=kill ManagedOOMMemoryPressureLimit=50%"
+        self.run(f"systemctl set-property --runtime user@{uid}.service {watched}")
+        self.run("systemctl unmask systemd-oomd.socket systemd-oomd.service")
+        self.run("systemctl start systemd-oomd")
 
     def boot_id(self) -> bytes:
         return self.attempt("cat /proc/sys/kernel/random/boot_id").stdout

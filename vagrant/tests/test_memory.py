@@ -6,6 +6,7 @@ import pytest
 from guest import ESTIMATES, PROGRAMS, WAIT_S, until
 
 BUILD = f"make -f {PROGRAMS}/hungry.mk -j5"
+LEAK = f"python3 {PROGRAMS}/leak.py"
 ROUNDS = int(os.environ.get("TEST_OOM_ROUNDS", "1"))
 
 
@@ -27,15 +28,9 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest, round_nu
     assert guest.service("NRestarts") == "0"
 
 
-def leave_room_for(guest, mib: int) -> None:
-    """Make memory short for jobs only. The kernel has plenty, so it swaps and kills nothing."""
-    reserve = guest.mib("/proc/meminfo", "MemAvailable") - mib
-    guest.configure(limit=8, memory_reserve=f"{reserve}M")
-
-
 def test_with_swap_a_job_that_is_frozen_for_memory_is_paged_out(guest, swap):
     login = guest.log_in()
-    leave_room_for(guest, 400)
+    guest.configure(limit=8, memory_limit="800M")
     grow = f"governor run --memory 10M python3 {PROGRAMS}/grow.py 500 15"  # so that both start
     pids = [login.start(grow) for _ in range(2)]
 
@@ -47,17 +42,44 @@ def test_with_swap_a_job_that_is_frozen_for_memory_is_paged_out(guest, swap):
     login.run(f"touch go; wait {pids[0]} && wait {pids[1]}")
 
 
-def test_the_oom_killer_takes_the_job_and_not_a_larger_editor(guest):
+def test_a_leak_is_ended_before_the_oom_killer_takes_a_larger_editor(guest):
+    guest.configure(end_runaway_after="2s")
     editor = guest.log_in().start_editor(guest.mib("/proc/meminfo", "MemTotal") * 3 // 5)
     login = guest.log_in()
     kills = guest.count("/proc/vmstat", "oom_kill")
 
-    job = login.start(f"governor-run python3 {PROGRAMS}/grow.py 1500 3")
-    until(lambda: not (guest.is_alive(job) and guest.is_alive(editor)), "the OOM killer")
-    assert guest.is_alive(editor)
-    assert login.attempt(f"wait {job}")[0] == 128 + 9
-    assert guest.count("/proc/vmstat", "oom_kill") == kills + 1
+    job = login.start(f"{LEAK} 1500 60")
+    assert login.attempt(f"wait {job}")[0] == 128 + 15
+    assert guest.is_alive(editor) and guest.count("/proc/vmstat", "oom_kill") == kills
+    assert "is frozen. It had grown to" in login.screen()
     assert until(lambda: guest.outcomes().get(job), "the job's history") == "out of memory"
+
+
+def test_a_job_that_needs_nearly_all_the_memory_finishes(guest):
+    guest.configure(end_runaway_after=0)
+    login = guest.log_in()
+    login.run(f"{LEAK} {guest.mib('/proc/meminfo', 'MemAvailable') * 96 // 100} 200")
+
+
+def test_a_leak_swaps_out_its_own_pages_and_not_the_editors(guest, swap):
+    guest.configure(end_runaway_after="2s")
+    editor = guest.log_in().start_editor(300)
+    assert guest.log_in().attempt(f"{LEAK} 4000 60", 3 * WAIT_S)[0] == 128 + 15
+    assert guest.mib(f"/proc/{editor}/status", "VmSwap") < 10
+
+
+@pytest.mark.parametrize("kind", ["swap", "zram"])
+def test_a_job_that_swaps_finishes_beside_systemd_oomd(guest, request, kind):
+    request.getfixturevalue(kind)
+    guest.configure(end_runaway_after=0)
+    desktop, terminal = guest.log_in(), guest.log_in()
+    desktop.start_editor(400)
+    terminal.enter_app_scope("terminal")
+    guest.start_stock_oomd(terminal.uid)
+    size = guest.mib("/proc/meminfo", "MemAvailable") + 150
+    swapped = guest.count("/proc/vmstat", "pswpout")
+    terminal.run(f"{LEAK} {size} 200 2", 3 * WAIT_S)
+    assert guest.count("/proc/vmstat", "pswpout") > swapped
 
 
 def start_work_beside(guest, terminal, daemon: str) -> tuple[int, int]:
@@ -75,9 +97,10 @@ def test_the_oom_killer_takes_a_job_without_its_terminal_or_the_job_beside_it(gu
     policy = terminal.run("systemctl --user show --value --property OOMPolicy terminal.scope")
     assert "stop" in policy
     bystanders = start_work_beside(guest, terminal, daemon)
-    terminal.confine("MemoryMax=500M")
+    job = terminal.start_job(f"python3 {PROGRAMS}/grow.py 700 30")
+    guest.run(f"echo 100M >{guest.cgroup(job)}/memory.max")  # which the daemon does not watch
 
-    assert terminal.attempt(f"governor-run python3 {PROGRAMS}/work.py 700 0")[0] == 128 + 9
+    assert terminal.attempt(f"wait {job}")[0] == 128 + 9
     terminal.run("systemctl --user is-active terminal.scope")
     assert all(map(guest.is_alive, bystanders))
 
@@ -111,7 +134,7 @@ def test_under_systemd_oomd_a_job_that_must_stay_in_its_scope_gets_no_cgroup(gue
 
 def test_estimates_survive_a_restart(guest):
     login = guest.log_in()
-    leave_room_for(guest, 500)
+    guest.configure(limit=8, memory_limit="750M")
     large = f"governor-run python3 {PROGRAMS}/work.py 700 3"
     busy = login.start(f"governor-run sh {PROGRAMS}/spin")  # alone, any job would start
     until(lambda: guest.states() == [(busy, "running")], "the small job to run")

@@ -8,10 +8,10 @@ compiler or a batch job, the smaller ones are free to use part of the pool, what
 What happens when memory really runs out is in `runaways.py`.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from governor.core import programs, text
@@ -19,6 +19,7 @@ from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
 from governor.core.policy.activity import Activity
 from governor.core.policy.ledger import Obstacle, Resource
+from governor.core.policy.line import Line
 from governor.core.policy.model import MACHINE, Sample, pools_of
 
 MARGIN = 1.1  # a peak can fall between two readings
@@ -78,7 +79,6 @@ class Room:
         self.claimed = self.guessed = 0.0
         self.unknown_claims = 0
         self.frozen: set[Job] = set()  # the started jobs that have been refused memory
-        self.biggest: list[Job] = []
 
     def put(self, job: Job, claim: Claim) -> None:
         old = self.claims.pop(job, NO_CLAIM)
@@ -96,6 +96,7 @@ class Memory(Resource):
         self.rooms: dict[str, Room] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Footprint] = {}
+        self.by_size: Line[Job] = Line()  # the same jobs, the biggest first
         self.claiming: set[Job] = set()  # the started jobs that are expected to grow
         self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
         self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
@@ -122,6 +123,7 @@ class Memory(Resource):
         self._forget(job)
         if footprint := self.started.pop(job, None):
             self.claiming.discard(job)
+            self.by_size.discard(job)
             for pool in pools_of(job):
                 self.held[pool] -= footprint.size
             for room in self._rooms(job):
@@ -148,9 +150,6 @@ class Memory(Resource):
             pool: Room(pool, free, self.held[pool], sample.reserve)
             for pool, free in sample.free.items()
         }
-        for room in self.rooms.values():
-            inside = (job for job in self.started if room.pool in pools_of(job))
-            room.biggest = heapq.nlargest(3, inside, key=self.size)
         self.unserved = set()
         for job in self.claiming:
             footprint, runs = self.started[job], job in self.activity.running
@@ -168,6 +167,7 @@ class Memory(Resource):
             footprint.size = footprint.found_at = size
         rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
         footprint.size, footprint.read_at = size, ran
+        self.by_size.put(job, (-size, job.pid))
         footprint.rate = max(rate, footprint.rate / 2)
         is_awake = job in self.activity.awake
         patience = SETTLED_BUSY_S if is_awake else min(footprint.grew_at, SETTLED_IDLE_S)
@@ -235,7 +235,8 @@ class Memory(Resource):
             if shortage := self._shortage(job, room):
                 need, spare = map(text.size, shortage)
                 guess = " (a guess)" if self._known_peak(job) is None else ""
-                others = tuple(each for each in room.biggest if each is not job)
+                inside = (j for j in self.by_size if j is not job and room.pool in pools_of(j))
+                others = tuple(islice(inside, 3))
                 reason = f"needs {need} of memory{guess}, {spare} free"
                 return Obstacle(self, reason, in_the_way=others)
         return None
