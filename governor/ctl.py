@@ -1,5 +1,6 @@
 """`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
+import time
 from typing import Annotated
 
 import typer
@@ -15,6 +16,7 @@ from governor.cli.common import (
     Limit,
     MaxTime,
     User,
+    describe_gpu,
     describe_memory,
     print_count,
     print_json,
@@ -27,6 +29,8 @@ from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api
 from governor.jobs.api import Request
+
+GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
 
 app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich_markup_mode=None)
 
@@ -41,7 +45,9 @@ def status(as_json: Json = False) -> None:
     Example:
       governor status --json
     """
-    state = api.status()
+    deadline = time.monotonic() + GPU_READING_S
+    while (state := api.status()).get("gpus", []) is None and time.monotonic() < deadline:
+        time.sleep(0.05)
     if as_json:
         print_json(dict(state))
         return
@@ -54,6 +60,8 @@ def status(as_json: Json = False) -> None:
             ("priority", PRIORITIES[state["priority"]]),
             ("load", f"{state['load']:g}, limit {state['limit']:g}"),
             ("memory", describe_memory(state)),
+            *((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or []),
+            *([("GPUs", state["gpu_problem"])] if "gpu_problem" in state else []),
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),

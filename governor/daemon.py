@@ -31,6 +31,7 @@ from governor.server.answer_files import AnswerFiles
 from governor.server.configuration import Configuration
 from governor.server.control import Control
 from governor.server.dry_run import Commentary, DryFreezer, DrySpool, harmless
+from governor.server.gpu_watch import GpuWatch
 from governor.server.heavy import HeavyFinder
 from governor.server.intake import Intake
 from governor.server.life import Life
@@ -99,7 +100,8 @@ class Daemon:
         self.mover = Mover(spool, placements, trees, is_installed)
         self.intake = Intake(spool, registry, scheduler, placements, self.mover)
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
-        self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells)
+        self.gpus = gpus = GpuWatch(spool, registry, scheduler, self.intake.job_around)
+        self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
         self.heavy = HeavyFinder(
             self.intake, self.shells, registry, table, self.notices, sensors.room_for
         )
@@ -112,9 +114,10 @@ class Daemon:
 
         # What we tell, and the commands.
         reports = Reports(registry, scheduler)
-        self.metrics = Metrics(registry, reports.figures)
+        self.metrics = Metrics(registry, lambda: reports.figures() | gpus.figures(however_old=True))
+        gpus.on_change.append(self.metrics.refresh)
         self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing)
-        status = Status(self.configuration, reports, sensors, self.mover, self._facts)
+        status = Status(self.configuration, reports, sensors, self.mover, gpus, self._facts)
         self.answer_files = AnswerFiles(spool.path, reports, history, status.of_daemon)
         requests = Requests(
             self.life,
@@ -213,6 +216,7 @@ class Daemon:
         self.swapping.lift(self.registry.jobs.values())
         self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
+        self.gpus.start()
         self.overflow.start()
         self.heavy.start()
         await self.watcher.start()
@@ -234,6 +238,7 @@ class Daemon:
         self.control.listener.close()
         self.answer_files.close()
         await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
+        await self.gpus.close()
         jobs = await self.registry.close()
         await asyncio.to_thread(recovery.forget_priorities, self.spool, self.priorities.close())
         self.guardian.set_lowered(set())

@@ -26,8 +26,9 @@ OUR_SIGNALS = (protocol.WAKE, protocol.REMOVED)
 
 USAGE = (
     "usage: governor run [--timeout TIME] [--memory SIZE] [--max-memory SIZE] [--cpus N] "
-    "[--] COMMAND..."
+    "[--gpus N] [--gpu-memory SIZE] [--] COMMAND..."
 )
+NO_GPUS = "no daemon has given the job its GPUs; run it in `governor shell`, or use `submit`"
 
 
 def on_terminal() -> bool:
@@ -107,6 +108,11 @@ class Turn:
         self.request.memory = int(options.get(b"--memory", 0))
         self.request.max_memory = int(options.get(b"--max-memory", 0))
         self.request.centi_cpus = round(100 * options.get(b"--cpus", 0))
+        self.request.gpu_memory = int(options.get(b"--gpu-memory", 0))
+        self.request.gpus = int(options.get(b"--gpus", 0) or bool(self.request.gpu_memory))
+        if self.request.gpus:
+            self.request.visible = posix.environ.get(protocol.VISIBLE_GPUS)
+        self.gpus = b""  # the indices of those that it has been given
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.joined: tuple[bytes, bytes] | None = None
@@ -185,13 +191,22 @@ class Turn:
         address = connection.getpeername().encode(sys.getfilesystemencoding(), "surrogateescape")
         self.prepare(address.rpartition(b"/")[0])
         connection.send(self.request.encode())
-        verdict, detail, flags = protocol.decode_answer(connection.recv(protocol.MAX_MESSAGE))
+        answer = connection.recv(protocol.MAX_MESSAGE)
+        verdict, detail, flags, self.gpus = protocol.decode_answer(answer)
         self.is_limited = protocol.LIMITED in flags
         if protocol.KEEP_CGROUP not in flags:
             self.leave()
         if verdict == protocol.QUEUED:
             self.announce(detail)
         return verdict, detail
+
+    def take_gpus(self) -> None:
+        """Show the program its GPUs. Without them it must not start, whatever else has failed."""
+        if self.request.gpus:
+            if not self.gpus:
+                self.give_up(NO_GPUS)
+            posix.putenv(protocol.VISIBLE_GPUS, self.gpus)
+            posix.putenv(b"CUDA_DEVICE_ORDER", b"PCI_BUS_ID")
 
     def overflow(self, terms: bytes) -> bytes:
         """Run the job through Slurm, and end as it does. Returns only if it has not started."""
@@ -260,6 +275,7 @@ def start(
     turn = Turn(argv, options)
     if governed and posix.environ.get(b"LOAD") != b"off" and not on_a_node:
         turn.wait()
+    turn.take_gpus()
     mode = posix.environ.get(b"LOAD")
     if turn.is_sandboxed and mode != b"quiet" and (is_typed or mode == b"verbose" or on_terminal()):
         say("governor: this runs without waiting its turn, as the sandbox hides the daemon")
@@ -309,6 +325,8 @@ def take_options(words: list[bytes]) -> dict[bytes, float]:
         b"--memory": units.size,
         b"--max-memory": units.size,
         b"--cpus": units.cpus,
+        b"--gpus": units.gpus,
+        b"--gpu-memory": units.gpu_memory,
     }
     options: dict[bytes, float] = {}
     while words and words[0].startswith(b"-") and (option := words.pop(0)) != b"--":

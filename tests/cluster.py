@@ -34,12 +34,13 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=100
+GresTypes=gpu
 SlurmdParameters=config_overrides
 MessageTimeout=3
 KillWait=1
 ReturnToService=2
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=2000
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=2000
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=2000 Gres=gpu:2
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
 """
 
@@ -72,6 +73,8 @@ class Cluster(ExitStack):
         (directory / "slurm.conf").write_text(
             CONFIG.format(directory=directory, host=host, ports=free_ports(3))
         )
+        gpus = (f"NodeName=n2 Name=gpu File=/dev/{name}\n" for name in ("null", "zero"))
+        (directory / "gres.conf").write_text("".join(gpus))
         (directory / "key").touch(0o600)
         (directory / "key").write_bytes(os.urandom(128))
         self.env = {"SLURM_CONF": str(directory / "slurm.conf")}

@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from governor.batch import job_file
 from governor.core import text
 from governor.core.errors import Problem
+from governor.core.gpu import GpuUse
 from governor.shim import protocol, units
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
@@ -47,6 +48,13 @@ class Options(Struct, omit_defaults=True):
     shell: bytes | None = None  # for the lines of a file: the bash that runs them in place of sh
     has_lines: bool = False  # its commands are the lines of a file, each known by its own program
     max_memory: int | None = None  # bytes
+    gpus: int | None = None
+    gpu_memory: int | None = None  # bytes, or `units.AUTO`
+    visible_gpus: str | None = None  # the CUDA_VISIBLE_DEVICES of its `submit`
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpus or int(bool(self.gpu_memory))
 
     def checked(self) -> "Options":
         try:
@@ -75,6 +83,7 @@ class Result(Struct, omit_defaults=True):
     cpu: float = 0.0
     peak_memory: int = 0
     slurm_id: int | None = None
+    gpu: GpuUse | UnsetType = UNSET
 
     @property
     def shell_status(self) -> int:
@@ -103,17 +112,20 @@ class Lane(NamedTuple):
     program: str
     cpus: float | None
     memory: int | None
+    gpus: str = ""  # all that it asks of them
 
     @classmethod
     def of(cls, post: str, options: Options, command: bytes) -> "Lane":
         program = options.program(command).decode(errors="replace")
-        return cls(post, options.name or "", program, options.cpus, options.memory)
+        gpus = f"{options.gpu_count} {options.gpu_memory} {options.visible_gpus}"
+        needs = options.cpus, options.memory, gpus if options.gpu_count else ""
+        return cls(post, options.name or "", program, *needs)
 
     @classmethod
     def chooser(cls, post: str, options: Options) -> Callable[[bytes], str]:
         """Return a function that gives each command of a submission its lane, as it is stored."""
         lanes: dict[Lane, str] = {}
-        shared = cls(post, options.name or "", "", options.cpus, options.memory).encode()
+        shared = cls.of(post, options, b"")._replace(program="").encode()
 
         def choose(command: bytes) -> str:
             lane = cls.of(post, options, command)

@@ -16,7 +16,7 @@ from governor.batch.context import Context, find_program
 from governor.batch.directory import Directory
 from governor.batch.job import BatchJob, State
 from governor.kernel import proc
-from governor.shim import program, protocol
+from governor.shim import locate, program, protocol
 
 IN_LINE_S = 30.0  # for a job's first answer from the daemon
 MAX_REASON = 150  # characters, so that with escapes a note fits in a symbolic link
@@ -76,7 +76,11 @@ class Launch(wrapper.Turn):
         options = offer.job.options
         memory = offer.job.lane.memory or options.memory  # more, after it has run out
         self.argv = argv
-        super().__init__(argv, {b"--memory": memory or 0, b"--cpus": options.cpus or 0})
+        needs = {b"--memory": memory or 0, b"--cpus": options.cpus or 0}
+        needs |= {b"--gpus": options.gpus or 0, b"--gpu-memory": options.gpu_memory or 0}
+        super().__init__(argv, needs)
+        if options.gpu_count and options.name:
+            self.request.gpu_group = int(locate.digest(options.name.encode()), 16)
         self.request.max_memory = options.max_memory or 0
         self.request.has_place = offer.has_place
         if options.has_lines:
@@ -105,6 +109,7 @@ class Launch(wrapper.Turn):
         self.wait()
         if self.verdict != protocol.RUN:
             os._exit(protocol.EXIT_REFUSED)
+        self.take_gpus()
         self._enter_directory()  # it may have been removed or replaced during the wait
         self._claim()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):

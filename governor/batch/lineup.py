@@ -1,7 +1,7 @@
 """Choosing the job that a runner offers next.
 
 Jobs go in order, and only a few wait at the daemon, since each costs processes. But one that waits
-there for a rule or for memory must not hold up others that could start, so those pass it.
+there for a rule, memory or GPUs must not hold up others that could start, so those pass it.
 """
 
 import os
@@ -86,8 +86,8 @@ class Lineup:
             numbers += [
                 number
                 for lane, number in lanes
-                if ruled[lane.program] < WINDOW <= needy[lane.program, None, None]
-                and not (lane.cpus or lane.memory)
+                if ruled[lane.program] < WINDOW <= needy[lane.program, None, None, ""]
+                and not (lane.cpus or lane.memory or lane.gpus)
             ]
         for number in numbers:
             yield from jobs.named([number])
@@ -129,4 +129,4 @@ class Lineup:
 
 
 def _needs(lane: Lane) -> tuple[object, ...]:
-    return lane.program, lane.cpus, lane.memory
+    return lane.program, lane.cpus, lane.memory, lane.gpus

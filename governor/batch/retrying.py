@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
-from governor.batch import store
+from msgspec import structs
+
+from governor.batch import gpu_check, store
 from governor.batch.context import Context
 from governor.batch.directory import Directory
 from governor.batch.job import ENDED, FAILURES, BatchJob
@@ -20,6 +22,13 @@ def candidates(
         pool = jobs.named(choice.by_name) if choice.by_name or not failed else jobs.in_state(*suits)
         chosen = [*jobs.named(choice.by_id), *(job for job in pool if job.state in suits)]
     return list({job.number: job for job in chosen}.values()), choice.by_id
+
+
+def check_gpus(jobs: list[BatchJob], changes: Mapping[str, float]) -> None:
+    """Refuse a change of GPUs with which a job could never start."""
+    if changes.keys() & {"gpus", "gpu_memory"}:
+        for job in {job.lane: job for job in jobs}.values():
+            gpu_check.check(structs.replace(job.options, **changes), [job.command])
 
 
 def retry(

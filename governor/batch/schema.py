@@ -10,7 +10,7 @@ from governor.batch.database import Database, StoreProblem
 from governor.batch.directory import Directory
 from governor.batch.job import NO_POST, Lane, Options
 
-VERSION = 2
+VERSION = 3
 
 FIRST = (
     """CREATE TABLE submissions (
@@ -78,6 +78,8 @@ def bring_up_to_date(database: Database, directory: Directory) -> None:
                 _create(database, directory)
             if version < 2:
                 _migrate_to_second(database, directory)
+            if version < 3:  # it only adds options, which an older runner would ignore
+                database.run("PRAGMA user_version = 3")
     if database.value("PRAGMA user_version") > VERSION:
         raise NewerStore(f"{directory.database} is from a newer release; upgrade the governor")
 

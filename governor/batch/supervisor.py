@@ -197,6 +197,7 @@ class Supervisor:
         if entry := self._daemons_entry():
             result.frozen, result.slurm_id = entry.frozen, entry.slurm_id
             result.cpu, result.peak_memory = entry.cpu, entry.peak_memory
+            result.gpu = entry.gpu
         result.cpu = round(max(usage.ru_utime + usage.ru_stime, result.cpu), 3)
         # The kernel's figure is exact, but is for one process, and includes the launch's own.
         largest = usage.ru_maxrss * 1024

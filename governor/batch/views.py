@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from governor.batch import store
 from governor.batch.directory import Directory
 from governor.batch.job import ENDED, FAILURES, PENDING, BatchJob, Result, State
 from governor.core import text
+from governor.core.gpu import GpuUse
 from governor.jobs.view import Ended, Group, Pending, View
 from governor.kernel import users
 
@@ -74,6 +75,7 @@ def _ended(job: BatchJob, result: Result) -> Ended:
         cpu=result.cpu,
         peak_memory=result.peak_memory,
         slurm_id=result.slurm_id,
+        gpu=result.gpu,
         exit_status=None if is_signal else result.status,
         signal=-result.status if result.status and is_signal else None,
     )
@@ -130,6 +132,9 @@ def _group(members: list[Pending], figures: dict[str, int], mean_run: float | No
         line += f"; about {text.duration(left)} left"
     load = sum(member.load for member in members)
     own: dict[str, Any] = {"id": first.name, "build": None, "reason": line, "load": load}
+    if uses := [member.gpu for member in members if member.gpu is not UNSET]:
+        indices = sorted({index for use in uses for index in use.indices})
+        own["gpu"] = GpuUse(len(indices), indices)
     return Group(**structs.asdict(first) | own)
 
 

@@ -84,10 +84,12 @@ def run(
     ] = None,
     max_memory: submit.MaxMemory = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="The CPUs that it needs.")] = None,
+    gpus: submit.Gpus = None,
+    gpu_memory: submit.GpuMemory = None,
 ) -> None:
     """Run one command as a job.
 
-    It waits for its turn. If no daemon is running, it starts at once.
+    It waits for its turn. If no daemon is running, it starts at once, unless it needs a GPU.
 
     \b
     Example:

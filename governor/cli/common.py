@@ -81,6 +81,18 @@ def clock_time(epoch: float) -> str:
     return time.strftime("%H:%M:%S" if is_today else "%b %d %H:%M", moment)
 
 
+def describe_gpu(gpu: dict[str, Any]) -> str:
+    if gpu["unusable"]:
+        return f"{gpu['name']} {gpu['unusable']}"
+    used, total, reserved = (
+        text.size(gpu[f"memory_{key}"]) for key in ("used", "total", "reserved")
+    )
+    parts = [gpu["name"], f"{used} of {total} used"]
+    parts += [f"{reserved} reserved"] if gpu["memory_reserved"] else []
+    parts += [text.count(gpu["jobs"], "job")] if gpu["jobs"] else []
+    return ", ".join(parts + (["other work"] if gpu["other_work"] else []))
+
+
 def print_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() else None))
 
@@ -97,6 +109,9 @@ def print_table(
 ) -> None:
     """Print users' text safely in columns. Only the last column may be cut."""
     cells = [[text.printable(str(cell)) for cell in row] for row in rows]
+    if "GPU" in headings and not any(row[headings.index("GPU")] for row in cells):
+        at = headings.index("GPU")
+        headings, *cells = ([*row[:at], *row[at + 1 :]] for row in (headings, *cells))
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     if not sys.stdout.isatty() or len(cells) > MAX_STYLED_ROWS:
         for row in (headings, *cells):

@@ -105,7 +105,7 @@ def history(
         return
     figures = ("WAITED", "RAN", "FROZEN", "CPU", "PEAK")
     print_table(
-        ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "COMMAND"),
+        ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "GPU", "COMMAND"),
         (
             (
                 clock_time(job.ended),
@@ -114,6 +114,7 @@ def history(
                 _outcome(job),
                 _exit(job),
                 *_figures(structs.asdict(job)),
+                job.gpu_text,
                 job.title,
             )
             for job in jobs[max(0, len(jobs) - last) :]

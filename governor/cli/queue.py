@@ -57,9 +57,18 @@ def queue(
         return
     if listed.jobs:
         print_table(
-            ("ID", "USER", "BUILD", "STATE", "AGE", "REASON", "COMMAND"),
+            ("ID", "USER", "BUILD", "STATE", "AGE", "GPU", "REASON", "COMMAND"),
             (
-                (job.id, job.user, job.build or "-", job.state, job.age, job.remark, job.title)
+                (
+                    job.id,
+                    job.user,
+                    job.build or "-",
+                    job.state,
+                    job.age,
+                    job.gpu_text,
+                    job.remark,
+                    job.title,
+                )
                 for job in listed.jobs
             ),
         )

@@ -10,7 +10,7 @@ from governor.batch import start_time
 from governor.cli.running import say
 from governor.core import values
 from governor.core.errors import Problem
-from governor.shim import units
+from governor.shim import protocol, units
 
 READERS: dict[str, Callable[[str], Any]] = {
     "--file": str,
@@ -23,6 +23,8 @@ READERS: dict[str, Callable[[str], Any]] = {
     "--cpus": units.cpus,
     "--memory": values.size,
     "--max-memory": values.size,
+    "--gpus": units.gpus,
+    "--gpu-memory": units.gpu_memory,
     "--time-limit": values.interval,
     "--retries": values.integer(0, 1000),
 }
@@ -69,6 +71,8 @@ def queue_jobs(
     cpus: float | None = None,
     memory: int | None = None,
     max_memory: int | None = None,
+    gpus: int | None = None,
+    gpu_memory: int | None = None,
     time_limit: float | None = None,
     retries: int | None = None,
     prints_ids: bool = True,
@@ -95,6 +99,13 @@ def queue_jobs(
     else:
         commands, options.shell = _read_file(file or ""), job_file.bash()
         options.has_lines = True
+    options.gpus, options.gpu_memory = gpus, gpu_memory
+    if (visible := os.environb.get(protocol.VISIBLE_GPUS)) is not None:
+        options.visible_gpus = visible[: protocol.MAX_VISIBLE].decode(errors="replace")
+    if options.gpu_count:
+        from governor.batch import gpu_check
+
+        gpu_check.check(options, map(b"\0".join, commands))
     conditions = after, after_any, at, at_once
     wanted = Submission(commands, submission.working_directory(), options, items, *conditions)
     numbers = submission.submit(directory := Directory(), wanted)

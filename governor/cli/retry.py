@@ -8,7 +8,7 @@ from governor.batch.directory import Directory
 from governor.cli.common import BatchIds, Json
 from governor.cli.running import say
 from governor.cli.selection import Touched, print_touched
-from governor.cli.submit import Cpus, MaxMemory, Memory, Retries, TimeLimit
+from governor.cli.submit import Cpus, GpuMemory, Gpus, MaxMemory, Memory, Retries, TimeLimit
 from governor.core import text
 from governor.core.errors import Problem
 
@@ -37,6 +37,8 @@ def retry(
     cpus: Cpus = None,
     memory: Memory = None,
     max_memory: MaxMemory = None,
+    gpus: Gpus = None,
+    gpu_memory: GpuMemory = None,
     time_limit: TimeLimit = None,
     retries: Retries = None,
     as_json: Json = False,
@@ -63,10 +65,13 @@ def retry(
         "cpus": cpus,
         "memory": memory,
         "max_memory": max_memory,
+        "gpus": gpus,
+        "gpu_memory": gpu_memory,
         "time_limit": time_limit,
         "retries": retries,
     }
     changes = {key: value for key, value in given.items() if value is not None}
+    retrying.check_gpus(jobs, changes)
     numbers = retrying.retry(directory, [job.number for job in jobs], insisted, changes)
     for note in submission.start(directory) if numbers else []:
         say(note)

@@ -21,6 +21,10 @@ Memory = Annotated[int | None, _option("--memory", "SIZE", "The memory that it n
 MaxMemory = Annotated[
     int | None, _option("--max-memory", "SIZE", "End the job if it uses more than this.")
 ]
+Gpus = Annotated[int | None, _option("--gpus", "N", "The whole GPUs that it needs.")]
+GpuMemory = Annotated[
+    int | None, _option("--gpu-memory", "SIZE", "Its share of a GPU: 6G, say, or auto.")
+]
 TimeLimit = Annotated[
     float | None, _option("--time-limit", "TIME", "End it when it has run this long.")
 ]
@@ -74,6 +78,8 @@ def submit(
     cpus: Cpus = None,
     memory: Memory = None,
     max_memory: MaxMemory = None,
+    gpus: Gpus = None,
+    gpu_memory: GpuMemory = None,
     time_limit: TimeLimit = None,
     retries: Retries = None,
     follow: Annotated[
@@ -88,7 +94,7 @@ def submit(
     """
     numbers = quick_submit.queue_jobs(
         *(command or [], file, array, name, at_once, after or [], after_any or [], at),
-        *(cpus, memory, max_memory, time_limit, retries),
+        *(cpus, memory, max_memory, gpus, gpu_memory, time_limit, retries),
         prints_ids=not follow,
     )
     if follow:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field, structs
 
-from governor.core import values
+from governor.core import gpu, values
 
 Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
@@ -144,6 +144,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     asked_memory: int | None = None  # by `governor run --memory`
     asked_max_memory: int | None = None  # by `governor run --max-memory`
     stated_cpus: float | None = None  # by `governor run --cpus`
+    gpu_ask: gpu.Ask | None = None  # by `--gpus` and `--gpu-memory`
     has_place: bool = False  # its owner limits such jobs with `submit --at-once`
 
     cgroup: str | None = None  # None: governed by signals
@@ -152,6 +153,9 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     shim_image: int | None = None  # identifies the shim's memory map; None once it is told to run
     first_image: int | None = None  # the same, but kept
     has_timeout: bool = False
+    gpus: gpu.Grant | None = None  # from its start to its end
+    peak_gpu_memory: int = 0  # bytes, on one GPU
+    refusal: str = ""  # why it can never start
     slurm_id: int | None = None
     stays_local: str = ""  # why it cannot overflow
 
@@ -203,6 +207,11 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     def launched(self) -> bool:
         """Whether the process is the program by now, rather than a shim that has yet to ask."""
         return self.shim_image is None
+
+    @property
+    def lacks_gpus(self) -> bool:
+        """Whether it must not start, however it would come to, before it is given GPUs."""
+        return self.gpu_ask is not None and not (self.gpus or self.launched or self.removed)
 
     @property
     def has_run(self) -> bool:

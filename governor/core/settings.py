@@ -100,6 +100,9 @@ class Settings:
         in_rules = (name for rule in self.rules for name in rule.program if name.strip("*"))
         return (*self.wrap, *in_rules)
 
+    def may_overflow(self, names: Collection[str], user: int, groups: Collection[int]) -> bool:
+        return all(self.terms(name, user, groups).overflow_after is not None for name in names)
+
     def has_same_terms(self, other: "Settings") -> bool:
         return (self.rules, self._plain_terms) == (other.rules, other._plain_terms)
 

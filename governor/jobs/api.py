@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from governor.core.errors import Problem
+from governor.core.gpu import Ask
 from governor.shim import locate, protocol, rescue
 
 TIMEOUT_S = 20.0
@@ -17,7 +18,7 @@ SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `e
 
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
-    "backlog", "ending", "timing",
+    "backlog", "ending", "timing", "gpus",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
 Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU
@@ -64,6 +65,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     max_time: Amount | None = None
     interval: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
     backlog: Backlog | None = None
+    gpus: Ask | None = None  # for jobs of the programs in `names`
     outcome: Ending = "removed"
 
 

@@ -18,6 +18,7 @@ import msgspec
 from governor.config import paths
 from governor.config.machine import Machines
 from governor.core import text
+from governor.core.gpu import Ask
 from governor.core.job import OUT_OF_MEMORY, Job, State
 from governor.jobs.spool import replace
 from governor.kernel import proc, users
@@ -27,6 +28,15 @@ MAX_ENTRIES = 5000
 MAX_KEPT_LONGER = 200  # entries that a night of compiles must not push out
 FREEZING_S = 0.25  # a process may exit by itself this soon after it is told to freeze
 MAX_ARGUMENTS = 400  # characters of each job's arguments
+
+
+def _gpu_use(job: Job, ask: Ask) -> dict[str, Any]:
+    return {
+        "count": ask.count,
+        "indices": job.gpus.indices if job.gpus else (),
+        "memory": (job.gpus.share if job.gpus else max(ask.memory, 0)) or None,
+        "peak_memory": job.peak_gpu_memory,
+    }
 
 
 def describe(job: Job, now: float) -> dict[str, Any]:
@@ -51,6 +61,7 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "slurm_id": job.slurm_id,
         "batch": job.batch,
         "name": None,
+        **({"gpu": _gpu_use(job, job.gpu_ask)} if job.gpu_ask else {}),
         "held": round(job.time_in(State.HELD, now), 3),
         "terminal": job.typed_in,
         "shell": job.shell,
@@ -79,6 +90,8 @@ def outcome(job: Job) -> str:
         return "removed"
     if job.ended_as:
         return job.ended_as
+    if job.refusal:
+        return "refused"
     if job.released:
         return "left alone"
     if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size

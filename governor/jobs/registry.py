@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from governor.core.gpu import Grant
 from governor.core.job import KILL_AFTER_S, Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
 from governor.jobs import recovery
@@ -45,6 +46,7 @@ class Registry:
         self.reasons: dict[Job, str] = {}  # for each job's last change of state
         self.on_change: list[Observer] = []  # also called for a new job
         self.on_end: list[Observer] = []
+        self.give_gpus: Callable[[Job], Grant | None] = lambda job: None
 
     def __contains__(self, job: Job) -> bool:
         return self.jobs.get(job.pid) is job
@@ -124,7 +126,16 @@ class Registry:
     # Changes of state
 
     def admit(self, job: Job, reason: str, pin: bool = False) -> None:
-        """Let a job run. A pinned one then runs to its end, whatever the load."""
+        """Let a job run. A pinned one then runs to its end, whatever the load.
+
+        Every way to start a job comes through here. One that cannot have its GPUs goes on waiting.
+        """
+        if job.lacks_gpus:
+            job.gpus = self.give_gpus(job)
+        if job.lacks_gpus:
+            if job.state is State.HELD:
+                self.end_hold(job)
+            return
         if pin and job.state is not State.REMOTE:
             job.pinned = True
         if job.can(Event.ADMIT):
@@ -172,6 +183,12 @@ class Registry:
     def take_back(self, job: Job) -> None:
         """Queue a job again that Slurm did not start."""
         self._apply(job, Event.RETURN, "")
+
+    def refuse(self, job: Job, cause: str) -> None:
+        """Wake the shim of a job that can never start. It asks again, and is told why."""
+        job.refusal = cause
+        if job is not self._asking:
+            self._thaw(job)
 
     def remove(self, job: Job) -> None:
         job.removed = job.pinned = True
@@ -247,6 +264,10 @@ class Registry:
         self._changed(job)
         self.record(job)
 
+    def set_gpu_peak(self, job: Job, size: int) -> None:
+        job.peak_gpu_memory = size
+        self.record(job)
+
     def set_slurm_id(self, job: Job, slurm_id: int) -> None:
         job.slurm_id = slurm_id
         self._changed(job)
@@ -309,8 +330,9 @@ class Registry:
         if job.launched:
             self.notice_departure(job)
         # A shim with a timeout has to stay awake to keep it; one under signals sleeps by itself.
+        # So does one that asks for GPUs, which waits even if its record cannot be written.
         has_room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS
-        if not job.launched and (job.has_timeout or not job.cgroup or not has_room):
+        if not job.launched and (job.has_timeout or job.gpu_ask or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
         if not (job.state is State.HELD or job.out_of_room or self.freezer.may_stop(job)):

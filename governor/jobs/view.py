@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from governor.core import text
+from governor.core.gpu import GpuUse
 from governor.core.job import Delay
 from governor.jobs import api
 
@@ -35,6 +36,7 @@ class View(Struct, kw_only=True):
     batch: str | None = None  # the daemon gives the label of the attempt, and the store the id
     name: str | None = None
     reason: str = ""
+    gpu: GpuUse | UnsetType = UNSET
     held: float = 0.0  # the part of `frozen` that someone asked for
     terminal: int = 0
     shell: str = ""
@@ -45,6 +47,14 @@ class View(Struct, kw_only=True):
     @property
     def is_own_batch_job(self) -> bool:
         return bool(self.batch) and self.uid == os.geteuid()
+
+    @property
+    def gpu_text(self) -> str:
+        """Its GPUs, and its peak and its share where it has those, as in `0,1: 3.2 GiB`."""
+        if self.gpu is UNSET or not self.gpu.indices:
+            return ""
+        sizes = " of ".join(map(text.size, filter(None, (self.gpu.peak_memory, self.gpu.memory))))
+        return ",".join(map(str, self.gpu.indices)) + (sizes and f": {sizes}")
 
     @property
     def title(self) -> str:

@@ -96,6 +96,8 @@ async def thaw(registry: Registry, request: Request, viewer: int | None) -> Repl
     for job in jobs:
         if viewer is None:
             registry.admit(job, "thawed by an admin", pin=True)
+            if job.lacks_gpus and job.pid in request.ids:
+                problems.append(f"job {job.pid} starts only when it has a free GPU")
         elif job.state is State.HELD and job.held_by_owner:
             registry.end_hold(job)
         else:

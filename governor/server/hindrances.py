@@ -20,6 +20,8 @@ def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hin
             return "hold"
         if job.state is not State.QUEUED:
             return None
+        if not policy.queue.gpus.fits(job):
+            return "room"
         if job not in policy.queue.ready:
             return "rule"
         if not isinstance(policy, Adaptive) or now - job.since < SETTLED_S:

@@ -25,6 +25,12 @@ GAUGES = {
     "memory_pressure": ("memory_pressure_ratio", "Recent time lost to memory stalls."),
     "io_pressure": ("io_pressure_ratio", "Recent time lost to I/O stalls."),
 }
+GPU_GAUGES = {
+    "memory_total": ("gpu_memory_total_bytes", "The GPU's memory."),
+    "memory_used": ("gpu_memory_used_bytes", "The GPU's memory in use, by any process."),
+    "memory_reserved": ("gpu_memory_reserved_bytes", "Given to jobs, and not yet used."),
+    "jobs": ("gpu_jobs", "Jobs that have the GPU, or a share of it."),
+}
 
 
 def _remove(path: str) -> None:
@@ -66,6 +72,9 @@ class Metrics:
         self._changed(job)
 
     def _changed(self, job: Job) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
         if self.path:
             self.file.changed()
 
@@ -87,6 +96,10 @@ class Metrics:
         status, now, jobs = self.status(), time.monotonic(), self.registry.jobs.values()
         for key, (name, meaning) in GAUGES.items():
             Gauge(name, meaning, **common).set(status[key])
+        for key, (name, meaning) in GPU_GAUGES.items() if status.get("gpus") else ():
+            gauge = Gauge(name, meaning, ["gpu", "uuid"], **common)
+            for gpu in status["gpus"]:
+                gauge.labels(gpu["index"], gpu["uuid"]).set(gpu[key])
         by_state = Gauge("jobs", "Jobs in each state.", ["state"], **common)
         for state, count in status["jobs"].items():
             by_state.labels(state).set(count)

@@ -110,6 +110,8 @@ class Overflow:
         ][-RUNS_KEPT:]
         cores = max((run["cpu"] / max(run["ran"], 0.1) for run in runs), default=1)
         options = [f"--cpus-per-task={max(1, math.ceil(job.stated_cpus or cores - 0.2))}"]
+        if job.gpu_ask:
+            options.append(f"--gres=gpu:{job.gpu_ask.count}")
         peak = max((run["peak_memory"] for run in runs), default=0)
         stated = min(filter(None, (job.stated_memory, job.max_memory)), default=None)
         memory = stated or (peak and peak * MEMORY_MARGIN + MEMORY_FLOOR)

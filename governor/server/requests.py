@@ -65,6 +65,8 @@ class Requests:
                 await self.configuration.reload()
             case "backlog":
                 return Reply(self._hear_runner(request, peer))
+            case "gpus":
+                return Reply(self._gpu_refusal(request, peer))
             case "ending":
                 commands.note_ending(self.registry, request, peer.uid)
                 return Reply()
@@ -78,6 +80,15 @@ class Requests:
             case _:
                 return await self._act(request, peer, viewer)
         return Reply()
+
+    def _gpu_refusal(self, request: Request, peer: Peer) -> str | None:
+        """Tell `submit` why its jobs could never start. None means that it should ask again."""
+        groups = who.groups if (who := proc.credentials(peer.pid)) else [peer.gid]
+        settings = self.configuration.settings
+        if not request.gpus or settings.may_overflow(request.names, peer.uid, groups):
+            return ""
+        reading = self.status.gpus.fresh_reading()
+        return reading.refusal(request.gpus) if reading else None
 
     def _hear_runner(self, request: Request, peer: Peer) -> Orders:
         if request.backlog is None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from contextlib import suppress
+from typing import Any
 
 from governor.core import programs
 from governor.core.job import Job, Origin, State
@@ -14,6 +15,7 @@ from governor.jobs.spool import Spool
 from governor.kernel import proc
 from governor.kernel.timer import Timer
 from governor.server import intake
+from governor.server.gpu_watch import GpuWatch
 from governor.server.intake import Intake
 from governor.server.listener import Listener, Peer
 from governor.server.overflow import Overflow
@@ -30,13 +32,20 @@ def _origin(request: protocol.Request) -> Origin:
 
 class ShimRequests:
     def __init__(
-        self, spool: Spool, registry: Registry, intake: Intake, overflow: Overflow, shells: Shells
+        self,
+        spool: Spool,
+        registry: Registry,
+        intake: Intake,
+        overflow: Overflow,
+        shells: Shells,
+        gpus: GpuWatch,
     ) -> None:
         self.spool = spool
         self.registry = registry
         self.intake = intake
         self.overflow = overflow
         self.shells = shells
+        self.gpus = gpus
         self.recovering = True
         self.always_notify = False  # as in 1984
         self.answered: dict[Peer, Job | None] = {}
@@ -75,30 +84,41 @@ class ShimRequests:
         elif self.intake.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"
             self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
-        elif (new := self.intake.describe(process, who, request, _origin(request))).terms.exempt:
+        elif request.gpus and self.gpus.is_about_to_know():
+            self._answer(peer, protocol.POLL)
+        else:
+            job = self.intake.describe(process, who, request, _origin(request))
+            job.gpu_ask = self.gpus.ask_of(request, process)
+            self._take(peer, job, request)
+
+    def _take(self, peer: Peer, job: Job, request: protocol.Request) -> None:
+        if job.terms.exempt and not job.gpu_ask:
             self._answer(peer, protocol.RUN, b"0")
         else:
             self.intake.take(
-                new,
+                job,
                 is_wanted=lambda: peer in self.answered,
-                then=lambda moved: self._reply(peer, new, request, moved),
+                then=lambda moved: self._reply(peer, job, request, moved),
             )
 
     def _is_no_job(self, process: proc.Process, request: protocol.Request) -> bool:
         was_let_go = request.report.startswith(protocol.STARTED)  # by a guardian, while in Slurm
         name = programs.name_of(request.argv)
-        return was_let_go or self.shells.runs_as_interpreter(process, name)
+        return was_let_go or (not request.gpus and self.shells.runs_as_interpreter(process, name))
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
         # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.
         keep_cgroup = job.cgroup is not None and not moved
         if job.removed:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
+        elif job.refusal:
+            self._answer(peer, protocol.TERMINATE, job.refusal.encode())
         elif job.state is State.REMOTE:
             self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
-        elif job.launched or not self.registry.freezer.stops(job):
+        elif job.launched or not (job.lacks_gpus or self.registry.freezer.stops(job)):
             self.registry.launch(job)
-            self._answer(peer, protocol.RUN, b"%d" % job.nice, keep_cgroup, bool(job.max_memory))
+            nice, gpus = b"%d" % job.nice, job.gpus.indices if job.gpus else ()
+            self._answer(peer, protocol.RUN, nice, keep_cgroup, bool(job.max_memory), gpus)
         else:
             self.answered[peer] = job
             notice = protocol.NOTICE if self._should_notify(job, request) else b""
@@ -115,9 +135,9 @@ class ShimRequests:
         self.noticed[job.uid, job.build] = now
         return True
 
-    def _answer(self, peer: Peer, verdict: bytes, detail: bytes = b"", *flags: bool) -> None:
+    def _answer(self, peer: Peer, verdict: bytes, detail: bytes = b"", *rest: Any) -> None:
         with suppress(OSError):
-            peer.connection.send(protocol.encode_answer(verdict, detail, *flags))
+            peer.connection.send(protocol.encode_answer(verdict, detail, *rest))
         # A queued shim hangs up when it has printed its notice; frozen before, it could not.
         if verdict != protocol.QUEUED:
             self.listener.drop(peer)

@@ -7,6 +7,7 @@ from typing import Any
 
 from governor.kernel.sensors import Sensors
 from governor.server.configuration import Configuration
+from governor.server.gpu_watch import GpuWatch
 from governor.server.mover import Mover
 from governor.server.reports import Reports
 
@@ -17,6 +18,7 @@ class Status:
     reports: Reports
     sensors: Sensors
     mover: Mover
+    gpus: GpuWatch
     facts: Callable[[], dict[str, Any]]  # about how the daemon was started, and its helpers
 
     def of_daemon(self) -> dict[str, Any]:
@@ -36,6 +38,7 @@ class Status:
     async def for_terminal(self, pid: int) -> dict[str, Any]:
         freezer, priority, notes = await self.mover.outlook(pid)
         return self.of_daemon() | {
+            **self.gpus.figures(),
             "freezer": freezer,
             "priority": priority if self.configuration.settings.lowers_jobs else "off",
             "notes": [*self.sensors.missing().values(), *notes],

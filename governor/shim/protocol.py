@@ -8,7 +8,9 @@ VERSION = b"1"
 MAX_MESSAGE = 16384  # bytes; arguments are only displayed, so longer ones are cut
 CUT = b"..."
 # These follow a request's flags. Add new ones at the end, where an older daemon ignores them.
-NUMBERS = ("memory", "centi_cpus", "max_memory")
+NUMBERS = ("memory", "centi_cpus", "max_memory", "gpus", "gpu_memory", "gpu_group")
+VISIBLE_GPUS = b"CUDA_VISIBLE_DEVICES"
+MAX_VISIBLE = 2048  # bytes of its value
 
 RUN = b"run"  # detail: the nice value
 QUEUED = b"queued"  # detail: NOTICE, if the shim should say so
@@ -55,6 +57,10 @@ class Request:
         self.memory = 0  # bytes, if the user has stated it
         self.centi_cpus = 0  # the same, in hundredths of a CPU
         self.max_memory = 0  # bytes above which the job is to be ended
+        self.gpus = 0
+        self.gpu_memory = 0  # bytes on each GPU: 0 for all of it, and -1 for `auto`
+        self.gpu_group = 0  # a digest of a batch job's name
+        self.visible: bytes | None = None  # the VISIBLE_GPUS of a job that asks for some
         self.has_place = False  # a batch job under `--at-once`, which keeps no CPU while it sleeps
 
     def is_batch(self) -> bool:
@@ -66,6 +72,8 @@ class Request:
         numbers = [getattr(self, name) for name in NUMBERS]
         if any(numbers):
             flags += b"".join(b" %d" % number for number in numbers)
+        if self.visible is not None:  # in hex, which has none of the flags' letters
+            flags += b" =" + self.visible[:MAX_VISIBLE].hex().encode()
         message = b"\0".join([VERSION, flags, self.shell[:32], self.report[:300], *self.argv])
         if len(message) > MAX_MESSAGE:
             return message[: MAX_MESSAGE - len(CUT)] + CUT
@@ -78,19 +86,26 @@ class Request:
             raise ValueError("not a request")
         request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
         request.report, request.has_place = report[:300], b"p" in flags
+        flags, equals, visible = flags.partition(b" =")
+        request.visible = bytes.fromhex(visible.decode())[:MAX_VISIBLE] if equals else None
         for name, number in zip(NUMBERS, flags.split(b" ")[1:], strict=False):
-            setattr(request, name, min(max(int(number), 0), 2**62))
+            setattr(request, name, min(max(int(number), -1 if name == "gpu_memory" else 0), 2**62))
         return request
 
 
 def encode_answer(
-    verdict: bytes, detail: bytes = b"", keep_cgroup: bool = False, is_limited: bool = False
+    verdict: bytes,
+    detail: bytes = b"",
+    keep_cgroup: bool = False,
+    is_limited: bool = False,
+    gpus: tuple[int, ...] = (),
 ) -> bytes:
     flags = (KEEP_CGROUP if keep_cgroup else b"") + (LIMITED if is_limited else b"")
-    return b"\0".join([verdict, detail, flags])
+    given = [b",".join(b"%d" % index for index in gpus)] if gpus else []
+    return b"\0".join([verdict, detail, flags, *given])
 
 
-def decode_answer(message: bytes) -> tuple[bytes, bytes, bytes]:
-    """Return the verdict, its detail and its flags."""
-    verdict, detail, flags, *_ = message.split(b"\0")
-    return verdict, detail, flags
+def decode_answer(message: bytes) -> tuple[bytes, bytes, bytes, bytes]:
+    """Return the verdict, its detail, its flags, and the indices of the job's GPUs."""
+    verdict, detail, flags, gpus, *_ = (message + b"\0").split(b"\0")
+    return verdict, detail, flags, gpus

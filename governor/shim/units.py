@@ -1,5 +1,6 @@
 """Reading times and sizes as people type them. Built-in modules only."""
 
+AUTO = -1  # in place of a size of GPU memory: what earlier runs have needed
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 TIME_UNITS = (
     (("ms",), 0.001),
@@ -52,6 +53,17 @@ def cpus(text: str) -> float:
     if unit or not number or float(number) < 0.01:
         raise ValueError(f"{text!r} is not a number of CPUs; give one such as 4 or 0.5")
     return min(float(number), 1e6)
+
+
+def gpus(text: str) -> int:
+    if not (text := text.strip()).isdecimal() or len(text) > 6:
+        advice = "give one such as 2, or use --gpu-memory for part of one"
+        raise ValueError(f"{text!r} is not a number of GPUs; {advice}")
+    return int(text)
+
+
+def gpu_memory(text: str) -> int:
+    return AUTO if text.strip().lower() == "auto" else size(text)
 
 
 def check_memory(need: float | None, limit: float | None) -> None:

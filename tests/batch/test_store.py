@@ -119,11 +119,23 @@ def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
             jobs.retry([failed], CONTEXT)
             jobs.release([held])
         assert [job.number for job in jobs.ready(9)] == [1, 3, 4] and jobs.backlog() == 4
-        assert jobs.named([1])[0].lane[1:] == ("trial", "sh", 2, 2**30)
+        assert jobs.named([1])[0].lane[1:] == ("trial", "sh", 2, 2**30, "")
     with closing(sqlite3.connect(directory.database)) as connection:
         connection.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
     with pytest.raises(Problem, match="newer release"), store.opened(directory):
         pass
+
+
+def test_the_second_format_opens_and_is_then_closed_to_runners_that_know_no_gpus(directory):
+    directory.create()
+    with closing(sqlite3.connect(directory.database)) as connection:
+        connection.executescript(VERSION_1.with_name("batch-2.sql").read_text())
+    with store.opened(directory) as jobs:
+        failed, queued = jobs.named([1, 2])
+        assert (failed.result.status, queued.lane[1:]) == (3, ("trial", "true", 2, None, ""))
+        assert [job.number for job in jobs.ready(9)] == [2] and not queued.options.gpu_count
+    with closing(sqlite3.connect(directory.database)) as connection:
+        assert connection.execute("PRAGMA user_version").fetchone()[0] > 2
 
 
 def test_a_job_that_ran_out_of_memory_is_tried_again_with_more_room(directory):

@@ -276,6 +276,14 @@ def test_a_memory_limit_is_what_it_asks_for_unless_a_need_is_stated(lab):
     assert machine.governor("run", "--max-memory=90M", "--memory=70M", *asked).stdout == "70M\n"
 
 
+def test_a_job_whose_gpus_are_not_here_gets_them_from_slurm_or_is_refused(lab):
+    machine, asked = lab(limit=ROOMY), ("--gpus=2", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
+    assert machine.governor("run", *asked).stdout == "0,1\n"
+    assert machine.governor("submit", "--follow", *asked).stdout == "0,1\n"
+    assert "directory is not shared" in machine.refusal("run", *asked, cwd="/", status=125)
+    assert "no NVIDIA driver" in machine.refusal("submit", "--gpus=2", "true")
+
+
 @pytest.mark.parametrize(("partition", "verdict"), [("main", "ok"), ("nonesuch", "FAIL")])
 def test_doctor_asks_slurm(lab, partition, verdict):
     machine = lab(f'partition = "{partition}"')

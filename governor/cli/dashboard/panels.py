@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from governor.cli.common import describe_memory, memory_parts
+from governor.cli.common import describe_gpu, describe_memory, memory_parts
 from governor.core import text
 from governor.jobs.api import Status
 from governor.jobs.explanation import short_path
@@ -48,8 +48,12 @@ def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Text:
     return bar.append("·" * (width - len(bar)), "dim")
 
 
+def _memory_bar(held: int, reserved: int, free: int) -> Text:
+    return _bar([(held, "█", "green"), (reserved, "▒", "yellow"), (free, "·", "dim")], BAR_WIDTH)
+
+
 def summary(status: Status) -> Text:
-    """Draw one line for the load and the jobs, and one for memory."""
+    """Draw one line for the load and the jobs, one for memory, and one for each GPU."""
     load, limit = status["load"], status["limit"]
     used = [(min(load, limit), "█", "green"), (max(load - limit, 0), "█", "red")]
     lines = Text.assemble(
@@ -62,9 +66,15 @@ def summary(status: Status) -> Text:
     for kind, name in (("memory", "memory"), ("io", "I/O")):
         if (pressure := status[f"{kind}_pressure"]) >= NOTABLE_PRESSURE:
             lines.append(f"{name} pressure {pressure:.0%}  ", "red")
-    held, reserved, free = memory_parts(status)
-    memory = _bar([(held, "█", "green"), (reserved, "▒", "yellow"), (free, "·", "dim")], BAR_WIDTH)
-    return lines + Text.assemble(("\nmemory ", "bold"), memory, f" {describe_memory(status)}")
+    memory = _memory_bar(*memory_parts(status))
+    lines += Text.assemble(("\nmemory ", "bold"), memory, f" {describe_memory(status)}")
+    for gpu in status.get("gpus") or []:
+        held, reserved = gpu["memory_used"], gpu["memory_reserved"]
+        memory = _memory_bar(held, reserved, gpu["memory_total"] - held - reserved)
+        lines += Text.assemble(
+            (f"\nGPU {gpu['index']:<3}", "bold"), memory, f" {describe_gpu(gpu)}"
+        )
+    return lines
 
 
 def chart(loads: Sequence[float], limit: float, width: int, height: int) -> Text:
@@ -128,11 +138,12 @@ def output(lines: list[str]) -> Text:
 
 
 def _job_row(kind: str, number: int, job: Pending, in_build: bool = False) -> Row:
+    load = f"{job.load:.1f}" if job.state == "running" else ""
     cells = _cells(
         f"  {job.id}" if in_build else job.id,
         "" if in_build else job.user,
         job.state,
-        f"{job.load:.1f}" if job.state == "running" else "",
+        ", ".join(filter(None, (load, job.gpu_text and f"GPU {job.gpu_text}"))),
         job.age,
         job.title,
         job.remark,

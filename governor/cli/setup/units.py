@@ -55,6 +55,8 @@ StateDirectoryMode=0700
 # It has to write to cgroups, and to see, signal, renice and page out every user's processes.
 # The process that keeps a user's scope for jobs in place runs as that user.
 CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN CAP_SETGID CAP_SETUID
+# NVIDIA's library makes the GPUs' device files, if it is the first to need them.
+CapabilityBoundingSet=CAP_MKNOD
 CapabilityBoundingSet=CAP_SYS_NICE CAP_SYS_PTRACE CAP_SYS_RESOURCE
 NoNewPrivileges=yes
 ProtectSystem=full

@@ -37,7 +37,9 @@ class Adaptive:
         self.queue = Queue(self.shares)
         self.cpus = Cpus(limits, activity, self.shares, estimates)
         self.memory = Memory(activity, estimates)
-        self.ledger = Ledger(self.queue.places, self.cpus, self.memory, Pressure(activity))
+        self.ledger = Ledger(
+            self.queue.gpus, self.queue.places, self.cpus, self.memory, Pressure(activity)
+        )
         self.extras = Extras(activity, self.shares, self.cpus)
         self.rules = Rules(self.queue, self.ledger, self.cpus, self.memory, self.extras)
         self.waiting, self.order = self.queue.waiting, self.queue.order

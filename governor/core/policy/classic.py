@@ -25,7 +25,7 @@ class Classic:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.queue = Queue(ByArrival())
-        self.ledger = Ledger(self.queue.places)
+        self.ledger = Ledger(self.queue.gpus, self.queue.places)
         self.waiting, self.order = self.queue.waiting, self.queue.order
         self.obstacle = self.ledger.obstacle
         self.activity = Activity()
@@ -50,6 +50,7 @@ class Classic:
 
     def decide(self, now: float) -> Iterator[Action]:
         queue = self.queue
+        queue.gpus.hand_out(now)
         if not self.checked_at <= now < self.checked_at + self.limits.interval:
             headroom, overdue = self.limits.load - self.load(), queue.overdue(now)
             if overdue and (headroom <= 0 or overdue.job not in queue.ready):

@@ -26,11 +26,15 @@ class Quota:
 class Places(Resource):
     """Thousands of jobs may wait for a place, so the queue sets them aside until they get one.
 
-    `on_change` is told of each waiting job that gets a place, or loses it to an earlier job.
+    `on_change` is told of each waiting job that gets a place, or loses it to an earlier job. A job
+    waits for a place only while it `could_start`.
     """
 
-    def __init__(self, on_change: Callable[[Job], None]) -> None:
+    def __init__(
+        self, on_change: Callable[[Job], None], could_start: Callable[[Job], bool]
+    ) -> None:
         self.on_change = on_change
+        self.could_start = could_start
         self.quotas: defaultdict[tuple[int, int | None], Quota] = defaultdict(Quota)
         self.quota_of: dict[Job, Quota] = {}
         self.by_pid: dict[int, Job] = {}
@@ -57,7 +61,7 @@ class Places(Resource):
             quota = self.quota_of[job] = self.quotas[job.terms.at_once_rule, user]
             if job.has_run:
                 quota.started.add(job)
-            elif is_waiting(job):
+            elif is_waiting(job) and self.could_start(job):
                 quota.waiting.put(job, job.rank)
                 for outer in self.around[job]:
                     quota.inside[outer].put(job, job.rank)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from governor.core.job import Event, Job, State
+from governor.core.policy.gpus import Gpus
 from governor.core.policy.line import Line
 from governor.core.policy.model import Action, is_waiting
 from governor.core.policy.places import Places
@@ -19,21 +20,28 @@ class Order(Protocol):
 
 
 class Queue:
-    """The policy puts `places` in its ledger, which it updates before the queue."""
+    """The policy puts `gpus` and `places` in its ledger, which it updates before the queue."""
 
     def __init__(self, line: Order) -> None:
-        self.places = Places(self._review)
+        self.gpus: Gpus = Gpus(self._review_gpus, lambda job: self.places.allows(job))
+        self.places: Places = Places(self._review_place, self.gpus.fits)
+        self.max_time = math.inf
         self.waiting: Line[Job] = Line()  # all of them, by the end of their longest wait
-        self.ready: set[Job] = set()  # those that need no place, or have one
+        self.ready: set[Job] = set()  # those that have the place and the GPUs that they need
         self.moved: Line[Job] = Line()  # the ready jobs that `ctl move` has put first
         self.line = line  # the other ready jobs
         self.frozen: set[Job] = set()  # those that the policy has frozen, and heavy ones
 
     def update(self, job: Job, max_time: float) -> None:
+        self.max_time = max_time
         self.remove(job)
         if not is_waiting(job):
             return
-        if job.terms.max_time is not None:
+        if not self.gpus.allows(job):
+            max_time = math.inf
+        elif job.gpu_ask and job.terms.exempt:
+            max_time = 0.0  # it is a job only for its GPUs
+        elif job.terms.max_time is not None:
             max_time = job.terms.max_time
         elif job.batch and not job.has_run:
             max_time = math.inf  # batch jobs often wait for hours, and must not then all start
@@ -48,8 +56,16 @@ class Queue:
         self.frozen.discard(job)
         self._review(job)
 
+    def _review_gpus(self, job: Job) -> None:
+        self.places.update(job, job.since)
+        self.update(job, self.max_time)
+
+    def _review_place(self, job: Job) -> None:
+        self.gpus.has_changed |= job.lacks_gpus
+        self._review(job)
+
     def _review(self, job: Job) -> None:
-        if job in self.waiting.keys and self.places.allows(job):
+        if job in self.waiting.keys and self.places.allows(job) and self.gpus.allows(job):
             self.ready.add(job)
             if job.slot.position is None:
                 self.line.add(job)

@@ -48,6 +48,7 @@ class Rules:
     def decide(self, now: float) -> Iterator[Action]:
         """Only a new sample can freeze a job, so an arrival or an exit looks at no running job."""
         yield from self._share_out_memory(now)
+        self.queue.gpus.hand_out(now)
         limits = self.cpus.limits
         if now - self.overdue_at >= limits.interval and (start := self.queue.overdue(now)):
             self.overdue_at = now
@@ -181,5 +182,6 @@ class Rules:
             now - job.since > job.terms.freeze_after
             and demand.busy
             and not (job.heavy or demand.usage.listens)
+            and not any(each.gpus for each in (job, *self.activity.around(job)))
             and self.activity.may_freeze(job, now)
         )
