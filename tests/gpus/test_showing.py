@@ -40,3 +40,13 @@ def test_the_units_let_the_daemon_open_the_devices_and_make_them():
     system, user = (units.unit("python", for_user) for for_user in (False, True))
     assert not [key for key in closing if f"\n{key}=" in system + user]
     assert "CAP_MKNOD" in system
+
+
+def test_explain_names_the_job_that_had_the_gpu(lab, plain):
+    plain.start_daemon()
+    plain.start("governor", "run", "--gpus=1", "sleep", 999)
+    until(lambda: plain.in_state("running"))
+    job = lab.waits(lab.start("--gpus 1"))
+    until(lambda: plain.jobs()[job.pid]["delay"])
+    told = until(lambda: "GPU" in (said := plain.governor("explain", job.pid).stdout) and said)
+    assert "sleep" in told
