@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import pexpect
 import pytest
@@ -220,3 +221,45 @@ def test_uninstall_keeps_batch_jobs(alone):
     alone.run("governor", "wait")
     alone.run("governor", "uninstall", "--user")
     assert alone.run("governor", "log", "b1").stdout == "kept\n"
+
+
+# In a pid namespace of its own, the system's daemon cannot see the rest of this machine.
+OWN_SYSTEM = """
+set -e
+for directory in /run /var/lib /usr/local/lib; do mount -t tmpfs -o mode=755 none $directory; done
+install -D /dev/null /usr/local/lib/governor/installed.json
+: > ready
+exec governor daemon -L 0 --config /dev/null
+"""
+
+
+def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, users):
+    need_cgroups()
+    need_programs("unshare", "nsenter", "script", "zsh")
+    del plain.env["GOVERNOR_SPOOL"]
+    namespaces = ("--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup")
+    outer = plain.start("unshare", *namespaces, "sh", "-c", OWN_SYSTEM)
+    until((plain.work / "ready").exists)
+    [daemon] = proc.children(outer.pid)
+    plain.spool = Path(f"/proc/{daemon}/root/run/governor")
+    cc = shutil.copy("/bin/sh", plain.directory / "cc")
+    user = f"setpriv --reuid {users[0]}"
+    starts = {
+        "service": ("system.slice/a.service", 'script -qc "$0" /dev/null'),
+        "container": ("lxc", 'unshare --pid --fork script -qc "$0" /dev/null'),
+        "cron": ("cron", 'sh -c "$0"'),
+        "wsl2": ("init.scope", 'script -qc "$0" /dev/null'),
+        "zsh": ("login", f'SHELL=zsh {user} script -qc "$0" /dev/null'),
+        "ide": ("user.slice/ide.scope", f'{user} sh -c "$0"'),
+    }
+    for name, (cgroup, start) in starts.items():
+        (plain.cgroup / cgroup).mkdir(parents=True)
+        enter = ("nsenter", f"--target={daemon}", "--pid", "--mount", f"--wd={plain.work}")
+        command = f"{cc} -c ': > began.$0; {WAIT}' {name}; :"
+        options = {"cgroups": [plain.cgroup / cgroup], "stdin": subprocess.PIPE}
+        plain.start(*enter, "sh", "-c", start, command, **options)
+        if name == "cron":  # these three are there before any that is caught
+            until(lambda: len(list(plain.work.glob("began.*"))) == 3)
+    until(lambda: len(queued(plain)) >= 3)
+    assert sorted(job["argv"][-1] for job in plain.jobs().values()) == ["ide", "wsl2", "zsh"]
+    plain.spool = plain.directory
