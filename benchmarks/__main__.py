@@ -1,6 +1,6 @@
 """Runs every benchmark, one after another.
 
-Options go to `benchmarks.storms`, and `--freezer` to `harm` and `memory` as well.
+Options go to `benchmarks.storms`, and `--freezer` to `harm`, `leaks` and `memory` as well.
 """
 
 from functools import partial
@@ -11,6 +11,7 @@ from benchmarks import (
     comparison,
     harm,
     idle,
+    leaks,
     memory,
     overflow,
     overhead,
@@ -34,6 +35,7 @@ BENCHMARKS = (
     storms,
     agents,
     harm,
+    leaks,
     memory,
     running,
     batch,
@@ -46,7 +48,7 @@ def main(argv: list[str]) -> None:
     args = storms.parse(argv)
     markdown = ["--markdown"] if args.markdown else []
     with_freezer = [*markdown, "--freezer", args.freezer]
-    options = {storms: argv, harm: with_freezer, memory: with_freezer}
+    options = {storms: argv, harm: with_freezer, leaks: with_freezer, memory: with_freezer}
     report.run_all({b.__name__: partial(b.main, options.get(b, markdown)) for b in BENCHMARKS})
 
 
