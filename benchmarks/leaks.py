@@ -1,4 +1,4 @@
-"""Healthy work beside a leak, and big jobs that must all finish, under a `memory_limit` of 1200 MiB.
+"""Work beside a leak, and big jobs that must all finish, under a `memory_limit` of 1200 MiB.
 
 beside a leak  A tool grows to 300 MiB and then computes for a second. Its time is given over its
                time alone, in the same governed shell. A leak that keeps growing has reached

@@ -11,6 +11,7 @@ ASLEEP_BELOW = 0.05  # CPUs
 BUSY_ABOVE = 0.25  # CPUs; a job that uses less only polls, and freezing it would gain nothing
 STARVED_BELOW = 0.15  # CPUs, for a job that wants one
 WINDOW_S = 1.0  # over which progress and stalls are judged
+GROWING_ABOVE = 2**20  # bytes a second; such a job makes progress, however little CPU it uses
 STALL_S = 8.0  # a job that has made no progress for this long is not worth waiting for
 
 
@@ -24,12 +25,13 @@ class Demand:
     window: tuple[float, float]  # when the present window began, and the job's CPU time then
     fed: tuple[float, float]  # the same, for the last time that it got the CPU that it wanted
     active_at: float  # when it last did more than poll
+    peak: int = 0  # its memory, when the present window began
     stall: float = 0.0  # the share of recent time for which it waited for a disk or for memory
 
     @classmethod
     def of(cls, job: Job, now: float) -> "Demand":
         usage = Usage(cpu=job.cpu, cpu_pool=job.cpu_pool)
-        return cls(1.0, usage, now, (now, job.cpu), (now, job.cpu), now)
+        return cls(1.0, usage, now, (now, job.cpu), (now, job.cpu), now, job.peak_memory)
 
     @property
     def busy(self) -> bool:
@@ -52,9 +54,10 @@ class Demand:
         began, cpu = self.window
         if now - began >= WINDOW_S:
             is_starved = self.fed[0] <= began
-            if is_starved or max((usage.cpu - cpu) / (now - began), self.stall) > BUSY_ABOVE:
+            is_busy = max((usage.cpu - cpu) / (now - began), self.stall) > BUSY_ABOVE
+            if is_starved or is_busy or usage.memory - self.peak > GROWING_ABOVE * (now - began):
                 self.active_at = began
-            self.window = now, usage.cpu
+            self.window, self.peak = (now, usage.cpu), max(self.peak, usage.memory)
         self.usage, self.read_at = usage, now
 
 

@@ -8,6 +8,7 @@ compiler or a batch job, the smaller ones are free to use part of the pool, what
 What happens when memory really runs out is in `runaways.py`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from governor.core import programs, text
 from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
-from governor.core.policy.activity import Activity
+from governor.core.policy.activity import GROWING_ABOVE, Activity
 from governor.core.policy.ledger import Obstacle, Resource
 from governor.core.policy.line import Line
 from governor.core.policy.model import MACHINE, Sample, pools_of
@@ -46,7 +47,8 @@ class Footprint:
     found_at: int = 0  # the size of a heavy job at its first reading
     taught: int | None = None  # the size that it has added to its program's estimate
     grown_to: int = 0
-    grew_at: float = 0.0
+    grew_at: float = 0.0  # to `grown_to`
+    rose_at: float = -math.inf  # by any amount
     read_at: float = 0.0
     rate: float = 0.0  # of its recent growth, in bytes a second
     growing: bool = True
@@ -166,11 +168,13 @@ class Memory(Resource):
         if job.heavy and not footprint.size:  # it grew before it was found
             footprint.size = footprint.found_at = size
         rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
+        if size > footprint.size > 0 and rate > GROWING_ABOVE:
+            footprint.rose_at = ran
         footprint.size, footprint.read_at = size, ran
         self.by_size.put(job, (-size, job.pid))
         footprint.rate = max(rate, footprint.rate / 2)
-        is_awake = job in self.activity.awake
-        patience = SETTLED_BUSY_S if is_awake else min(footprint.grew_at, SETTLED_IDLE_S)
+        is_at_work = job in self.activity.awake or ran - footprint.rose_at < SETTLED_IDLE_S / 2
+        patience = SETTLED_BUSY_S if is_at_work else min(footprint.grew_at, SETTLED_IDLE_S)
         if size > footprint.grown_to * 1.05:
             footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
         elif footprint.growing and ran - footprint.grew_at >= patience:

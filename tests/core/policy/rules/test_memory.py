@@ -285,6 +285,17 @@ def test_the_biggest_growing_job_goes_on_and_the_others_wait_for_it():
     assert running(small) == [True]
 
 
+def test_that_also_holds_for_jobs_that_grow_slowly_and_use_no_cpu():
+    desk = room_of(1200)
+    sizes = {desk.run(holding(size, **ASLEEP)): size for size in (2, 1)}
+    for _ in range(200):
+        for job in desk.policy.running:
+            sizes[job] += 4
+            desk.usage[job] = holding(sizes[job], **ASLEEP)
+        desk.read(0.1)
+    assert max(sizes.values()) > 800 and min(sizes.values()) < 240
+
+
 def test_a_job_that_is_frozen_stays_so_when_smaller_ones_have_been_served():
     desk = room_of(1000)
     jobs = [desk.run(holding(size)) for size in (200, 100, 1, 1, 1, 1)]
