@@ -1,4 +1,4 @@
-"""A burst of real compiles on two cores, without the governor and with it.
+"""A burst of real compiles on two cores, without the governor and with it. Then a leak.
 
 Four terminals each run `make -j8` on generated C++, while someone types in a fifth. Memory is the
 private memory of everything started, so the governor's shells and daemon count against it.
@@ -6,6 +6,8 @@ private memory of everything started, so the governor's shells and daemon count 
 
 import hashlib
 import statistics
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ import psutil
 
 from benchmarks import peers, report, workload
 from benchmarks.meter import Meter, warn_if_disturbed
+from benchmarks.product import Governor
 from benchmarks.sandbox import Sandbox, sandbox
 from benchmarks.terminals import open_terminal, press_enter
 
@@ -22,6 +25,7 @@ TERMINALS = 4
 SOURCES = 8  # for each terminal
 SAMPLE_S = 0.2  # a compile lasts several of these
 TIMEOUT_S = 300
+LEAK_CONFIG = 'memory_limit = "500M"\nend_runaway_after = "3s"'
 
 
 @dataclass
@@ -86,6 +90,18 @@ def build(peer: peers.Peer) -> Outcome:
         )
 
 
+def show_a_leak() -> None:
+    report.note("A program leaks 200 MiB a second. To spare your machine, the config has:\n")
+    report.note(f"{LEAK_CONFIG}\n")
+    with sandbox() as box, (product := Governor(box)).daemon(config=LEAK_CONFIG):
+        leak = sys.executable, workload.PROGRAMS / "grow.py", "1000", "200", "0"
+        shell = box.spawn(product.command, "shell", "--", *leak, stderr=subprocess.PIPE)
+        print(shell.communicate(timeout=TIMEOUT_S)[1].decode(), flush=True)
+        if not shell.returncode:
+            raise report.Failed("the leak was not stopped")
+        print("$ governor explain", product("explain"), sep="\n")
+
+
 def main(argv: list[str]) -> None:
     args = report.options(__doc__).parse_args(argv)
     workload.need("c++", "g++")
@@ -108,6 +124,7 @@ def main(argv: list[str]) -> None:
     report.show(title, ["", "without", "with governor"], rows, args.markdown)
     if not same:
         raise report.Failed("the governed build made different objects")
+    show_a_leak()
 
 
 if __name__ == "__main__":
