@@ -84,11 +84,12 @@ def test_a_runaway_is_explained_while_it_is_frozen_and_so_is_a_job_that_it_stops
     runaways.start(plain, after="never")
     runaways.shell(plain, runaways.LEAK)
     runaways.await_runaway(plain)
-    small = plain.start("governor", "run", "--memory", "1M", "./grow", "small", "200")
-    until(lambda: plain.state(small) == "frozen" and plain.jobs()[small.pid]["delay"])
+    runaways.shell(plain, "./grow small 250 100")
+    small = runaways.pid_of(plain, "small")
+    until(lambda: plain.state(small) == "frozen" and plain.jobs()[small]["delay"])
     said = plain.governor("explain").stdout.splitlines()
     assert "was frozen for" in said[1] and "It had grown to" in said[1]
-    assert "for memory, because grow in" in plain.governor("explain", small.pid).stdout
+    assert "for memory, because grow in" in plain.governor("explain", small).stdout
 
 
 def test_the_callers_terminal_comes_first_also_from_a_session_of_its_own(plain):
