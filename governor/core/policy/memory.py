@@ -328,7 +328,10 @@ class Memory(Resource):
         if job.heavy:
             return False
         # A job that is out of room will go on or be ended, and must not be hurried by this one.
-        if (job.batch or job.stated_memory) and self.out_of_room - family:
+        may_hurry = (job.batch or job.stated_memory) and (
+            self._known_peak(job) or math.inf
+        ) > TINY_JOB
+        if may_hurry and any(room.pool in pools_of(each) for each in self.out_of_room - family):
             return True
         # A batch job's stated memory is worth waiting for even while it sleeps. But the jobs inside
         # another such job do not wait for it, since the two could then wait for each other.

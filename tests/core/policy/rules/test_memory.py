@@ -439,6 +439,7 @@ def test_only_a_batch_job_or_a_stated_need_waits_for_a_job_that_is_out_of_room()
     desk.apply(leak, Event.PREEMPT)
     desk.read()
     assert running(leak) == [False] and desk.starts(command="big")
+    assert desk.starts(asked_memory=MIB)
     assert not (desk.starts(asked_memory=GIB) or desk.starts(command="big", is_batch=True))
 
 
