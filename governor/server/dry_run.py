@@ -70,7 +70,8 @@ class Commentary:
     def _judged(self, verdict: Verdict) -> None:
         verb, job, cause = verdict
         if verb in (Verb.STOP, Verb.END_ALL) and not job.cause:
-            job.cause, would = cause, "freeze" if verb is Verb.STOP else "end"
+            self.registry.set_cause(job, cause)
+            would = "freeze" if verb is Verb.STOP else "end"
             log.info("would %s job %d (%s): %s", would, job.pid, job.program, cause)
 
     def _changed(self, job: Job) -> None:
