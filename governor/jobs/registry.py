@@ -255,6 +255,17 @@ class Registry:
         self._changed(job)
         self.record(job)
 
+    def note_ending(self, job: Job, outcome: str) -> None:
+        job.ended_as = outcome
+        self.record(job)
+
+    def note_oom_kill(self, job: Job) -> None:
+        """Note that one of a job's processes is ended for memory, by us or by the kernel."""
+        job.oom_killed = True
+
+    def note_in_use(self, job: Job) -> None:
+        job.in_use = True
+
     def set_terms(self, job: Job, terms: Terms) -> None:
         job.terms = terms
         self._changed(job)

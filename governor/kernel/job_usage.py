@@ -63,14 +63,15 @@ class JobUsage:
             if job not in self.meters:
                 self.meters[job] = Meter(self.placements.cgroups(job.pid, now), now, now)
 
-    def forget(self, job: Job, now: float) -> None:
-        """Take the last figures of a job that has ended."""
+    def forget(self, job: Job, now: float) -> bool:
+        """Take the last figures of a job that has ended. Returns whether the OOM killer took it."""
         self.set_running(job, False, now)
         self.sizes.forget(job)
-        if meter := self.meters.pop(job, None):
-            job.oom_killed |= self.oom_kills.took(job, meter.cgroups.oom_counter, now)
+        meter = self.meters.pop(job, None)
+        was_killed = meter is not None and self.oom_kills.took(job, meter.cgroups.oom_counter, now)
         if job.cgroup:
             self._count_cpu(job, [])
+        return was_killed
 
     def held(self, governed: Iterable[int], now: float) -> int:
         """Return the bytes of all jobs, and of those governed processes that are in none."""

@@ -138,12 +138,13 @@ class Sensors:
         for pool in job.pools:
             self.pools.setdefault(pool, set()).add(job)
 
-    def forget(self, job: Job, now: float) -> None:
+    def forget(self, job: Job, now: float) -> bool:
+        """Return whether the OOM killer has taken the job."""
         for pool in job.pools:
             self.pools[pool].remove(job)
             if not self.pools[pool]:
                 del self.pools[pool]
-        self.jobs.forget(job, now)
+        return self.jobs.forget(job, now)
 
     def _under_limit(self, memory: headroom.MachineMemory, now: float) -> Headroom | None:
         if (limit := self.settings.memory_limit) is None:

@@ -62,8 +62,7 @@ def note_ending(registry: Registry, request: Request, uid: int) -> None:
     """Record why the owner's side is about to end a batch job."""
     for job in filter(None, map(registry.jobs.get, request.ids)):
         if job.batch and job.uid == uid:
-            job.ended_as = request.outcome
-            registry.record(job)
+            registry.note_ending(job, request.outcome)
 
 
 async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:

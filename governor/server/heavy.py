@@ -220,7 +220,7 @@ class HeavyFinder:
     def _leave_alone(self, member: Member, job: Job | None) -> None:
         member.is_in_use = True
         if job and not (job.ended_as or job.state is State.HELD):
-            job.in_use = True
+            self.registry.note_in_use(job)
             self.registry.release(job)
 
     def _warn_if_it_grows(self, member: Member, growth: int) -> None:

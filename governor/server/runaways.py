@@ -62,7 +62,7 @@ class Enforcer:
         was_running = self.registry.stop_for_memory(job, cause)  # first, since asking takes time
         for process in self._growers(job)[:1] if was_running else ():
             if in_use.is_in_use(process, proc.ancestors(process)):
-                job.in_use = True
+                self.registry.note_in_use(job)
                 self.registry.admit(job, "a person is using it")
                 self.notices.to_owner(process, job.uid, warning(self._name(job, process), cause))
 
@@ -91,9 +91,9 @@ class Enforcer:
             return
         doomed = commands.with_descendants(roots + everything if is_whole else roots)
         self.told_to_end[job] = [each for each in doomed if proc.may_signal(job.uid, each.pid)]
-        job.oom_killed = True
+        self.registry.note_oom_kill(job)
         if is_whole:
-            job.ended_as = OUT_OF_MEMORY
+            self.registry.note_ending(job, OUT_OF_MEMORY)
         self.registry.set_cause(job, cause)
         for process in self.told_to_end[job]:
             proc.send(process.pid, process.start, signal.SIGTERM)

@@ -52,7 +52,8 @@ class Scheduler:
     def _ended(self, job: Job) -> None:
         now = time.monotonic()
         with recovery.logging_errors(job.pid):
-            self.sensors.forget(job, now)
+            if self.sensors.forget(job, now):
+                self.registry.note_oom_kill(job)
         self.policy.remove(job, now)
         self.runaways.remove(job)
         self.decide()
