@@ -168,7 +168,7 @@ def set_limits(
 ) -> None:
     """Change limits.
 
-    The daemon's last until its next reload or restart. --at-once is stored, and needs no daemon.
+    -L, -M and -T last until the next reload or restart. --at-once is stored, and needs no daemon.
 
     \b
     Examples:

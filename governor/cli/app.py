@@ -35,7 +35,8 @@ app = typer.Typer(
     cls=help_command.Commands,
     help="Keeps a machine responsive and within its memory, by making heavy jobs take turns.",
     rich_markup_mode=None,
-    epilog="To start: `governor shell -- make -j16`. For more: `governor help COMMAND`.",
+    epilog="To govern all your terminals, run `governor install --user`. To try it on one build,"
+    " run `governor shell -- make -j16`. For more, see `governor help COMMAND`.",
     pretty_exceptions_enable=False,
     add_completion="_GOVERNOR_COMPLETE" in os.environ,
     context_settings={"help_option_names": ["-h", "--help"]},

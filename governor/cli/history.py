@@ -75,7 +75,7 @@ def history(
     ] = None,
     last: Annotated[
         int | None,
-        typer.Option("-n", "--last", min=0, metavar="N", help="Jobs to list in the table: 20."),
+        typer.Option("-n", "--last", min=0, metavar="N", help="Rows to list. By default, 20."),
     ] = None,
 ) -> None:
     """Show ended jobs, with totals by user and program.

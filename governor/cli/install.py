@@ -16,12 +16,13 @@ def install(
 ) -> None:
     """Govern every terminal from now on: yours with --user, or everybody's.
 
-    It installs a service, a config file, manual pages and shell completion.
+    It installs a service, a config file, manual pages and shell completion, and adds a line to
+    the login profile.
 
     \b
     Examples:
       governor install --user
-      governor install --dry-run
+      governor install --user --dry-run
     """
     from governor.cli.setup import installer, manual
 
@@ -40,7 +41,7 @@ def uninstall(
 
     \b
     Example:
-      governor uninstall --purge
+      governor uninstall --user
     """
     from governor.cli.setup import installer
 

@@ -32,7 +32,11 @@ def _confirm(jobs: list["BatchJob"]) -> None:
 def retry(
     ids: BatchIds = None,
     failed: Annotated[
-        bool, typer.Option("--failed", help="Only jobs that failed, timed out or were interrupted.")
+        bool,
+        typer.Option(
+            "--failed",
+            help="Only jobs that failed, ran out of memory or time, or were interrupted.",
+        ),
     ] = False,
     cpus: Cpus = None,
     memory: Memory = None,

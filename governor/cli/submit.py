@@ -23,7 +23,7 @@ MaxMemory = Annotated[
 ]
 Gpus = Annotated[int | None, _option("--gpus", "N", "The whole GPUs that it needs.")]
 GpuMemory = Annotated[
-    int | None, _option("--gpu-memory", "SIZE", "Its share of a GPU: 6G, say, or auto.")
+    int | None, _option("--gpu-memory", "SIZE", "Its share of a GPU, such as 6G or auto.")
 ]
 TimeLimit = Annotated[
     float | None, _option("--time-limit", "TIME", "End it when it has run this long.")
@@ -74,7 +74,9 @@ def submit(
     after_any: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Start when it has ended in any way.")
     ] = None,
-    at: Annotated[float | None, _option("--at", "TIME", "Not before 22:00, say, or +2h.")] = None,
+    at: Annotated[
+        float | None, _option("--at", "TIME", "Not before this time, such as 22:00 or +2h.")
+    ] = None,
     cpus: Cpus = None,
     memory: Memory = None,
     max_memory: MaxMemory = None,

@@ -10,7 +10,7 @@ ENDING = """\
 .TP
 .B LOAD
 \\fBoff\\fR goes straight to the program; \\fBquiet\\fR never prints "queued";
-\\fBverbose\\fR always does.
+\\fBverbose\\fR always does, and under governor shell tells an agent's command of a long wait.
 .TP
 .B GOVERNOR_SPOOL
 The spool. Unset: /run/governor if a daemon is live there, else the user's runtime directory.
