@@ -83,7 +83,7 @@ class Estimates:
         A runaway teaches nothing, and a run that was cut short can only raise an estimate.
         """
         program, old = (job.uid, job.program), self.of(job)
-        if job.cause:
+        if job.cause and (job.oom_killed or job.exit_status != 0):
             sizes = list(self.programs.get(program, []))
             if taught in sizes:
                 sizes.remove(taught)

@@ -155,10 +155,10 @@ class Registry:
         if self._pause(job, Event.PREEMPT, reason) and page_out:
             asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
 
-    def stop_for_memory(self, job: Job, cause: str) -> bool:
+    def stop_for_memory(self, job: Job, cause: str) -> None:
         """Freeze a job that memory has run out for, even where a shell would see the stop."""
         job.out_of_room = job.state is not State.HELD
-        return self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
+        self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
 
     def _page_out(self, job: Job, frozen_at: float) -> None:
         if job in self and job.since == frozen_at:
@@ -264,7 +264,7 @@ class Registry:
         job.oom_killed = True
 
     def note_in_use(self, job: Job) -> None:
-        job.in_use = True
+        job.in_use = job.pinned = True
 
     def set_terms(self, job: Job, terms: Terms) -> None:
         job.terms = terms

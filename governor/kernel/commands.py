@@ -1,7 +1,7 @@
 """Which processes make up one command: a program with its workers, or a pipeline."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -16,6 +16,7 @@ MAX_ARGUMENTS = 4096  # bytes that are compared
 MAX_SIBLINGS = 64
 MAX_DESCRIPTORS = 256
 MOST_OF_GROWTH = 2 / 3
+FAIR_PART = 1 / 5
 NODE_CHANNEL = b"NODE_CHANNEL_FD="  # node's fork() sets it, and its spawn() does not
 
 
@@ -60,18 +61,26 @@ def driver_of(process: proc.Process, may_be: Callable[[int], bool]) -> proc.Proc
     return process
 
 
-def growers(processes: list[proc.Process], growth: Callable[[int], int]) -> list[proc.Process]:
-    """Return the fewest commands that account for most of some processes' growth."""
+def growers(processes: list[proc.Process], growth: Callable[[int], float]) -> list[proc.Process]:
+    """Return the fewest commands that account for most of some processes' growth.
+
+    A command is left out if one that it has started has a fair part in that, as its agent may be.
+    """
     pids = {process.pid for process in processes}
-    drivers = {process: driver_of(process, pids.__contains__) for process in processes}
-    by_pid = {driver.pid: driver for driver in drivers.values()}
-    grown: Counter[int] = Counter()
-    for process, driver in drivers.items():
-        grown[driver.pid] += max(growth(process.pid), 0)
-    found, rest = [], MOST_OF_GROWTH * grown.total()
-    for pid, size in grown.most_common():
-        found.append(by_pid[pid])
-        if (rest := rest - size) <= 0:
+    grown: defaultdict[int, float] = defaultdict(float)
+    drivers = {}
+    for process in processes:
+        driver = driver_of(process, pids.__contains__)
+        drivers[driver.pid] = driver
+        grown[driver.pid] += growth(process.pid)
+    rest = MOST_OF_GROWTH * (total := sum(grown.values()))
+    big = [pid for pid in grown if grown[pid] > FAIR_PART * total]
+    above = {each.pid for pid in big for each in proc.ancestors(drivers[pid])}
+    found = []
+    for pid in sorted(grown, key=grown.__getitem__, reverse=True):
+        if pid not in above:
+            found.append(drivers[pid])
+        if (rest := rest - grown[pid]) <= 0 and found:
             break
     return found
 

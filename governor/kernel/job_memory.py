@@ -1,6 +1,7 @@
 """How much memory a job really holds, and paging it out."""
 
 import ctypes
+import math
 import os
 import re
 import struct
@@ -14,7 +15,8 @@ from governor.shim import files
 
 SHARING_MATTERS = 2**23  # bytes, in all of a job's processes but the biggest
 PSS_SHARE = 0.02  # of a CPU, for each job
-GROWTH_MARK = 1.25  # a job's processes are noted each time that it has grown by this factor
+# Which of a job's processes is growing is judged by about this much of its latest growth.
+LATEST_BYTES, LATEST_S = 2**26, 2.0
 SYS_PROCESS_MADVISE, MADV_PAGEOUT = 440, 21  # the same on every architecture but Alpha and MIPS
 PAGE_OUT_STEP = 2**30  # bytes; the kernel takes under 2 GiB in one call
 
@@ -54,6 +56,23 @@ def _charged(cgroup: str) -> int | None:
     return in_memory + int(files.read(f"{cgroup}/memory.swap.current") or 0)
 
 
+class Gains:
+    """How much each of a job's processes has grown lately."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[int, int] = {}
+        self.weights: dict[int, float] = {}
+        self.grew_at = -math.inf
+
+    def note(self, sizes: dict[int, int], now: float) -> None:
+        steps = {pid: max(size - self.sizes.get(pid, 0), 0) for pid, size in sizes.items()}
+        self.sizes = sizes
+        if total := sum(steps.values()):
+            kept = math.exp(-total / LATEST_BYTES - (now - self.grew_at) / LATEST_S)
+            self.weights = {pid: self.weights.get(pid, 0) * kept + steps[pid] for pid in steps}
+            self.grew_at = now
+
+
 class Sizes:
     """Counts shared pages once: by the cgroup's own figure if it has one, and else by PSS.
 
@@ -64,15 +83,14 @@ class Sizes:
         self.last: dict[Job | None, Shared] = {}
         self.readings: dict[Job | None, Future[Shared]] = {}
         self.unsure: set[Job | None] = set()  # they have changed since their last reading
-        self.marks: dict[Job | None, tuple[dict[int, int], dict[int, int]]] = {}  # the last two
+        self.gains: dict[Job | None, Gains] = {}
         self.reader = ThreadPoolExecutor(1)
 
     def of(self, job: Job | None, pids: list[int], now: float) -> int:
         sizes = {pid: held_by(pid) for pid in pids}
         total, largest = sum(sizes.values()), max(sizes.values(), default=0)
-        _, mark = self.marks.setdefault(job, (sizes, sizes))
-        if not sum(mark.values()) / GROWTH_MARK <= total <= sum(mark.values()) * GROWTH_MARK:
-            self.marks[job] = mark, sizes
+        if job:
+            self.gains.setdefault(job, Gains()).note(sizes, now)
         self.unsure.discard(job)
         if total - largest < SHARING_MATTERS:
             return total
@@ -91,13 +109,12 @@ class Sizes:
         gained -= sum(size for pid, size in last.sizes.items() if pid not in sizes)
         return max(largest, min(total, last.pss + gained))
 
-    def growth(self, job: Job, pid: int) -> int:
-        """Return by how much one of a job's processes has grown lately."""
-        earlier = self.marks[job][0] if job in self.marks else {}
-        return held_by(pid) - earlier.get(pid, 0)
+    def growth(self, job: Job, pid: int) -> float:
+        """Return a weight for one process's part in a job's latest growth."""
+        return self.gains[job].weights.get(pid, 0.0) if job in self.gains else 0.0
 
     def forget(self, job: Job) -> None:
-        for table in (self.last, self.readings, self.marks):
+        for table in (self.last, self.readings, self.gains):
             table.pop(job, None)
         self.unsure.discard(job)
 

@@ -81,7 +81,7 @@ class JobUsage:
             self.outside = self.sizes.of(None, [pid for pid in governed if pid not in inside], now)
             self.outside_due = now + (time.thread_time() - began) / OUTSIDE_SHARE
             self.outside_of = inside
-        return self.outside + sum(job.memory for job in self.meters)
+        return self.outside + sum(job.memory for job in self.meters if not job.in_use)
 
     def read(self, now: float) -> dict[Job, Usage]:
         """Read every job that is awake, and the next few sleepers."""

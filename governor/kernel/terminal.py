@@ -7,11 +7,12 @@ import termios
 import time
 from collections.abc import Callable
 
-from governor.kernel import proc
+from governor.kernel import proc, sockets
 from governor.shim import files
 
 TYPING_S = 16.0  # the kernel updates a terminal's access time only once in 8 seconds
-READING = (b"n_tty_read", b"wait_woken")  # where the kernel keeps a process that waits for a line
+# Where the kernel keeps a process that waits for a line. The second is also for a TCP socket.
+READING, WAITING = b"n_tty_read", b"wait_woken"
 LOCAL_MODES = 3  # in the list that tcgetattr returns
 
 
@@ -30,7 +31,8 @@ def is_attended(process: proc.Process) -> bool:
     """Whether a process takes its input from a person, as an agent, an editor or a REPL does."""
 
     def reads(path: str) -> bool:
-        is_reading = files.read(f"/proc/{process.pid}/wchan") in READING
+        sleeps_in = files.read(f"/proc/{process.pid}/wchan")
+        is_reading = sleeps_in == READING or (sleeps_in == WAITING and not _has_socket(process))
         has_read = os.stat(path).st_atime > proc.epoch_of(process.start) + 1
         return is_reading or has_read or _open(path, _is_raw)
 
@@ -44,6 +46,10 @@ def has_input_waiting(process: proc.Process) -> bool:
         return any(fcntl.ioctl(terminal, termios.FIONREAD, bytes(4)))
 
     return process.pid == process.group and _ask_terminal(process, lambda p: _open(p, has_input))
+
+
+def _has_socket(process: proc.Process) -> bool:
+    return bool(sockets.of(process.pid, proc.entries(f"/proc/{process.pid}/fd")))
 
 
 def _is_raw(terminal: int) -> bool:

@@ -66,6 +66,14 @@ class Seen:
     peak: int
 
 
+def _keeps_its_processes(job: Job | None) -> bool:
+    """Whether all that a job starts is part of it. The commands of an agent in use are not."""
+    if job is None or job.heavy:
+        return False
+    main = None if programs.is_build_step(job.program) else proc.find(job.pid, job.start)
+    return not (main and terminal.is_attended(main))
+
+
 class HeavyFinder:
     def __init__(
         self,
@@ -152,7 +160,7 @@ class HeavyFinder:
         if (job and not job.heavy) or not (process := proc.find(pid)):
             return
         outer = self.intake.job_around(process)
-        if (outer and not outer.heavy) or str(pid) in self.shells.open:
+        if _keeps_its_processes(outer) or str(pid) in self.shells.open:
             return
         who = proc.credentials(pid)
         if who and self.intake.may_take(process, who):
@@ -247,7 +255,7 @@ class HeavyFinder:
         argv, outer = naming.named_argv(process), self.intake.job_around(process)
         if programs.name_of(argv) in programs.OWN or program.is_shim(process.pid):
             return  # on a slow machine these are heavy too, and a shim has yet to ask
-        if (outer and not outer.heavy) or self.intake.move_around(process):
+        if _keeps_its_processes(outer) or self.intake.move_around(process):
             return
         if outer and outer.origin is not Origin.SERVER and commands.is_helper(process, argv, outer):
             return

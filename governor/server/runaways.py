@@ -3,6 +3,7 @@
 import asyncio
 import math
 import signal
+import time
 
 from governor.core import programs, text
 from governor.core.job import KILL_AFTER_S, OUT_OF_MEMORY, Job
@@ -13,6 +14,8 @@ from governor.kernel import commands, in_use, proc
 from governor.kernel.job_memory import Sizes
 from governor.server import naming
 from governor.server.notices import Notices
+
+ENDING_POLL_S = 0.01  # the job may go on to its next command, which must be watched too
 
 
 def warning(name: str, cause: str) -> str:
@@ -39,6 +42,8 @@ class Enforcer:
                 self._stop(job, cause)
             case Verb.RESUME:
                 self.registry.admit(job, "memory has come free")
+            case Verb.TELL:
+                self._tell(job, f"{cause} It goes on when other jobs have made room.")
             case Verb.ACCUSE:
                 self._accuse(job, cause)
             case Verb.END | Verb.END_ALL:
@@ -59,12 +64,13 @@ class Enforcer:
         return f"{programs.name_of(naming.named_argv(process))} (in job {job.pid})"
 
     def _stop(self, job: Job, cause: str) -> None:
-        was_running = self.registry.stop_for_memory(job, cause)  # first, since asking takes time
-        for process in self._growers(job)[:1] if was_running else ():
-            if in_use.is_in_use(process, proc.ancestors(process)):
-                self.registry.note_in_use(job)
-                self.registry.admit(job, "a person is using it")
-                self.notices.to_owner(process, job.uid, warning(self._name(job, process), cause))
+        processes = self.registry.processes_of(job)
+        grower = max(processes, key=lambda each: self.sizes.growth(job, each.pid), default=None)
+        if grower and in_use.is_in_use(grower, proc.ancestors(grower)):
+            self.registry.note_in_use(job)
+            self.notices.to_owner(grower, job.uid, warning(self._name(job, grower), cause))
+        else:
+            self.registry.stop_for_memory(job, cause)
 
     def _accuse(self, job: Job, cause: str) -> None:
         self.registry.set_cause(job, cause)
@@ -74,9 +80,11 @@ class Enforcer:
             if delay < math.inf
             else f"; `governor rm {job.pid}` ends it."
         )
+        self._tell(job, f"{cause} {then}")
+
+    def _tell(self, job: Job, why: str) -> None:
         for process in self._growers(job)[:1]:
-            line = f"{self._name(job, process)} is frozen. {cause} {then}"
-            self.notices.to_owner(process, job.uid, line)
+            self.notices.to_owner(process, job.uid, f"{self._name(job, process)} is frozen. {why}")
 
     async def _end(self, job: Job, cause: str, is_whole: bool) -> None:
         everything = self.registry.processes_of(job)
@@ -99,15 +107,20 @@ class Enforcer:
             proc.send(process.pid, process.start, signal.SIGTERM)
         self.registry.admit(job, "it is being ended", pin=is_whole)
         try:
-            await asyncio.sleep(KILL_AFTER_S)
+            deadline = time.monotonic() + KILL_AFTER_S
+            while self._survivors(job) and time.monotonic() < deadline:
+                await asyncio.sleep(ENDING_POLL_S)
         finally:  # also when the daemon ends
             self._kill(job)
             del self.told_to_end[job]
             if job in self.registry:
                 self.runaways.start_afresh(job)
 
+    def _survivors(self, job: Job) -> list[proc.Process]:
+        return [each for each in self.told_to_end.get(job, []) if proc.find(each.pid, each.start)]
+
     def _kill(self, job: Job) -> None:
-        alive = [p for p in self.told_to_end.get(job, []) if proc.find(p.pid, p.start)]
+        alive = self._survivors(job)
         for process in commands.with_descendants(alive) if alive else ():
             if proc.may_signal(job.uid, process.pid):
                 proc.send(process.pid, process.start, signal.SIGKILL)

@@ -45,7 +45,8 @@ class Scheduler:
 
     def _changed(self, job: Job) -> None:
         now = time.monotonic()
-        self.sensors.track(job, not self.registry.freezer.stops(job), now)
+        # A job that is out of room is still read, since its owner may kill a part of it.
+        self.sensors.track(job, job.out_of_room or not self.registry.freezer.stops(job), now)
         self.policy.update(job, now)
         self.runaways.update(job)
 

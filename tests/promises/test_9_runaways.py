@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import time
 from subprocess import PIPE
 
 import psutil
@@ -96,11 +97,52 @@ def test_the_agent_above_a_runaway_lives_even_if_it_is_bigger(machine, how, thro
     start(machine, "400M")
     command = repr(f"{LEAK}; exit $?" if through == "shell=True" else LEAK.split())
     agent = (
-        "import subprocess, time; held = b'x' * 220 * 2**20; time.sleep(1)\n"
+        "import subprocess, time; held = b'x' * 330 * 2**20; time.sleep(1)\n"
         f"print(subprocess.run({command}, {through}).returncode)"
     )
     (machine.work / "agent.py").write_text(agent)
     assert machine.governor(how, "python", "agent.py").stdout in ("143\n", "-15\n")
+
+
+def test_an_agent_goes_on_when_its_frozen_command_is_killed_by_hand(machine):
+    start(machine, after="never")
+    job = machine.submit(f"{LEAK}; echo next >> log")
+    until(lambda: machine.jobs()[job.pid]["cause"])
+    psutil.Process(pid_of(machine, "leak")).kill()
+    assert machine.finish(job) == [0] and lines(machine.log) == ["next"]
+
+
+def test_the_next_command_of_the_same_job_is_watched_at_once(machine):
+    start(machine)
+    let_end(machine, "again")
+    job = machine.submit(f"{LEAK}; ./grow again 900; exit 3")
+    assert machine.finish(job) == [3] and not lines(machine.log)
+
+
+def test_a_named_agent_that_reads_keys_is_not_frozen_with_its_command(machine):
+    start(machine, after="never")
+    run = f"subprocess.Popen({LEAK.split()}, stdin=subprocess.DEVNULL)"
+    agent = f"import os, subprocess, tty; tty.setcbreak(0); {run}; print(os.read(0, 1).hex())"
+    (machine.work / "agent.py").write_text(agent)
+    terminal = machine.terminal()
+    terminal.sendline("governor shell -- governor run python agent.py")
+    await_runaway(machine)
+    terminal.send("z")
+    terminal.expect("7a")
+
+
+def test_a_client_that_waits_on_a_socket_is_not_taken_to_read_its_terminal(plain):
+    start(plain)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        wait = f"c = socket.create_connection({server.getsockname()}); c.recv(1)\nheld = []"
+        plain.script("work/client", "").write_text(GROW.replace("held = []", wait))
+        terminal = plain.terminal()
+        terminal.sendline("governor shell -- ./client leak 900")
+        with server.accept()[0] as connection:
+            client = psutil.Process(pid_of(plain, "leak"))
+            until(lambda: time.time() - client.create_time() > 2)  # it has been looked at
+            connection.send(b"x")
+            terminal.expect("is ended: out of memory")
 
 
 def test_a_batch_job_is_out_of_memory_even_if_it_handles_sigterm_and_its_log_says_why(machine):
@@ -262,6 +304,18 @@ def test_a_program_with_a_window_is_never_ended_and_its_owner_is_warned(plain, h
         with display.accept()[0]:
             terminal.expect(r"editor \(\w+ \d+\) may be killed for lack of memory")
             terminal.expect("status 0")
+
+
+def test_a_job_with_a_window_does_not_count_against_the_limit(plain):
+    start(plain, "100M", after="0s")
+    connect = "s = socket.socket(socket.AF_UNIX); s.connect('wayland-0')\n"
+    plain.script("work/editor", "").write_text(GROW.replace("held = []", f"{connect}held = []"))
+    let_end(plain, "tool")
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        plain.start("governor", "run", "./editor", "editor", 200)
+        with display.accept()[0]:
+            until(lambda: lines(plain.log))
+            plain.governor("shell", "./grow", "tool", 60)
 
 
 @pytest.mark.parametrize("how", ["option", "rule"])

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from governor.core import programs, text
+from governor.core import text
 from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
 from governor.core.policy.activity import GROWING_ABOVE, Activity
 from governor.core.policy.ledger import Obstacle, Resource
 from governor.core.policy.line import Line
-from governor.core.policy.model import MACHINE, Sample, pools_of
+from governor.core.policy.model import MACHINE, Sample, is_patient, pools_of
 
 MARGIN = 1.1  # a peak can fall between two readings
 UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
@@ -29,6 +29,7 @@ GROWTH = 4  # a growing job with no known peak may yet reach this multiple of it
 MAX_LARGE_CLAIMS = 4  # the margin is enough for the others, since few jobs are huge together
 MAX_SHARE_OF_POOL = 0.8  # for a claim that is not known, so that small jobs can run in the rest
 FREE_SHARE = 0.3  # of a pool, for all smaller growing jobs; the biggest can still have two thirds
+FAR_FASTER = 4  # times another job's rate of growth
 HORIZON_S = 30.0  # a job claims no more than it would take in this time, at its pace
 NEGLIGIBLE_SHARE = 0.01  # of a pool
 TINY_JOB = 2**25  # bytes; such a job may use half of the machine's reserve
@@ -53,6 +54,11 @@ class Footprint:
     rate: float = 0.0  # of its recent growth, in bytes a second
     growing: bool = True
 
+    @property
+    def pace(self) -> float:
+        """Its average rate of growth."""
+        return (self.size - self.found_at) / max(self.read_at, 0.001)
+
 
 class Claim(NamedTuple):
     growth: float = 0.0  # the bytes that a job has yet to take, on the evidence
@@ -61,11 +67,6 @@ class Claim(NamedTuple):
 
 
 NO_CLAIM = Claim()
-
-
-def _is_patient(job: Job) -> bool:
-    """Whether a job can be frozen early, since nothing that runs it has a deadline."""
-    return bool(job.batch) or programs.is_build_step(job.program)
 
 
 class Room:
@@ -228,8 +229,7 @@ class Memory(Resource):
         is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
         peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
         peak = max(min(peak, MAX_SHARE_OF_POOL * room.capacity), job.peak_memory * MARGIN)
-        pace = max(footprint.rate, (size - footprint.found_at) / max(footprint.read_at, 0.001))
-        growth = min(peak - size, pace * HORIZON_S)
+        growth = min(peak - size, max(footprint.rate, footprint.pace) * HORIZON_S)
         return Claim(growth, max(self._guess(job, room) - size - growth, 0.0), is_unknown=True)
 
     # Whether it fits
@@ -248,7 +248,7 @@ class Memory(Resource):
     def _shortage(self, job: Job, room: Room) -> tuple[float, float] | None:
         """Return what a job needs and what is free, if it must wait."""
         claim, family = self._claim(job, room), self.activity.family(job)
-        if job.has_run and not _is_patient(job):
+        if job.has_run and not is_patient(job):
             return self._shortage_in_a_crowd(job, room, claim, family)
         shortage = self._shortage_beside(job, room, claim, family, None)
         if shortage and (passed := self._may_pass(job, room, claim)):
@@ -259,8 +259,13 @@ class Memory(Resource):
         self, job: Job, room: Room, claim: Claim, family: set[Job]
     ) -> tuple[float, float] | None:
         """A job that may have a deadline waits only where else none of the growers could finish."""
-        ahead = room.claimed - sum(room.claims.get(each, NO_CLAIM).growth for each in family)
-        need = min(claim.growth, self.started[job].rate * REACTION_S)
+        footprint = self.started[job]
+        ahead = sum(
+            other.growth
+            for each, other in room.claims.items()
+            if each not in family and not (other.is_unknown and self._outruns(footprint, each))
+        )
+        need = min(claim.growth, footprint.rate * REACTION_S)
         if not claim.is_unknown or need <= room.free + room.leeway - ahead:
             return None
         is_crowded = ahead > room.negligible and not self._is_within_free_share(job, room)
@@ -268,6 +273,11 @@ class Memory(Resource):
         is_early = job.state is State.FROZEN and need > room.free + room.leeway
         must_wait = is_crowded or (is_early and self._has_rival(job, family, room, need))
         return (claim.growth, room.free - ahead) if must_wait else None
+
+    def _outruns(self, footprint: Footprint, other: Job) -> bool:
+        """Whether a job grows so much faster than another that it is better off finishing first."""
+        slower = self.started.get(other)
+        return slower is not None and footprint.pace > FAR_FASTER * max(slower.pace, slower.rate)
 
     def _biggest_grower(self, job: Job, room: Room) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
@@ -289,7 +299,7 @@ class Memory(Resource):
     def _may_pass(self, job: Job, room: Room, claim: Claim) -> Job | None:
         """Return the growing job whose claim does not count against this one, if there is one."""
         biggest = self._biggest_grower(job, room)
-        if biggest is None or (_is_patient(biggest) and _is_patient(job)):
+        if biggest is None or (is_patient(biggest) and is_patient(job)):
             return None
         return biggest if not claim.is_unknown or self._is_within_free_share(job, room) else None
 

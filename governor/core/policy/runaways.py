@@ -14,7 +14,7 @@ from typing import NamedTuple
 from governor.core import text
 from governor.core.job import Job, Origin
 from governor.core.policy.activity import Activity
-from governor.core.policy.model import FASTEST_GROWTH, Headroom, Sample
+from governor.core.policy.model import FASTEST_GROWTH, Headroom, Sample, is_patient
 
 STEP = 2**20  # bytes; a smaller change of size is noise
 LEAST_GROWTH = 4 * 2**20  # bytes, lately, for a job to count as growing
@@ -23,6 +23,8 @@ STILL_GROWING_S = 2.0  # after its last step
 LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next
 ENOUGH_ROOM = 0.05  # of a stopped job's size; less than that is not worth waiting for
 FAR_BIGGER = 1.5  # times the size of the jobs that it keeps waiting
+HURRIED_S = 3.0  # the delay if smaller jobs have run out too, while others may yet make room
+TELL_AFTER_S = 5.0  # of waiting for other jobs to make room
 FORGIVEN_S = 30.0  # of running, after which a runaway's delay starts afresh
 WAITING_SAMPLE_S = 0.1
 STEADY_SAMPLE_S = 0.05  # near the end of memory, while nothing grows fast
@@ -33,6 +35,7 @@ SAMPLING_SHARE = 0.25  # of one CPU
 class Verb(Enum):
     STOP = auto()
     RESUME = auto()
+    TELL = auto()  # it has waited long for other jobs to make room
     ACCUSE = auto()  # it is a runaway, and its owner must be told
     END = auto()  # the commands in it that grew
     END_ALL = auto()  # the whole job
@@ -47,7 +50,7 @@ class Verdict(NamedTuple):
 
 @dataclass(slots=True)
 class Growth:
-    """How a job's peak size has risen."""
+    """How a job's size has risen, since it last shrank."""
 
     peak: int = 0
     read_at: float = 0.0
@@ -55,6 +58,7 @@ class Growth:
     rate: float = 0.0  # bytes a second
     recent: float = 0.0  # bytes; they fade only while memory is not short
     accused_for: float | None = None  # seconds, as a runaway
+    is_told: bool = False
 
 
 def _noticeable(room: Headroom) -> float:
@@ -126,6 +130,10 @@ class Runaways:
         growth, now = self.growth[job], self.sample.now
         rooms = list(self._rooms(job))
         noticeable = max(map(_noticeable, rooms), default=LEAST_GROWTH)
+        if (drop := growth.peak - job.memory) > 2 * noticeable:
+            growth.peak, growth.recent = job.memory, max(growth.recent - drop, 0)
+        if job in self.stopped:
+            return False
         was_read_at, growth.read_at = growth.read_at, now
         if was_read_at <= job.since and (job in self.ending or job.spared_until > job.since):
             # It has been thawed to handle a signal, and gets a little room for that.
@@ -218,9 +226,12 @@ class Runaways:
         victims = sum(each.memory for each in others if each in self.stopped and not each.batch)
         is_to_blame = 0 < FAR_BIGGER * victims <= job.memory >= max(j.memory for j in others)
         may_get_room = self._may_get_room(job, room)
-        if may_get_room and not is_to_blame:
-            return
         growth, cause = self.growth[job], self._cause(job, room)
+        if may_get_room and not is_to_blame:
+            if not growth.is_told and self.sample.now - job.since >= TELL_AFTER_S:
+                growth.is_told = True
+                yield Verdict(Verb.TELL, job, cause)
+            return
         if growth.accused_for is None:
             growth.accused_for = 0.0
             yield Verdict(Verb.ACCUSE, job, cause)
@@ -228,7 +239,9 @@ class Runaways:
             growth.accused_for += elapsed
         if growth.accused_for >= self.delay:
             yield self._end(Verb.END, job, cause)
-        elif is_to_blame and not may_get_room and self.delay < math.inf:
+        elif is_to_blame and self.delay < math.inf:
+            if may_get_room and (is_patient(job) or growth.accused_for < HURRIED_S):
+                return
             cause += " Smaller jobs could not go on."
             yield self._end(Verb.END, job, cause)
 

@@ -385,6 +385,14 @@ def test_smaller_work_may_use_part_of_the_pool_whatever_the_biggest_claims(
     assert running(job) == [goes_on]
 
 
+def test_a_job_that_grows_far_faster_than_the_biggest_goes_first():
+    desk = beside_a_leak(500)
+    desk.read(0.5, times=4)
+    job = desk.run(holding(450), program="app")
+    desk.read(0.5)
+    assert running(job) == [True]
+
+
 def test_that_part_is_for_all_of_them_together():
     desk = beside_a_leak()
     jobs = [desk.run(holding(110), program="app") for _ in range(3)]

@@ -47,7 +47,7 @@ class Brink(Desk):
                 if verb is Verb.STOP:
                     job.out_of_room = True
                     self.apply(job, Event.PREEMPT)
-                elif verb is not Verb.ACCUSE and job.state is State.FROZEN:
+                elif verb not in (Verb.TELL, Verb.ACCUSE) and job.state is State.FROZEN:
                     self.apply(job, Event.ADMIT)
                 self.runaways.update(job)
 
@@ -137,6 +137,31 @@ def test_smaller_work_may_use_the_margin_and_beyond_that_ends_the_runaway(
     desk.end(leak)
     desk.wait(0.1)
     assert running(tool) == [True]
+
+
+@pytest.mark.parametrize(("program", "seconds"), [("app", 3), ("cc", 30)])
+def test_with_another_job_at_work_that_takes_a_little_longer_and_for_a_compiler_much(
+    program, seconds
+):
+    desk = Brink()
+    desk.start(300, busy=True)
+    leak = desk.start(600, 100)
+    leak.argv = [program]
+    desk.wait(9)
+    assert desk.said(leak) == ["STOP", "TELL"]
+    desk.start(1, 500)
+    desk.wait(seconds - 0.1)
+    assert "END" not in desk.said(leak)
+    desk.wait(0.5)
+    assert "END" in desk.said(leak)
+
+
+def test_growth_below_an_earlier_peak_counts():
+    desk = Brink()
+    job = desk.start(900)
+    desk.usage[job]["memory"], desk.outside, desk.rates[job] = 10 * MIB, 700, 100
+    desk.wait(4)
+    assert desk.said(job) == ["STOP", "ACCUSE"]
 
 
 def test_a_fast_tool_is_not_blamed_for_a_slow_leak():
