@@ -266,7 +266,7 @@ def connector() -> Iterator[Finding]:
         events.close()
         yield Finding("ok", "netlink", "the process connector reports each exec")
     else:
-        with closing(exec_events.LoaderEvents()) as loader:
+        with closing(exec_events.FileOpens()) as loader:
             method = "inotify" if loader.watch() else "polling"
         fact = f"the process connector is not available here, so programs are caught by {method}"
         yield Finding("note", "netlink", fact, "a root daemon outside a container has it")

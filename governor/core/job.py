@@ -131,7 +131,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     command: str = ""  # the key of its estimate
     session: int = 0  # the terminal that it came from, which is its outermost job's Unix session
     typed_in: int = 0  # the session of the nearest real terminal above it, which may be an agent's
-    is_worker: bool = False  # it is heavy, and its parent runs the same program
+    is_worker: bool = False  # it is heavy, and does its parent's own work
     outer: int | None = None
     shell: str = ""  # the governed shell that counts it
     batch: str | None = None  # a batch job's label: its id, and which attempt this is

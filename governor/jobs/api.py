@@ -95,8 +95,12 @@ class DaemonHangs(Problem):
 
 
 def _no_daemon(among: list[Path]) -> NoDaemon:
-    places = " or ".join(map(str, among))
-    if protocol.SHELL_MARK in os.environb and not any(map(os.path.exists, among)):
+    from governor.config import paths
+
+    places, mark = " or ".join(map(str, among)), os.environ.get(protocol.SHELL_MARK.decode())
+    # A login keeps its mark after `governor uninstall`.
+    is_governed = any(map(paths.governs_logins, among)) if mark == protocol.LOGIN else mark
+    if is_governed and not any(map(os.path.exists, among)):
         return NoDaemon(f"this shell's daemon is out of reach; let the sandbox read {places}")
     return NoDaemon(
         f"no daemon answers at {places}; start one with `governor shell` or `governor daemon`"

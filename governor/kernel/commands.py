@@ -10,7 +10,7 @@ import psutil
 from governor.core import programs
 from governor.core.job import Job
 from governor.kernel import proc
-from governor.kernel.job_control import BUILD_TOOLS, SHELLS, link
+from governor.kernel.job_control import BUILD_TOOLS, SHELLS
 
 MAX_ARGUMENTS = 4096  # bytes that are compared
 MAX_SIBLINGS = 64
@@ -29,8 +29,8 @@ def is_worker(process: proc.Process) -> bool:
 
     In doubt it is a command, since a runaway's workers are ended with it and its agent is not.
     """
-    program = link(process.pid, "exe")
-    if not program or program != link(process.parent, "exe"):
+    program = proc.link(process.pid, "exe")
+    if not program or program != proc.link(process.parent, "exe"):
         return False
     if program.rpartition("/")[2] in SHELLS:
         return False
@@ -106,10 +106,10 @@ def pipeline(process: proc.Process, parent: proc.Process) -> int:
     """
     if parent.name in BUILD_TOOLS:
         return 0
-    ends = {link(process.pid, f"fd/{number}") for number in (0, 1)}
+    ends = {proc.link(process.pid, f"fd/{number}") for number in (0, 1)}
     pipes = {end for end in ends if end.startswith("pipe:")}
     for name in proc.entries(f"/proc/{parent.pid}/fd")[:MAX_DESCRIPTORS] if pipes else ():
-        pipes.discard(link(parent.pid, f"fd/{name}"))
+        pipes.discard(proc.link(parent.pid, f"fd/{name}"))
         if not pipes:
             break
     return parent.pid if pipes else 0

@@ -129,16 +129,18 @@ class Connector:
         self.events.close()
 
 
-class LoaderEvents:
-    """Tells that some program has started, with no need for root."""
+class FileOpens:
+    """Tells that a file has been opened: by default the loader's, so a program has started."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, path: bytes = LOADER_CACHE, kinds: int = IN_OPEN | IN_ATTRIB | IN_DELETE_SELF
+    ) -> None:
+        self.path, self.kinds = path, kinds
         self.libc = ctypes.CDLL(None)
         self.descriptor: int = self.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def watch(self) -> bool:
-        kinds = IN_OPEN | IN_ATTRIB | IN_DELETE_SELF
-        return bool(self.libc.inotify_add_watch(self.descriptor, LOADER_CACHE, kinds) >= 0)
+        return bool(self.libc.inotify_add_watch(self.descriptor, self.path, self.kinds) >= 0)
 
     def drain(self) -> bool:
         """Read the events, and return whether more will come. ldconfig replaces the file."""
@@ -175,7 +177,7 @@ class Poller:
         self.heard = heard
         self.is_job = is_job
         self.loop = asyncio.get_running_loop()
-        self.events = LoaderEvents()
+        self.events = FileOpens()
         self.method = "inotify" if self.events.watch() else "polling"
         self.young: dict[int, float] = {}
         self.heard_at = self.rescanned_at = now = time.monotonic()

@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import dropwhile, pairwise, takewhile
 
 from governor.core import programs
@@ -42,13 +41,6 @@ def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     return [process, *_command(process, ancestors)][-1].group
 
 
-def is_like_its_parent(process: proc.Process) -> bool:
-    """Whether a process runs the same program as its parent, in the same command."""
-    parent, program = proc.find(process.parent), link(process.pid, "exe")
-    is_alike = program != "" and program == link(process.parent, "exe")
-    return is_alike and parent is not None and parent.group == process.group
-
-
 def agents_command(process: proc.Process, shell: int) -> proc.Process | None:
     """Return the command around a process that an agent in a governed shell has started.
 
@@ -60,8 +52,8 @@ def agents_command(process: proc.Process, shell: int) -> proc.Process | None:
     for parent, child in pairwise(inside[::-1] if inside != upwards else ()):
         if parent.name in BUILD_TOOLS or programs.is_build_step(parent.name):
             break
-        is_redirected = link(child.pid, "fd/2") != link(parent.pid, "fd/2")
-        is_by_shell = os.path.basename(link(parent.pid, "exe")) in SHELLS
+        is_redirected = proc.link(child.pid, "fd/2") != proc.link(parent.pid, "fd/2")
+        is_by_shell = os.path.basename(proc.link(parent.pid, "exe")) in SHELLS
         if is_redirected and not is_by_shell and not terminal.is_attended(child):
             name = programs.name_of(proc.arguments(child.pid, 4096))
             is_compiler = name in COMPILER_CACHES or programs.is_build_step(name)
@@ -114,7 +106,7 @@ def _stays_attached(top: proc.Process, starter: proc.Process | None) -> bool:
     # In the foreground, or after Ctrl-Z, a hang-up would reach the group anyway.
     if top.stopped or top.group == top.foreground_group:
         return True
-    interpreter = os.path.basename(link(starter.pid, "exe"))  # a script has its own name
+    interpreter = os.path.basename(proc.link(starter.pid, "exe"))  # a script has its own name
     return interpreter not in ("", *SHELLS) or _is_waiting_for(starter, top)
 
 
@@ -127,11 +119,5 @@ def _is_waiting_for(shell: proc.Process, child: proc.Process) -> bool:
     if child.pid not in children:
         return False
     later = children[children.index(child.pid) + 1 :]
-    inputs = [link(pid, "fd/0") for pid in later]
-    return all(each.startswith("pipe:") and each != link(shell.pid, "fd/0") for each in inputs)
-
-
-def link(pid: int, name: str) -> str:
-    with suppress(OSError):
-        return os.readlink(f"/proc/{pid}/{name}")
-    return ""
+    inputs = [proc.link(pid, "fd/0") for pid in later]
+    return all(each.startswith("pipe:") and each != proc.link(shell.pid, "fd/0") for each in inputs)

@@ -137,11 +137,16 @@ def children(pid: int) -> list[int]:
     return list(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
 
 
-def working_directory(pid: int) -> str:
+def link(pid: int, name: str) -> str:
+    """Return where a link such as `exe` or `fd/0` leads, or nothing if it is gone or hidden."""
     try:
-        return os.readlink(b"/proc/%d/cwd" % pid).decode(errors="backslashreplace")
+        return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
         return ""
+
+
+def working_directory(pid: int) -> str:
+    return os.fsencode(link(pid, "cwd")).decode(errors="backslashreplace")
 
 
 def open_handle(pid: int, start: int) -> int | None:

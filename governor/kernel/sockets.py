@@ -23,12 +23,8 @@ ATTRIBUTE = struct.Struct("=HH")
 
 def of(pid: int, descriptors: Iterable[str]) -> set[int]:
     """Return the inodes of the sockets among these descriptors."""
-    inodes = set()
-    for name in descriptors:
-        with suppress(OSError):
-            if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
-                inodes.add(int(target[8:-1]))
-    return inodes
+    targets = (proc.link(pid, f"fd/{name}") for name in descriptors)
+    return {int(target[8:-1]) for target in targets if target.startswith("socket:[")}
 
 
 def rows(pid: int, *tables: str) -> list[list[bytes]]:
@@ -46,11 +42,8 @@ class Listeners:
         self.by_namespace: dict[str, set[bytes]] = {}
 
     def include(self, pid: int) -> bool:
-        if not (inodes := of(pid, proc.entries(f"/proc/{pid}/fd"))):
-            return False
-        try:
-            namespace = os.readlink(f"/proc/{pid}/ns/net")
-        except OSError:
+        inodes = of(pid, proc.entries(f"/proc/{pid}/fd"))
+        if not (inodes and (namespace := proc.link(pid, "ns/net"))):
             return False
         if namespace not in self.by_namespace:
             self.by_namespace[namespace] = {

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from governor.kernel import proc
@@ -23,13 +24,14 @@ def session_of(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
 
     An agent gives each command a session of its own, with no terminal.
     """
-    return next((each.session for each in (process, *ancestors) if each.terminal), 0)
+    return next((each.session for each in chain([process], ancestors) if each.terminal), 0)
 
 
-def _shell_of(pid: int) -> int:
+def shell_mark(variables: list[bytes]) -> str:
+    """Return the id of the governed shell that an environment names, or nothing."""
     prefix = protocol.SHELL_MARK + b"="
-    marks = (each[len(prefix) :] for each in proc.environment(pid) if each.startswith(prefix))
-    return next((int(mark) for mark in marks if mark.isdigit() and len(mark) < 10), 0)
+    found = next((each for each in variables if each.startswith(prefix)), prefix)
+    return found[len(prefix) :][:32].decode(errors="replace")
 
 
 def _name(leader: proc.Process) -> str:
@@ -45,15 +47,11 @@ def find_all() -> list[Terminal]:
     table = {process.pid: process for process in found if process and not process.is_kernel}
 
     def leader_of(process: proc.Process) -> int:
-        above = table.get(process.pid)
-        for _ in range(proc.MAX_DEPTH):
-            if above is None:
-                break
-            if above.terminal:
-                return above.session
-            above = table.get(above.parent)
-        if (shell := _shell_of(process.pid)) in table and table[shell].start <= process.start:
-            return session_of(table[shell], proc.ancestors(table[shell])) or shell
+        if session := session_of(process, proc.ancestors(process)):
+            return session
+        mark = shell_mark(proc.environment(process.pid))
+        if mark.isdecimal() and (shell := table.get(int(mark))) and shell.start <= process.start:
+            return session_of(shell, proc.ancestors(shell)) or shell.pid
         return 0
 
     members = defaultdict(list)

@@ -1,13 +1,12 @@
 """Writing the files of `jobs/answers.py`, when a command knocks."""
 
 import asyncio
-import ctypes
 import fcntl
 import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import msgspec
 from governor.jobs.answers import DIRECTORY, KNOCK, PUBLIC, Answers
 from governor.jobs.history import History
 from governor.jobs.spool import log, replace
-from governor.kernel import exec_events
+from governor.kernel.exec_events import IN_OPEN, FileOpens
 from governor.kernel.timer import Timer
 from governor.server.reports import Reports, as_seen_by
 
@@ -43,29 +42,28 @@ class AnswerFiles:
 
     def open(self) -> None:
         self.close()
-        loop, libc, knock = asyncio.get_running_loop(), ctypes.CDLL(None), self.directory / KNOCK
+        loop, knock = asyncio.get_running_loop(), self.directory / KNOCK
+        events = self.opened.enter_context(closing(FileOpens(bytes(knock), IN_OPEN)))
         try:
             self.directory.mkdir(0o755, exist_ok=True)
             replace(knock, b"", 0o600)
             fcntl.flock(self.opened.enter_context(knock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
-                self.opened.callback(os.close, events)
-            if libc.inotify_add_watch(events, bytes(knock), exec_events.IN_OPEN) < 0:
+            if not events.watch():
                 raise OSError("inotify is not available")
             knock.chmod(0o644)  # only now, since whoever can open a lock can hold it
         except OSError as error:
             log.warning("commands in a sandbox will get no answer: %s", error)
             self.close()
             return
-        loop.add_reader(events, self._knocked, events)
-        self.opened.callback(loop.remove_reader, events)
+        loop.add_reader(events.descriptor, self._knocked, events)
+        self.opened.callback(loop.remove_reader, events.descriptor)
 
     def close(self) -> None:
         self.timer.cancel()
         self.opened.close()
 
-    def _knocked(self, events: int) -> None:
-        os.read(events, 2**16)
+    def _knocked(self, events: FileOpens) -> None:
+        events.drain()
         self.timer.by(self.rested_at)
 
     def _answer(self) -> None:

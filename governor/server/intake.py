@@ -159,7 +159,7 @@ class Intake:
             seniority=outer.seniority if outer else (process.start, process.pid),
             session=outer.session if outer else session,
             typed_in=terminals.session_of(process, ancestors),
-            is_worker=is_heavy and job_control.is_like_its_parent(process),
+            is_worker=is_heavy and commands.is_worker(process),
             since=now,
             directory=directory,
             command=estimates.command_key(who.effective, directory, request.argv),

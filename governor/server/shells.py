@@ -10,6 +10,7 @@ from governor.core import programs
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.kernel import proc
+from governor.kernel.terminals import shell_mark
 from governor.server.terminals import Terminals
 from governor.shim import protocol
 
@@ -84,7 +85,7 @@ class Shells:
         if b"LOAD=off" in variables:
             return None
         own = [shell for shell in self.open.values() if shell.uid == uid]
-        mark = _mark(variables)
+        mark = shell_mark(variables)
         candidates = [mark, *(str(ancestor.pid) for ancestor in ancestors)]
         for shell in filter(None, map(self.open.get, candidates)):
             if shell.uid == uid:
@@ -92,7 +93,7 @@ class Shells:
         if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
             return Shell("", uid)
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
-            mark = mark or _mark(proc.environment(ancestor.pid))
+            mark = mark or shell_mark(proc.environment(ancestor.pid))
         spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
         if spools - {self.spool_variable} and mark != protocol.LOGIN:
             return None  # its shell has another daemon
@@ -100,7 +101,7 @@ class Shells:
             return own[-1]
         if not (self.terminals and self.terminals.are_ours(uid)):
             return None
-        is_inside = mark or self.terminals.include(pid, ancestors, is_compiler)
+        is_inside = self.terminals.include(pid, ancestors, bool(mark), is_compiler)
         return Shell(protocol.LOGIN, uid) if is_inside else None
 
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
@@ -138,9 +139,3 @@ class Shells:
             shell.present.discard(job)
             shell.waiting.pop(job, None)
             shell.waited += job.time_in(State.FROZEN, time.monotonic())
-
-
-def _mark(variables: list[bytes]) -> str:
-    prefix = protocol.SHELL_MARK + b"="
-    found = next((each for each in variables if each.startswith(prefix)), prefix)
-    return found[len(prefix) :][:32].decode(errors="replace")

@@ -10,6 +10,8 @@ from governor.shim import locate
 
 # Those that are left out are what a desktop session or a service may have.
 TERMINAL_VARIABLE = re.compile(rb"TERM=(?!(dumb|linux|unknown)$).+")
+# The cgroup of a service or a container. KDE starts applications as services too.
+BACKGROUND = re.compile(rb"/((?!app-|user@)[^/\n]+\.service|(docker|libpod)-[^/\n]+\.scope)\b")
 
 
 def is_system_service(pid: int) -> bool:
@@ -27,26 +29,43 @@ class Terminals:
 
     def __init__(self, spool: Path) -> None:
         self.are_everybodys = bytes(spool) == locate.SYSTEM_SPOOL
+        self.own_spool = locate.user_spool()
 
     def are_ours(self, uid: int) -> bool:
-        """Whether to govern a user's terminals. The system's daemon goes first, as for shims."""
+        """Whether to govern a user's terminals. Another installed daemon may go first.
+
+        That is the system's or, if `su` has started us with no runtime directory, a later login's.
+        """
         if self.are_everybodys:
             return True
         signs = (locate.CONTROL_SOCKET, locate.INSTALLED)
-        is_taken = all(os.path.exists(locate.SYSTEM_SPOOL + b"/" + name) for name in signs)
-        return uid == os.geteuid() and not is_taken
+        return uid == os.geteuid() and not any(
+            all(os.path.exists(spool + b"/" + name) for name in signs)
+            for spool in {locate.SYSTEM_SPOOL, locate.user_spool()} - {self.own_spool}
+        )
 
-    def include(self, pid: int, ancestors: list[proc.Process], is_compiler: bool) -> bool:
-        """Whether a process comes from a terminal, or is a compiler that a person's IDE may run."""
-        process = proc.find(pid)
-        if not process or is_system_service(pid):
+    def include(
+        self, pid: int, ancestors: list[proc.Process], is_marked: bool, is_compiler: bool
+    ) -> bool:
+        """Whether a process comes from a terminal, or is a compiler that a person's IDE may run.
+
+        A service may have a login's variables too: from `su -`, or as a desktop passes its own on.
+        """
+        if not (process := proc.find(pid)):
             return False
         if any(p.terminal and _is_outside_containers(p.pid) for p in (process, *ancestors)):
+            return is_marked or not is_system_service(pid)  # sshd may keep logins in its own cgroup
+        if is_system_service(pid):
+            return False
+        is_background = BACKGROUND.search(cgroups := proc.cgroups(pid))
+        if is_marked and not is_background:
             return True
-        if self.are_everybodys and b":/user.slice/" not in proc.cgroups(pid):
+        if self.are_everybodys and b":/user.slice/" not in cgroups:
             return False  # with no systemd, nothing else tells a service from a person's program
+        if is_compiler or is_background:
+            return is_compiler
         # What has detached from its terminal, as a build server does, still has its variable.
-        return is_compiler or any(
+        return any(
             _is_outside_containers(each.pid)
             and any(map(TERMINAL_VARIABLE.fullmatch, proc.environment(each.pid)))
             for each in (process, *ancestors[::-1][:2])  # the first may be the user's manager

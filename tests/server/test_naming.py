@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 
@@ -30,23 +31,29 @@ def test_a_title_is_read_as_a_program_and_its_arguments(plain, title, expected):
     assert [word.decode() for word in named] == [word.format(cat=cat) for word in expected]
 
 
-def test_a_shells_own_python_command_is_a_job_and_its_worker_does_not_fail(plain):
+# Like a test runner, it listens, so that what it starts is a job of its own.
+RUNNER = """
+import os, signal, socket, sys
+listener = socket.create_server(("127.0.0.1", 0))
+while not os.path.exists("start"): pass
+for is_command in (False, True):
+    if not os.fork():
+        listener.close()
+        if is_command: os.execv(sys.executable, ["python", "suite.py"])
+        while True: pass
+signal.pause()
+"""
+
+
+def test_a_shells_own_python_is_a_job_and_sigterm_fails_its_commands_but_not_its_workers(plain):
     plain.start_daemon()
-    (plain.work / "worker.py").write_text("while True: pass")
-    code = (
-        "import os, subprocess, sys\n"
-        "worker = subprocess.Popen([sys.executable, 'worker.py'])\n"
-        "while not os.path.exists('go'): pass\n"
-        "worker.terminate()\n"
-        "while True: pass"
-    )
-    plain.start("governor", "shell", "-L", ROOMY, "--", "python", "-c", code)
-    until(lambda: len(plain.jobs()) == 2)
-    (plain.work / "go").touch()
-    until(lambda: plain.ask("history"))
-    [main] = plain.jobs()
-    plain.run("sh", "-c", f"kill {main}")
-    until(lambda: not plain.jobs())
-    ends = [(job["program"], job["outcome"], job["signal"]) for job in plain.ask("history")]
-    assert ends[0] == ("worker.py", "ended", signal.SIGTERM)
-    assert ends[1][0] == "python"
+    (plain.work / "suite.py").write_text("while True: pass")
+    plain.start("governor", "shell", "-L", ROOMY, "--", "python", "-c", RUNNER)
+    [main] = until(plain.jobs)
+    (plain.work / "start").touch()
+    until(lambda: len(plain.jobs().keys() - {main}) == 2)
+    for pid in plain.jobs().keys() - {main}:
+        os.kill(pid, signal.SIGTERM)
+    until(lambda: not plain.jobs().keys() - {main})
+    ends = {job["program"]: job["outcome"] for job in plain.ask("history") if job["pid"] != main}
+    assert ends == {"python": "ended", "suite.py": "failed"}

@@ -14,6 +14,8 @@ import pytest
 from governor.core.errors import Problem
 from governor.jobs import anchor as anchor_module
 from governor.kernel import proc
+from governor.server.terminals import Terminals
+from governor.shim import locate
 from tests.conftest import need_cgroups, need_programs
 from tests.desktop import Desktop, cgroup_of
 from tests.machine import BURN, PATIENCE_S, ROOMY, is_alive, is_frozen, lines, until
@@ -125,6 +127,32 @@ def test_heavy_work_counts_in_a_terminal_or_detached_from_one_but_not_elsewhere(
     assert programs(plain) == ["detached", "suite"]
 
 
+def test_a_service_is_left_alone_although_the_desktop_has_given_it_the_logins_variables(
+    plain, on_desktop
+):
+    on_desktop.install()
+    units = ("sync.service", "dbus-:1.2-index@0.service", "libpod-1.scope", "app-ide@1.service")
+    for unit in units:
+        (cgroup := on_desktop.desktop.manager / "background.slice" / unit).mkdir(parents=True)
+        variables = {"GOVERNOR_SHELL": "login", "TERM": "xterm"}
+        burn = on_desktop.suite, "-c", BURN, unit
+        plain.start(*burn, **on_desktop.desktop.at(cgroup), env=variables)
+    until(lambda: any(job["ran"] > 1 for job in plain.jobs().values()))
+    assert [job["argv"][-1] for job in plain.jobs().values()] == ["app-ide@1.service"]
+
+
+def test_a_daemon_from_before_the_runtime_directory_gives_way_to_the_one_in_it(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "runtime"))
+    early = Terminals(Path(os.fsdecode(locate.user_spool())))
+    assert early.are_ours(os.geteuid())
+    (spool := tmp_path / "runtime/governor").mkdir(parents=True)
+    for name in (locate.CONTROL_SOCKET, locate.INSTALLED):
+        (spool / name.decode()).touch()
+    assert Terminals(spool).are_ours(os.geteuid()) and not early.are_ours(os.geteuid())
+
+
 def test_an_ide_is_left_alone_but_not_its_compilers_and_terminals(plain, on_desktop):
     on_desktop.install(limit='0\nwrap = "helper"')
     helper = shutil.copy("/bin/sh", plain.directory / "helper")
@@ -221,6 +249,8 @@ def test_uninstall_keeps_batch_jobs(alone):
     alone.run("governor", "wait")
     alone.run("governor", "uninstall", "--user")
     assert alone.run("governor", "log", "b1").stdout == "kept\n"
+    said = alone.run("governor", "status", env={"GOVERNOR_SHELL": "login"}, status=1).stderr
+    assert "no daemon answers" in said  # and not that a sandbox hides it
 
 
 # In a pid namespace of its own, the system's daemon cannot see the rest of this machine.
@@ -246,8 +276,10 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
     user = f"setpriv --reuid {users[0]}"
     starts = {
         "service": ("system.slice/a.service", 'script -qc "$0" /dev/null'),
+        "su": ("system.slice/b.service", 'GOVERNOR_SHELL=login sh -c "$0"'),
         "container": ("lxc", 'unshare --pid --fork script -qc "$0" /dev/null'),
         "cron": ("cron", 'sh -c "$0"'),
+        "ssh": ("system.slice/ssh.service", 'GOVERNOR_SHELL=login script -qc "$0" /dev/null'),
         "wsl2": ("init.scope", 'script -qc "$0" /dev/null'),
         "zsh": ("login", f'SHELL=zsh {user} script -qc "$0" /dev/null'),
         "ide": ("user.slice/ide.scope", f'{user} sh -c "$0"'),
@@ -258,8 +290,9 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
         command = f"{cc} -c ': > began.$0; {WAIT}' {name}; :"
         options = {"cgroups": [plain.cgroup / cgroup], "stdin": subprocess.PIPE}
         plain.start(*enter, "sh", "-c", start, command, **options)
-        if name == "cron":  # these three are there before any that is caught
-            until(lambda: len(list(plain.work.glob("began.*"))) == 3)
-    until(lambda: len(queued(plain)) >= 3)
-    assert sorted(job["argv"][-1] for job in plain.jobs().values()) == ["ide", "wsl2", "zsh"]
+        if name == "cron":  # these four are there before any that is caught
+            until(lambda: len(list(plain.work.glob("began.*"))) == 4)
+    until(lambda: len(queued(plain)) >= 4)
+    caught = sorted(job["argv"][-1] for job in plain.jobs().values())
+    assert caught == ["ide", "ssh", "wsl2", "zsh"]
     plain.spool = plain.directory
