@@ -14,12 +14,11 @@ from governor.kernel import job_control, pidfd, proc, terminal
 MAX_LINE = 1000  # characters; a pipe takes that many in one piece
 KINDS = ("pipe:", "socket:", "/dev/pts/", "/dev/tty")  # as the links in /proc begin
 TERMINAL_MASTER = os.makedev(5, 2)  # what is written to it counts as typed
+TO_WRITE = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
 
 
 def is_stream(process: proc.Process, number: int) -> bool:
-    with suppress(OSError):
-        return os.readlink(f"/proc/{process.pid}/fd/{number}").startswith(KINDS)
-    return False
+    return proc.link(process.pid, f"fd/{number}").startswith(KINDS)
 
 
 def borrow(process: proc.Process, number: int) -> int | None:
@@ -37,25 +36,22 @@ def reopen(process: proc.Process, number: int) -> int | None:
     """Open a process's pipe or terminal anew, with our own rights. A socket cannot be opened."""
     if is_stream(process, number) and proc.find(process.pid, process.start):
         with suppress(OSError):
-            flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
-            return os.open(f"/proc/{process.pid}/fd/{number}", flags)
+            return os.open(f"/proc/{process.pid}/fd/{number}", TO_WRITE)
     return None
 
 
 def open_terminal(process: proc.Process) -> int | None:
     """Open the terminal that a process was started from. An agent's commands have none."""
     for each in (process, *proc.ancestors(process)):
-        for number in (2, 1, 0) if each.terminal else ():
-            if (stream := reopen(each, number)) is not None:
-                if os.fstat(stream).st_rdev == each.terminal:
-                    return stream
-                os.close(stream)
+        for number in (2, 1, 0):
+            if stream := terminal.reach(each, number, lambda path: os.open(path, TO_WRITE)):
+                return stream
     return None
 
 
 def is_taken_over(stream: int, process: proc.Process) -> bool:
     """Whether a program draws on a terminal. It waits for single keys, but is no shell's prompt."""
-    if termios.tcgetattr(stream)[terminal.LOCAL_MODES] & termios.ICANON:
+    if not terminal.is_raw(stream):
         return False
     device = os.fstat(stream).st_rdev
     user = next((p for p in (process, *proc.ancestors(process)) if p.terminal == device), None)

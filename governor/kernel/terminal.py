@@ -6,6 +6,7 @@ import stat
 import termios
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from governor.kernel import proc, sockets
 from governor.shim import files
@@ -14,6 +15,8 @@ TYPING_S = 16.0  # the kernel updates a terminal's access time only once in 8 se
 # Where the kernel keeps a process that waits for a line. The second is also for a TCP socket.
 READING, WAITING = b"n_tty_read", b"wait_woken"
 LOCAL_MODES = 3  # in the list that tcgetattr returns
+
+T = TypeVar("T")
 
 
 def is_typed_at(process: proc.Process) -> bool:
@@ -24,7 +27,7 @@ def is_typed_at(process: proc.Process) -> bool:
 def is_interactive(process: proc.Process) -> bool:
     """Whether it is also waiting for single keys, as an editor or a shell's prompt does."""
 
-    return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, _is_raw))
+    return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, is_raw))
 
 
 def is_attended(process: proc.Process) -> bool:
@@ -34,7 +37,7 @@ def is_attended(process: proc.Process) -> bool:
         sleeps_in = files.read(f"/proc/{process.pid}/wchan")
         is_reading = sleeps_in == READING or (sleeps_in == WAITING and not _has_socket(process))
         has_read = os.stat(path).st_atime > proc.epoch_of(process.start) + 1
-        return is_reading or has_read or _open(path, _is_raw)
+        return is_reading or has_read or _open(path, is_raw)
 
     return _ask_terminal(process, reads)
 
@@ -52,7 +55,7 @@ def _has_socket(process: proc.Process) -> bool:
     return bool(sockets.of(process.pid, proc.entries(f"/proc/{process.pid}/fd")))
 
 
-def _is_raw(terminal: int) -> bool:
+def is_raw(terminal: int) -> bool:
     return not termios.tcgetattr(terminal)[LOCAL_MODES] & termios.ICANON
 
 
@@ -72,18 +75,22 @@ def _open(path: str, ask: Callable[[int], bool]) -> bool:
 
 def _ask_terminal(process: proc.Process, ask: Callable[[str], bool]) -> bool:
     """Ask about a foreground process's standard input, if that is its terminal."""
-    if not process.terminal or process.foreground_group != process.group:
-        return False
-    link = f"/proc/{process.pid}/fd/0"
+    return process.foreground_group == process.group and bool(reach(process, 0, ask))
+
+
+def reach(process: proc.Process, number: int, use: Callable[[str], T]) -> T | None:
+    """Call `use` with a path to a process's descriptor, but only if that is its terminal."""
+    # Looking at a file on NFS could block.
+    if not (process.terminal and proc.link(process.pid, f"fd/{number}").startswith("/dev/")):
+        return None
     try:
-        if not os.readlink(link).startswith("/dev/"):  # looking at a file on NFS could block
-            return False
-        handle = os.open(link, os.O_PATH)  # so that what we open is what we checked
+        # So that what we open is what we checked.
+        handle = os.open(f"/proc/{process.pid}/fd/{number}", os.O_PATH)
         try:
             status = os.fstat(handle)
             is_terminal = stat.S_ISCHR(status.st_mode) and status.st_rdev == process.terminal
-            return is_terminal and ask(f"/proc/self/fd/{handle}")
+            return use(f"/proc/self/fd/{handle}") if is_terminal else None
         finally:
             os.close(handle)
     except (OSError, termios.error):  # gone, or hung up
-        return False
+        return None

@@ -110,6 +110,32 @@ def test_the_owner_is_told_on_the_terminal_that_the_command_came_from(plain, com
     terminal.expect_exact(SHOWN)
 
 
+def test_root_tells_a_user_on_their_own_terminal(plain, users):
+    terminal = plain.terminal()
+    become = f"setpriv --reuid {users[0]} --regid {users[0]} --clear-groups"
+    terminal.sendline(f"chown {users[0]} $(tty); {become} sleep 99")
+    tell("to_owner", sleeper_in(terminal), users[0])
+    terminal.expect_exact(SHOWN)
+
+
+def test_no_other_device_is_opened_in_the_search_for_a_terminal(plain, monkeypatch):
+    """Opening a device can have an effect, and for a job under `sudo` root would do it."""
+    terminal, other = plain.terminal(), plain.terminal()
+    opened, real_open = [], os.open
+    terminal.sendline(f"sleep 99 2>{proc.link(other.pid, 'fd/0')}")
+    process = proc.find(sleeper_in(terminal))
+
+    def spy(path, flags):
+        if flags & os.O_WRONLY:
+            opened.append(os.stat(path).st_rdev)
+        return real_open(path, flags)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", spy)
+        os.close(streams.open_terminal(process))
+    assert opened == [process.terminal]
+
+
 @pytest.mark.parametrize("way", ["to_owner", "to_stderr"])
 @pytest.mark.parametrize("program", [FULL_SCREEN, f'bash -c "{FULL_SCREEN}; :"'])
 def test_nothing_is_written_over_a_full_screen_program(plain, way, program):
