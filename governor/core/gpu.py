@@ -47,7 +47,7 @@ class Gpu(Struct):
     total: int
     free: int
     processes: list[tuple[int, int | None]] = []  # those that compute: each pid, and its size
-    has_unlisted: bool = False  # much memory is used by processes that the driver does not list
+    unlisted: int = 0  # used by the driver itself, or by processes that it does not list
     is_exclusive: bool = False  # the driver admits one process at a time
     unusable: str = ""  # why no job can have it
 

@@ -9,6 +9,9 @@ from governor.core.gpu import Gpu
 from governor.kernel import proc
 
 FIRST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, which the kernel fixes
+# This much may belong to no listed process on an idle GPU: the driver's own, or Windows' under WSL.
+UNLISTED_SIZE = 2 * 2**30
+UNLISTED_SHARE = 1 / 8
 
 
 @cache
@@ -21,7 +24,7 @@ def has_the_hosts_pids() -> bool:
 
 def attribute(gpu: Gpu, owner_of: Callable[[proc.Process], int | None]) -> None:
     """Fill in what each job uses. A process that we cannot be sure of is a stranger."""
-    gpu.has_strangers = gpu.has_unlisted
+    gpu.has_strangers = gpu.unlisted > max(UNLISTED_SIZE, UNLISTED_SHARE * gpu.total)
     for pid, size in gpu.processes:
         process = proc.find(pid) if has_the_hosts_pids() else None
         if size is not None and process and (owner := owner_of(process)):

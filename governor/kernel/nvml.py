@@ -5,6 +5,7 @@ Its standard input is a socket, on which it answers each message with a `Reading
 
 import os
 import signal
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,9 +15,6 @@ from governor.core.gpu import NO_DRIVER, NO_MIG, Gpu, Reading
 
 HANG_S = 60  # by then the daemon has killed us, unless it has died
 DESKTOP_SIZE = 2**29  # bytes; a desktop's programs may compute a little, as to encode video
-# This much may belong to no listed process on an idle GPU: the driver's own, or Windows' under WSL.
-UNLISTED_SIZE = 2 * 2**30
-UNLISTED_SHARE = 1 / 8
 
 
 def _if_supported(query: Any, handle: Any, default: Any) -> Any:
@@ -36,7 +34,9 @@ def _processes(query: Any, handle: Any) -> dict[int, int | None]:
 
 
 def _describe(index: int, handle: Any) -> Gpu:
-    gpu = Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), 0, 0)
+    gpu = Gpu(index, pynvml.nvmlDeviceGetUUID(handle), "NVIDIA GPU", 0, 0)
+    with suppress(UnicodeDecodeError):  # driver 555 under WSL
+        gpu.name = pynvml.nvmlDeviceGetName(handle)
     # Under MIG the queries below need privileges.
     if _if_supported(pynvml.nvmlDeviceGetMigMode, handle, [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
         gpu.unusable = f"is in MIG mode; {NO_MIG}"
@@ -58,8 +58,7 @@ def _describe(index: int, handle: Any) -> Gpu:
         for pid, size in computing.items()
         if pid not in drawing or (size or 0) > DESKTOP_SIZE
     ]
-    unlisted = memory.used - sum(size or 0 for size in (drawing | computing).values())
-    gpu.has_unlisted = unlisted > max(UNLISTED_SIZE, UNLISTED_SHARE * gpu.total)
+    gpu.unlisted = max(memory.used - sum(size or 0 for size in (drawing | computing).values()), 0)
     return gpu
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from governor.config import paths
-from governor.core.gpu import FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, Reading
+from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job, State
 from governor.core.policy.gpu_room import Room
 from governor.core.policy.gpus import UNREAD, Gpus
@@ -28,6 +28,7 @@ READ_EVERY_S = 1.0
 RETRY_S = 10.0  # after the driver has failed, since each try starts a process
 LINGER_S = 5.0  # after the last question, so that `top` or a loop of submits keeps the helper
 ANSWER_WITHIN_S = 2.0  # a shim waits this long for a first reading, and is then queued
+ASK_OUTSIDE = "the job around this one lacks these GPUs; ask for them in its `run` or `submit`"
 
 
 class GpuWatch:
@@ -89,12 +90,31 @@ class GpuWatch:
     def is_about_to_know(self) -> bool:
         return not self.fresh_reading() and time.monotonic() - self._asked_at < ANSWER_WITHIN_S
 
+    def _lenders(self, request: protocol.Request, process: proc.Process) -> tuple[int, ...]:
+        """A batch job is below whichever command started its runner, and borrows nothing."""
+        return () if request.is_batch() else tuple(self._leases.around(process))
+
     def ask_of(self, request: protocol.Request, process: proc.Process) -> Ask | None:
         if not request.gpus:
             return None
         visible = None if request.visible is None else request.visible.decode(errors="replace")
-        lenders = tuple(self._leases.around(process))
-        return Ask(request.gpus, request.gpu_memory, visible, request.gpu_group, lenders)
+        lenders, memory = self._lenders(request, process), request.gpu_memory
+        if lenders and memory == AUTO:
+            memory = self._leases.by_pid[lenders[0]].grant.share or AUTO
+        return Ask(request.gpus, memory, visible, request.gpu_group, lenders)
+
+    def inner_refusal(self, request: protocol.Request, process: proc.Process) -> str:
+        """Say why a job cannot ask for these GPUs from inside another.
+
+        Two jobs that have GPUs and wait for more could wait for each other. And after an exec the
+        outer job is the same process, which has started and cannot be queued again.
+        """
+        if lenders := self._lenders(request, process):
+            lent, memory = self._leases.by_pid[lenders[0]].grant, request.gpu_memory
+            is_covered = lent.share == WHOLE or WHOLE != memory <= lent.share
+            return "" if is_covered and request.gpus <= len(lent.uuids) else ASK_OUTSIDE
+        job = self._registry.jobs.get(process.pid)
+        return ASK_OUTSIDE if job and job.start == process.start and job.launched else ""
 
     def figures(self, however_old: bool = False) -> dict[str, Any]:
         """Return what `status` and the metrics show. `gpus` is None until they have been read."""

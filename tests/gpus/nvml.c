@@ -3,7 +3,8 @@
  *   init ERROR                             nvmlInitWithFlags fails with this code
  *   hang                                   calls do not return while this line is there
  *   crash                                  calls abort
- *   gpu BUS UUID TOTAL USED MIG MODE ERROR  ERROR is what asking for its handle returns
+ *   gpu BUS UUID TOTAL USED MIG MODE ERROR  ERROR is what asking for its handle returns; on bus 99 its
+ *                                          name is not UTF-8
  *   compute PID BYTES, graphics PID BYTES  processes of the last GPU; -1 bytes is "not available"
  */
 #include <stdint.h>
@@ -70,7 +71,7 @@ int nvmlDeviceGetUUID(struct gpu *gpu, char *text, unsigned size) {
 
 int nvmlDeviceGetName(struct gpu *gpu, char *text, unsigned size) {
     ENTER();
-    return snprintf(text, size, "Stand-in") < size ? OK : TOO_SMALL;
+    return snprintf(text, size, gpu->bus == 99 ? "\xf8" : "Stand-in") < size ? OK : TOO_SMALL;
 }
 
 int nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct pci *pci) {

@@ -30,7 +30,12 @@ def test_a_desktop_does_not_compute_but_a_simulator_that_draws_does(lab, read):
     drawing = {1: 3 * GIB, 2: GIB // 4, 3: 2 * GIB}
     lab.change(0, graphics=drawing, compute={2: GIB // 4, 3: 2 * GIB, 4: 1, 5: None})
     [gpu] = read().gpus
-    assert gpu.processes == [(3, 2 * GIB), (4, 1), (5, None)] and not gpu.has_unlisted
+    assert gpu.processes == [(3, 2 * GIB), (4, 1), (5, None)] and gpu.unlisted == GIB // 4
+
+
+def test_a_name_that_is_not_text_does_no_harm(lab, read):
+    lab.change(0, bus=99)
+    assert not read().refusal(Ask())
 
 
 @pytest.mark.parametrize(

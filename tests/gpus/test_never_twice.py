@@ -88,6 +88,12 @@ def test_a_batch_job_that_is_let_go_waits_for_the_next_daemon(lab, queue):
     assert queue("log", job) == "0\n"
 
 
+def test_a_batch_job_does_not_borrow_from_the_job_that_started_its_runner(lab, queue):
+    queue.machine.start_daemon()
+    lab.start("--gpus 1", "governor submit --follow --gpus 1 true; true")
+    until(lambda: any("needs 1 GPU" in job["reason"] for job in queue.listed().values()))
+
+
 def test_no_gpu_is_given_while_that_cannot_be_recorded(lab, plain):
     plain.start_daemon()
     (plain.spool / "gpus").mkdir()

@@ -40,6 +40,28 @@ def test_a_wrong_value_is_explained(plain, flag, cause):
     assert cause in plain.refusal("submit", flag, "true", status=2)
 
 
+def test_a_job_inside_another_gets_no_more_than_that_one_has(lab, plain):
+    def nested(outer, inner):
+        return "run", outer, "sh", "-c", f"{inner} printenv CUDA_VISIBLE_DEVICES; exit $?"
+
+    lab.install(2)
+    plain.start_daemon()
+    lab.holder("--gpu-memory 4G")
+    for outer, inner in [
+        ("--gpu-memory=4G", "governor run --gpus=1"),
+        ("--gpu-memory=4G", "governor run --gpu-memory=13G"),
+        ("--gpus=1", "exec governor run --gpus=2"),
+        ("--cpus=1", "exec governor run --gpus=1"),
+    ]:
+        assert "the job around this one" in plain.refusal(*nested(outer, inner), status=125)
+    for outer, inner, given in [
+        ("--gpu-memory=4G", "governor run --gpu-memory=auto", "0\n"),
+        ("--gpu-memory=4G", "exec governor run --gpu-memory=4G", "0\n"),
+        ("--cpus=1", "governor run --gpus=1", "1\n"),
+    ]:
+        assert plain.governor(*nested(outer, inner)).stdout == given
+
+
 def test_without_a_daemon_run_does_not_start(lab, plain):
     assert "no daemon" in plain.refusal("run", "--gpus=1", "touch", "log", status=125)
     plain.start_daemon()

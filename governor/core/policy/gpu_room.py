@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from governor.core.gpu import AUTO, WHOLE, Ask, Gpu, Grant
 
-DRIVERS_SHARE = 1 / 16  # of an idle GPU's memory, which is never free
+DISPLAYS_SHARE = 1 / 16  # of an idle GPU's memory, which a display server may keep
 
 
 class Room(NamedTuple):
@@ -52,5 +52,6 @@ class Room(NamedTuple):
             return False
         spare = self.spare(ask, gone)
         if self.is_whole(ask, gone):
-            return ask.memory == AUTO or share <= spare + DRIVERS_SHARE * gpu.total
+            never_free = gpu.unlisted + DISPLAYS_SHARE * gpu.total
+            return ask.memory == AUTO or share <= spare + never_free
         return share != WHOLE and not gpu.is_exclusive and share <= spare

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from governor.core import text
-from governor.core.gpu import FRESH_S, WHOLE, Ask, Grant, Reading
-from governor.core.gpu_peaks import GpuPeaks
+from governor.core.gpu import FRESH_S, WHOLE, Ask, Gpu, Grant, Reading
+from governor.core.gpu_peaks import MARGIN, GpuPeaks
 from governor.core.job import Job
 from governor.core.policy.gpu_room import Room
 from governor.core.policy.ledger import Obstacle, Resource
@@ -127,7 +127,8 @@ class Gpus(Resource):
 
         def count(job: Job, grant: Grant | None) -> None:
             for uuid in rooms.keys() & grant.uuids if grant else ():
-                part = grant.share / rooms[uuid].gpu.total if grant and grant.share else 1.0
+                total = rooms[uuid].gpu.total  # 0 once it has been put in MIG mode
+                part = grant.share / total if grant and grant.share and total else 1.0
                 held[job.uid] += part / job.terms.weight
 
         def turn(uid: int) -> tuple[float, ...]:
@@ -149,15 +150,21 @@ class Gpus(Resource):
             yield job, job.gpu_ask
             count(job, self.offers.get(job))
 
-    def _open_to(self, ask: Ask, rooms: dict[str, Room]) -> list[Room]:
+    def _suitable(self, ask: Ask, share: int) -> list[Gpu]:
+        """Leave out the GPUs that an estimate's peak would not fit on, unless it fits too few."""
+        usable = [gpu for gpu in self.reading.allowed(ask) if not gpu.unusable]
+        large = [gpu for gpu in usable if gpu.total * MARGIN >= share]
+        return large if len(large) >= ask.count else usable
+
+    def _open_to(self, ask: Ask, share: int, rooms: dict[str, Room]) -> list[Room]:
         """Nothing is kept from a job inside another, whose end the keeper may be waiting for."""
-        allowed = self.reading.allowed(ask)
-        return [rooms[gpu.uuid] for gpu in allowed if ask.lenders or gpu.uuid not in self.kept]
+        suitable = self._suitable(ask, share)
+        return [rooms[gpu.uuid] for gpu in suitable if ask.lenders or gpu.uuid not in self.kept]
 
     def _choose(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> list[Room]:
         """A share goes on the fullest GPU that it fits, which leaves others whole."""
         share = self.peaks.share(job)
-        fitting = [room for room in self._open_to(ask, rooms) if room.fits(ask, share)]
+        fitting = [room for room in self._open_to(ask, share, rooms) if room.fits(ask, share)]
         fitting.sort(key=lambda room: room.spare(ask), reverse=share == WHOLE)
         if share != WHOLE:  # an estimate may be too large for an idle GPU, and still be tried there
             fitting.sort(key=lambda room: room.spare(ask) < share)
@@ -173,9 +180,8 @@ class Gpus(Resource):
             return [pid for pid, grant in room.grants.items() if grant.since >= job.waiting_since]
 
         share = self.peaks.share(job)
-        wanted = [
-            room for room in self._open_to(ask, rooms) if room.fits(ask, share, passers(room))
-        ]
+        candidates = self._open_to(ask, share, rooms)
+        wanted = [room for room in candidates if room.fits(ask, share, passers(room))]
         if len(wanted) >= ask.count:
             wanted.sort(key=lambda room: (len(room.grants), room.gpu.index))
             self.kept |= {room.gpu.uuid: job for room in wanted[: ask.count]}
@@ -191,7 +197,7 @@ class Gpus(Resource):
         ):
             return Obstacle(self, cause)
         every, share = self.rooms(), self.peaks.share(job)
-        rooms = [every[gpu.uuid] for gpu in self.reading.allowed(ask) if not gpu.unusable]
+        rooms = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
         free = [room for room in rooms if room.fits(ask, share)]
         if len(free) >= ask.count:
             return Obstacle(self, "the free GPUs are kept for a job ahead of it")

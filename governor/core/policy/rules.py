@@ -68,7 +68,13 @@ class Rules:
     def _has_its_cpu(self, job: Job, now: float) -> bool:
         """Whether only memory keeps a job waiting: it is heavy, or its turn has not ended."""
         is_early = job.time_in(State.RUNNING, now) < job.terms.freeze_after
-        return job in self.queue.frozen and (job.heavy or (is_early and self.cpus.limits.load > 0))
+        return job in self.queue.frozen and (
+            job.heavy or ((is_early or self._has_gpus(job)) and self.cpus.limits.load > 0)
+        )
+
+    def _has_gpus(self, job: Job) -> bool:
+        """Such a job's turn never ends, since its GPUs would stand idle."""
+        return any(each.gpus for each in (job, *self.activity.around(job)))
 
     def _refuse(self, job: Job, obstacle: Obstacle, now: float) -> None:
         """Let a resource keep what comes free for a job. Once for each sample is enough."""
@@ -182,6 +188,6 @@ class Rules:
             now - job.since > job.terms.freeze_after
             and demand.busy
             and not (job.heavy or demand.usage.listens)
-            and not any(each.gpus for each in (job, *self.activity.around(job)))
+            and not self._has_gpus(job)
             and self.activity.may_freeze(job, now)
         )

@@ -53,7 +53,7 @@ def test_shares_fill_one_gpu_and_leave_the_other_whole():
 
 def test_a_share_of_a_cards_full_size_starts_though_the_driver_keeps_some():
     lab = Lab(1)
-    lab.cards[0].free -= GIB // 2
+    lab.cards[0].free, lab.cards[0].unlisted = 14 * GIB, 3 * GIB // 2
     assert running(lab.want(memory=16)) == [True]
 
 
@@ -61,6 +61,23 @@ def test_an_estimate_that_no_gpu_has_is_tried_on_an_idle_one():
     lab = Lab(1)
     lab.peaks.runs["big"] = [16 * GIB]
     assert running(lab.want(memory=AUTO, command="big"), lab.want(memory=1)) == [True, False]
+
+
+def test_an_estimate_waits_for_a_gpu_that_its_peak_fits_on():
+    lab = Lab(2)
+    lab.cards[1].total = lab.cards[1].free = 80 * GIB
+    lab.peaks.runs["big"] = [40 * GIB]
+    first, big = lab.want(), lab.want(memory=AUTO, command="big")
+    assert "needs 44.0 GiB on 1 GPU" in lab.reason(big)
+    lab.end(first)
+    assert indices(big) == [(1,)]
+
+
+def test_a_gpu_may_be_put_in_mig_mode_while_a_job_has_a_share():
+    lab = Lab(2)
+    lab.want(memory=1)
+    lab.cards[0] = Gpu(0, "GPU-0", "", 0, 0, unusable="is in MIG mode")
+    assert indices(lab.want()) == [(1,)]
 
 
 def test_a_gpu_in_exclusive_mode_is_not_shared():
@@ -172,6 +189,15 @@ def test_a_gpu_job_is_never_frozen_for_a_turn(is_inner):
     other = lab.ask(uid=2, terminal=2, freeze_after=0)
     lab.read(1, times=30)
     assert running(job, other) == [True, False] and State.FROZEN not in job.spent
+
+
+def test_a_gpu_job_that_was_frozen_for_memory_does_not_then_wait_for_a_turn():
+    lab = Lab(1, limit=1, strict=True)
+    job = lab.want(freeze_after=0)
+    lab.apply(job, Event.PREEMPT)
+    lab.run(uid=2, terminal=2)
+    lab.read(times=3)
+    assert running(job) == [True]
 
 
 @pytest.mark.parametrize("seed", range(25))
