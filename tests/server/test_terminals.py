@@ -247,7 +247,10 @@ def test_uninstall_keeps_batch_jobs(alone):
     alone.install()
     alone.run("governor", "submit", "echo", "kept")
     alone.run("governor", "wait")
+    peaks = "~/.local/state/governor/gpu-peaks"
+    alone.run("sh", "-c", f"touch {peaks}")
     alone.run("governor", "uninstall", "--user")
+    alone.run("sh", "-c", f"test ! -e {peaks}")
     assert alone.run("governor", "log", "b1").stdout == "kept\n"
     said = alone.run("governor", "status", env={"GOVERNOR_SHELL": "login"}, status=1).stderr
     assert "no daemon answers" in said  # and not that a sandbox hides it

@@ -271,6 +271,7 @@ class Installer:
         self._remove(spool)
         state = paths.state_for(spool)
         self._remove(state / "estimates")
+        self._remove(state / "gpu-peaks")
         self._remove(history.copy_of(spool))
         if not (state / "batch").exists():  # it says which queue is this machine's
             self._remove(state / "machines")
