@@ -12,6 +12,7 @@ from governor.shim import files
 # A grower is stopped this far from the end. More would end jobs that could have finished.
 KEPT_SHARE = 0.015
 LEAST_KEPT, MOST_KEPT = 2**23, 2**29  # bytes
+LEAST_KEPT_OF_MACHINE = 2**26  # bytes; with less, every program's code is dropped from memory
 MARGIN_SHARE = 2 / 3  # of what is kept, which smaller jobs may use
 OVER_LIMIT_SHARE = 0.1  # the same for `memory_limit`, beyond which there is real memory
 ZRAM_BENEFIT = 2**26  # bytes that are assumed to compress to nothing, until zram has been used
@@ -47,8 +48,13 @@ def _zram_cost(root: Path) -> int:
     return int(cost)
 
 
+def kept_of(pool: str, size: int) -> float:
+    least = LEAST_KEPT_OF_MACHINE if pool == MACHINE else LEAST_KEPT
+    return min(max(KEPT_SHARE * size, least), MOST_KEPT)
+
+
 def _short_of_the_end(pool: str, name: str, size: int, left: int) -> Headroom:
-    kept = min(max(KEPT_SHARE * size, LEAST_KEPT), MOST_KEPT)
+    kept = kept_of(pool, size)
     return Headroom(pool, name, int(left - kept), int(kept * MARGIN_SHARE))
 
 

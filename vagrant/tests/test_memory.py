@@ -58,7 +58,7 @@ def test_a_leak_is_ended_before_the_oom_killer_takes_a_larger_editor(guest):
 def test_a_job_that_needs_nearly_all_the_memory_finishes(guest):
     guest.configure(end_runaway_after=0)
     login = guest.log_in()
-    login.run(f"{LEAK} {guest.mib('/proc/meminfo', 'MemAvailable') * 96 // 100} 200")
+    login.run(f"{LEAK} {guest.mib('/proc/meminfo', 'MemAvailable') * 95 // 100} 200")
 
 
 def test_a_leak_swaps_out_its_own_pages_and_not_the_editors(guest, swap):

@@ -117,9 +117,10 @@ class Adaptive:
             period = BUSY_SAMPLE_S
         period = max(min(period, limits.interval), sample.cost / SAMPLING_SHARE)
         unknown = len(self.memory.unpredictable)
-        if sample.free and (unknown or len(self.running) > 1):
+        if sample.free and len(self.running) > 1:  # one job alone has nobody to make way for
             full_in = min(sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))
-            soonest = SOONEST_S if unknown else 2 * NEW_SAMPLE_S
+            may_grow = not self.memory.unpredictable.isdisjoint(self.memory.claiming)
+            soonest = SOONEST_S if may_grow else 2 * NEW_SAMPLE_S
             soonest = max(soonest, sample.cost / (5 * SAMPLING_SHARE))
             period = min(period, max(full_in / READINGS_TO_FULL, soonest))
         return sample.now + period

@@ -260,7 +260,7 @@ class Runaways:
             lefts = (room.left if room.left > 0 else room.left + room.margin for room in rooms)
             left = max(min([self.nearest_cap, *lefts]), 0)
             if self.activity.awake:
-                periods.append(max(left / FASTEST_GROWTH / 2, STEADY_SAMPLE_S))
+                periods.append(max(left / FASTEST_GROWTH / 4, STEADY_SAMPLE_S))
             if rate := max(self.rate, self._total_rate()):
                 periods.append(max((left + LEAST_GROWTH) / rate / 4, SOONEST_S))
         period = max(min(periods, default=math.inf), self.sample.cost / SAMPLING_SHARE)

@@ -195,7 +195,7 @@ def test_memory_is_read_often_only_while_it_could_soon_be_gone():
     desk = Brink()
     assert desk.runaways.next_sample() is None
     job = desk.start(100, busy=True)
-    assert desk.runaways.next_sample() - desk.now > 0.2
+    assert desk.runaways.next_sample() - desk.now > 0.1
     desk.rates[job] = 2200
     desk.wait(0.4)
     assert desk.runaways.next_sample() - desk.now < 0.01

@@ -64,15 +64,15 @@ def test_but_not_while_jobs_start_beside_ones_that_work_or_were_asleep_already()
 
 def test_measuring_takes_a_twentieth_of_a_cpu_or_a_quarter_when_memory_is_short():
     assert period(with_settled_jobs({}, cost=0.1)) == 2
-    assert period(with_settled_jobs({}, cost=0.1, room=MIB)) == 0.4
+    assert period(with_settled_jobs({}, {}, cost=0.1, room=MIB)) == 0.4
 
 
 @pytest.mark.parametrize(
     ("usages", "room", "seconds"),
     [
-        ([{}], GIB, 1 / 16),
-        ([{}, {}], GIB, 1 / 32),
-        ([{}], MIB, 0.005),
+        ([{}, {}], 2 * GIB, 1 / 16),
+        ([{}, {}], MIB, 0.05),
+        ([{}], MIB, 0.25),
         ([ASLEEP, ASLEEP], GIB, 1 / 16),
         ([ASLEEP, ASLEEP], MIB, 0.05),
         ([ASLEEP], MIB, 0.25),
