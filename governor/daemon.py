@@ -33,6 +33,7 @@ from governor.server.control import Control
 from governor.server.dry_run import Commentary, DryFreezer, DrySpool, harmless
 from governor.server.gpu_watch import GpuWatch
 from governor.server.heavy import HeavyFinder
+from governor.server.heavy_jobs import HeavyJobs
 from governor.server.intake import Intake
 from governor.server.life import Life
 from governor.server.metrics import Metrics
@@ -102,9 +103,8 @@ class Daemon:
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.gpus = gpus = GpuWatch(spool, registry, scheduler, self.intake.job_around)
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
-        self.heavy = HeavyFinder(
-            self.intake, self.shells, registry, table, self.notices, sensors.room_for
-        )
+        heavy_jobs = HeavyJobs(self.shells, registry, sensors.room_for)
+        self.heavy = HeavyFinder(self.intake, heavy_jobs, table, self.notices)
         sensors.governed = self.heavy.governed
         self.swapping = Swapping(scheduler.runaways.is_growing)
         self.watcher = Watcher(

@@ -6,64 +6,35 @@ while it computes for seconds on end, or grows towards the end of memory.
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from governor.core import estimates, programs, text
-from governor.core.job import Job, Origin, State
-from governor.jobs.registry import Registry
+from governor.core.job import Job, Origin
 from governor.kernel import commands, cpu_alarms, in_use, job_memory, proc, sockets, terminal
 from governor.kernel.process_table import ProcessTable, Reader
 from governor.kernel.timer import Timer
 from governor.server import naming, runaways
+from governor.server.heavy_jobs import (
+    GROWTH_SHARE,
+    HEAVY_CPU_S,
+    HEAVY_MEMORY,
+    LEAST_GROWTH,
+    SERVER_GROWTH_SHARE,
+    HeavyJobs,
+    Member,
+)
 from governor.server.intake import Intake
 from governor.server.notices import Notices
-from governor.server.shells import Shells
 from governor.shim import program, protocol
 
-HEAVY_CPU_S = 0.1  # in one stretch of work
 SERVER_CPU_S = 2.0  # the same for a server; no request that somebody waits for takes this long
-HEAVY_MEMORY = 200 * 2**20  # bytes
-# As memory runs low, a smaller process is heavy too, once it has grown by a share of what is left.
-LEAST_GROWTH = 2**24  # bytes
-GROWTH_SHARE, SERVER_GROWTH_SHARE = 1 / 32, 1.0
 WARNING_GROWTH_SHARE = 4.0  # for a program in use, whose owner is only warned
-GROWER_KEPT_S = 30.0  # such a process stays a job for this long after it last grew
 WORKING_ABOVE = 0.5  # CPUs, for a process whose first thread sleeps
 SOONEST_S = 0.04  # between two looks at a process; it grows with the process's age
 LATEST_S = 0.5
 FAST_GROWTH = 2**26  # bytes a second; such a process is looked at again as soon as can be
 YOUNG_S = 1.0
-CALM_S = 2.0  # a heavy job that idles for this long, and is small, is a job no longer
-SERVER_CALM_S = 0.5  # the same for a server of any size, whose next request may be urgent
 SWEEP_S = 10.0  # between two searches for missed and ended processes, while anything happens
-
-
-@dataclass
-class Member:
-    """A process in a governed shell."""
-
-    process: proc.Process
-    shell: str
-    read_at: float
-    first_argv: list[bytes]  # before it could give itself a title
-    cpu_before_work: float = 0.0  # its CPU time when its present stretch of work began
-    size: int = 0
-    size_before_growth: int = 0
-    is_in_a_hurry: bool = False
-    has_alarm: bool = False
-    is_server: bool = False
-    is_in_use: bool = False
-
-
-@dataclass
-class Seen:
-    """When a heavy job last worked and last grew."""
-
-    worked_at: float
-    cpu: float
-    grew_at: float
-    peak: int
 
 
 def _keeps_its_processes(job: Job | None) -> bool:
@@ -76,31 +47,21 @@ def _keeps_its_processes(job: Job | None) -> bool:
 
 class HeavyFinder:
     def __init__(
-        self,
-        intake: Intake,
-        shells: Shells,
-        registry: Registry,
-        table: ProcessTable,
-        notices: Notices,
-        room_for: Callable[[int], int],
+        self, intake: Intake, heavy: HeavyJobs, table: ProcessTable, notices: Notices
     ) -> None:
-        """`room_for` returns the bytes that the process with a pid could still take."""
         self.intake = intake
-        self.shells = shells
-        self.registry = registry
+        self.heavy = heavy
+        self.shells, self.registry = heavy.shells, heavy.registry
+        self.members, self.jobs = heavy.members, heavy.jobs
         self.notices = notices
-        self.room_for = room_for
         self.timer = Timer(self._look)
         self.active = False
         self.reader = Reader(table)
         self.alarms = cpu_alarms.CpuAlarms()
         self.new: list[int] = []  # most end before the next look, and so cost nothing
-        self.members: dict[int, Member] = {}
-        self.jobs: dict[Job, Seen] = {}
         self.swept_at = self.reviewed_at = 0.0
         asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_members)
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
+        self.registry.on_change.append(lambda job: self.stir() if job.heavy else None)
 
     def start(self) -> None:
         self.active = True
@@ -117,15 +78,6 @@ class HeavyFinder:
 
     def _has_work(self) -> bool:
         return self.active and bool(self.shells or self.jobs)
-
-    def _changed(self, job: Job) -> None:
-        if job.heavy:
-            now = time.monotonic()
-            self.jobs[job] = Seen(now, job.cpu, now, job.peak_memory)
-            self.stir()
-
-    def _ended(self, job: Job) -> None:
-        self.jobs.pop(job, None)
 
     def _wake_members(self) -> None:
         """Wake only jobs and what has worked or ended, since a desktop has hundreds that sleep."""
@@ -147,7 +99,7 @@ class HeavyFinder:
         pauses = [self._visit(m, now) for m in list(self.members.values()) if not m.has_alarm]
         if now - self.reviewed_at >= LATEST_S:
             self.reviewed_at = now
-            self._review_jobs(now)
+            self.heavy.review(now)
         if self.new:
             pauses.append(SOONEST_S)
         if self.jobs:
@@ -189,7 +141,7 @@ class HeavyFinder:
         if process.image != before.image:
             member.first_argv, member.is_in_use = naming.named_argv(process), False
         if not member.is_in_use and terminal.is_attended(process):
-            self._leave_alone(member, job)
+            self.heavy.leave_alone(member, job)
         used, elapsed = process.own_cpu - before.own_cpu, now - member.read_at
         member.process, member.read_at = process, now
         wants_cpu = before.state == process.state == "R" and elapsed < 2 * LATEST_S
@@ -211,11 +163,10 @@ class HeavyFinder:
             member.has_alarm = self.alarms.set(process.pid)
         return None if member.has_alarm else SOONEST_S if member.is_in_a_hurry else pause
 
-    def _is_much(self, size: int, share: float, pid: int) -> bool:
-        return size >= LEAST_GROWTH and size >= share * self.room_for(pid)
-
     def _has_grown(self, member: Member, share: float) -> bool:
-        return self._is_much(member.size - member.size_before_growth, share, member.process.pid)
+        return self.heavy.is_much(
+            member.size - member.size_before_growth, share, member.process.pid
+        )
 
     def _is_heavy(self, member: Member, growth: int) -> bool:
         worked = member.process.own_cpu - member.cpu_before_work + 1e-6
@@ -224,12 +175,6 @@ class HeavyFinder:
         else:
             is_busy, share = worked >= HEAVY_CPU_S or member.size >= HEAVY_MEMORY, GROWTH_SHARE
         return is_busy or (growth > 0 and self._has_grown(member, share))
-
-    def _leave_alone(self, member: Member, job: Job | None) -> None:
-        member.is_in_use = True
-        if job and not (job.ended_as or job.state is State.HELD):
-            self.registry.note_in_use(job)
-            self.registry.release(job)
 
     def _warn_if_it_grows(self, member: Member, growth: int) -> None:
         process, is_big = member.process, member.size >= HEAVY_MEMORY
@@ -277,47 +222,3 @@ class HeavyFinder:
             del self.members[process.pid]
             return
         self.intake.take(job, lambda: self.active, then=lambda _: None)
-
-    def _review_jobs(self, now: float) -> None:
-        self._let_go_of_orphans()
-        listeners = sockets.Listeners()
-        for job, seen in list(self.jobs.items()):
-            if job.state is State.RUNNING and not (job.removed or job.ended_as):
-                self._review(job, seen, listeners, now)
-
-    def _review(self, job: Job, seen: Seen, listeners: sockets.Listeners, now: float) -> None:
-        """Release a job that has calmed down, or has turned out to be a server or to be in use."""
-        processes, member = self.registry.processes_of(job), self.members.get(job.pid)
-        # A program may work for a while before it opens its window.
-        first = next((p for p in processes if p.pid == job.pid), None)
-        if member and first and in_use.is_on_desktop(first, self.intake.ancestors(first)):
-            self._leave_alone(member, job)
-            return
-        is_server = job.origin is Origin.SERVER
-        is_at_work = job.cpu - seen.cpu >= HEAVY_CPU_S * 2 or any(
-            p.state in "RD" for p in processes
-        )
-        if is_at_work or (job.peak_memory >= HEAVY_MEMORY and not is_server):
-            seen.worked_at, seen.cpu = now, job.cpu
-        if job.peak_memory > seen.peak:
-            seen.grew_at, seen.peak = now, job.peak_memory
-        listens = not is_server and any(listeners.include(p.pid) for p in processes)
-        if not listens and now - seen.worked_at < (SERVER_CALM_S if is_server else CALM_S):
-            return
-        share = SERVER_GROWTH_SHARE if is_server or listens else GROWTH_SHARE
-        if now - seen.grew_at < GROWER_KEPT_S and self._is_much(job.memory, share, job.pid):
-            return
-        self.registry.release(job)
-        if member and listens:
-            member.is_server, member.cpu_before_work = True, member.process.own_cpu
-
-    def _let_go_of_orphans(self) -> None:
-        """Release what has outlived its shell. It would be nobody's job, perhaps for days."""
-        for job in list(self.jobs):
-            is_ours_to_see_out = job.state is State.HELD or job.removed or job.out_of_room
-            if self.shells.has_ended(job.shell) and not is_ours_to_see_out:
-                self.registry.release(job)
-        ended = set(filter(self.shells.has_ended, {each.shell for each in self.members.values()}))
-        for pid, member in list(self.members.items()) if ended else ():
-            if not member.is_server and member.shell in ended:
-                del self.members[pid]
