@@ -60,7 +60,7 @@ def timed(product: Governor, script: str) -> float:
 def beside_a_leak(freezer: str, kind: str, rate: int, frozen: bool) -> float:
     with sandbox(freezer) as box, (product := Governor(box)).daemon(config=CONFIG):
         alone = timed(product, f"{TOOL} first")
-        head_start = LIMIT_MIB - 10 if frozen else HEAD_START_MIB
+        head_start = LIMIT_MIB - 100 if frozen else HEAD_START_MIB
         (box.path / "leak.py").write_text(LEAK.format(cap=LEAK_CAP_MIB, head_start=head_start))
         leak = KINDS[kind].format(python=sys.executable, governor=product.command, rate=rate)
         box.spawn(product.command, "shell", "sh", "-c", leak)

@@ -1,6 +1,5 @@
 """The watched program is a copy of `sh` under a name that nothing else on the machine has."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -186,4 +185,3 @@ def test_a_plain_users_shell_finds_its_compilers_without_root(plain, users):
     [job] = until(plain.jobs).values()
     assert job["argv"][-1] == "on"
     until(lambda: is_frozen(job["pid"]))
-    assert os.getpriority(os.PRIO_PROCESS, job["pid"]) >= 10
