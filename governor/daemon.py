@@ -134,7 +134,13 @@ class Daemon:
         if dry_run:
             Commentary(registry, scheduler)
         else:
-            enforcer = Enforcer(registry, scheduler.runaways, sensors.jobs.sizes, self.notices)
+            enforcer = Enforcer(
+                registry,
+                scheduler.runaways,
+                sensors.jobs.sizes,
+                self.notices,
+                self.intake.is_left_out,
+            )
             scheduler.on_verdict.append(enforcer.carry_out)
 
         self.configuration.on_change += [

@@ -36,6 +36,12 @@ def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterat
         yield ancestor
 
 
+def is_interactive_shell(process: proc.Process) -> bool:
+    """Whether it is a shell that does job control, as it does even while it reads its rc files."""
+    does_job_control = process.terminal and process.ignored & proc.bit(signal.SIGTSTP)
+    return bool(does_job_control) and process.name in SHELLS
+
+
 def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     """Return the typed command's process group. ninja gives each compiler a group of its own."""
     return [process, *_command(process, ancestors)][-1].group

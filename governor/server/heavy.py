@@ -10,7 +10,16 @@ from collections.abc import Iterator
 
 from governor.core import estimates, programs, text
 from governor.core.job import Job, Origin
-from governor.kernel import commands, cpu_alarms, in_use, job_memory, proc, sockets, terminal
+from governor.kernel import (
+    commands,
+    cpu_alarms,
+    in_use,
+    job_control,
+    job_memory,
+    proc,
+    sockets,
+    terminal,
+)
 from governor.kernel.process_table import ProcessTable, Reader
 from governor.kernel.timer import Timer
 from governor.server import naming, runaways
@@ -204,7 +213,8 @@ class HeavyFinder:
             return
         if outer and outer.origin is not Origin.SERVER and commands.is_helper(process, argv, outer):
             return
-        if in_use.is_on_desktop(process, self.intake.ancestors(process)):
+        is_terminals_shell = job_control.is_interactive_shell(process)
+        if is_terminals_shell or in_use.is_on_desktop(process, self.intake.ancestors(process)):
             member.is_in_use = True
             return
         if not member.is_server and sockets.Listeners().include(process.pid):

@@ -9,13 +9,14 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from governor.core import estimates
+from governor.core import estimates, programs
 from governor.core.job import BATCH_TERMINAL, HEAVY_ORIGINS, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
 from governor.kernel import commands, job_cgroups, job_control, proc, terminals
 from governor.kernel.placement import Placements
+from governor.server import naming
 from governor.server.mover import Mover
 from governor.server.scheduler import Scheduler
 from governor.shim import cgroup, protocol
@@ -108,6 +109,12 @@ class Intake:
         # On a Slurm node it has had its wait, on the machine that it overflowed from.
         in_slurm = any(ancestor.name == "slurmstepd" for ancestor in ancestors)
         return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
+
+    def is_left_out(self, process: proc.Process) -> bool:
+        """Whether a process inside a job has `LOAD=off`, or a rule that exempts it."""
+        who, name = proc.credentials(process.pid), programs.name_of(naming.named_argv(process))
+        is_exempt = who is not None and self._settings.terms(name, who.effective, who.groups).exempt
+        return is_exempt or b"LOAD=off" in proc.environment(process.pid)
 
     def job_around(self, process: proc.Process) -> Job | None:
         """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""

@@ -4,6 +4,7 @@ import asyncio
 import math
 import signal
 import time
+from collections.abc import Callable
 
 from governor.core import programs, text
 from governor.core.job import KILL_AFTER_S, OUT_OF_MEMORY, Job
@@ -26,12 +27,18 @@ class Enforcer:
     """Carries out the verdicts of `core/policy/runaways.py`."""
 
     def __init__(
-        self, registry: Registry, runaways: Runaways, sizes: Sizes, notices: Notices
+        self,
+        registry: Registry,
+        runaways: Runaways,
+        sizes: Sizes,
+        notices: Notices,
+        is_left_out: Callable[[proc.Process], bool],
     ) -> None:
         self.registry = registry
         self.runaways = runaways
         self.sizes = sizes
         self.notices = notices
+        self.is_left_out = is_left_out
         self.endings: set[asyncio.Task[None]] = set()
         self.told_to_end: dict[Job, list[proc.Process]] = {}
 
@@ -69,6 +76,8 @@ class Enforcer:
         if grower and in_use.is_in_use(grower, proc.ancestors(grower)):
             self.registry.note_in_use(job)
             self.notices.to_owner(grower, job.uid, warning(self._name(job, grower), cause))
+        elif grower and job.heavy and self.is_left_out(grower):
+            self.registry.note_in_use(job)
         else:
             self.registry.stop_for_memory(job, cause)
 

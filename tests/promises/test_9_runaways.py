@@ -145,6 +145,18 @@ def test_a_client_that_waits_on_a_socket_is_not_taken_to_read_its_terminal(plain
             terminal.expect("is ended: out of memory")
 
 
+@pytest.mark.parametrize(
+    ("variable", "rule"), [("LOAD=off", ""), ("", "[[rule]]\nprogram = 'grow'\nexempt = true")]
+)
+def test_a_command_that_is_left_out_is_not_ended_below_a_heavy_agent(plain, variable, rule):
+    start(plain, after="0s", more=rule)
+    let_end(plain, "big")
+    agent = "import os, time; held = b'x' * 210 * 2**20; time.sleep(1)\n"
+    (plain.work / "agent.py").write_text(f"{agent}os.system('{variable} ./grow big 300')")
+    plain.governor("shell", "python", "agent.py")
+    assert lines(plain.log) == ["big"]
+
+
 def test_a_batch_job_is_out_of_memory_even_if_it_handles_sigterm_and_its_log_says_why(machine):
     start(machine)
     job = machine.governor("submit", *LEAK.split(), env={"ON_TERM": "os._exit(0)"}).stdout.strip()

@@ -156,6 +156,14 @@ def test_a_program_with_a_window_is_left_alone_with_its_helpers_but_not_its_comm
             until(lambda: running(plain) == ["suite"])
 
 
+def test_an_interactive_shell_with_a_slow_rc_file_is_never_a_job(plain):
+    plain.start_daemon()
+    python_script(plain, "suite", SPIN)
+    (plain.work / "rc").write_text("for ((n = 0; n < 400000; n++)); do :; done; ./suite")
+    plain.terminal(f"{plain.prefix}/bin/governor", "shell", "--", "bash", "--rcfile", "rc", "-i")
+    assert until(lambda: running(plain)) == ["suite"] and plain.ask("history") == []
+
+
 @pytest.mark.parametrize("how", ["LOAD=off", "outside"])
 def test_what_is_not_in_a_governed_shell_is_left_alone(plain, how):
     plain.start_daemon()

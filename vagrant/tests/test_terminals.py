@@ -27,6 +27,15 @@ def test_a_zsh_login_finds_what_the_admin_wraps(guest):
     assert path.startswith("/usr/local/lib/governor/bin:")
 
 
+@pytest.fixture
+def no_system_profile(guest):
+    """The system's install marks each login first, and a user's own profile then does nothing."""
+    guest.run("mv /etc/profile.d/zz-governor.sh /run")
+    yield
+    guest.run("mv /run/zz-governor.sh /etc/profile.d")
+
+
+@pytest.mark.usefixtures("no_system_profile")
 @pytest.mark.parametrize("is_new", [False, True], ids=["the same login", "a new login"])
 def test_a_users_own_service_moves_an_ssh_logins_compilers_to_the_tree(guest, is_new):
     guest.run("systemctl stop governor")
