@@ -46,6 +46,10 @@ YOUNG_S = 1.0
 SWEEP_S = 10.0  # between two searches for missed and ended processes, while anything happens
 
 
+def _is_at_a_terminal(process: proc.Process) -> bool:
+    return job_control.is_interactive_shell(process) or terminal.is_attended(process)
+
+
 def _keeps_its_processes(job: Job | None) -> bool:
     """Whether all that a job starts is part of it. The commands of an agent in use are not."""
     if job is None or job.heavy:
@@ -148,8 +152,8 @@ class HeavyFinder:
             del self.members[before.pid]
             return None
         if process.image != before.image:
-            member.first_argv, member.is_in_use = naming.named_argv(process), False
-        if not member.is_in_use and terminal.is_attended(process):
+            member.first_argv = naming.named_argv(process)
+        if not member.is_in_use and _is_at_a_terminal(process):
             self.heavy.leave_alone(member, job)
         used, elapsed = process.own_cpu - before.own_cpu, now - member.read_at
         member.process, member.read_at = process, now
@@ -213,8 +217,7 @@ class HeavyFinder:
             return
         if outer and outer.origin is not Origin.SERVER and commands.is_helper(process, argv, outer):
             return
-        is_terminals_shell = job_control.is_interactive_shell(process)
-        if is_terminals_shell or in_use.is_on_desktop(process, self.intake.ancestors(process)):
+        if in_use.is_on_desktop(process, self.intake.ancestors(process)):
             member.is_in_use = True
             return
         if not member.is_server and sockets.Listeners().include(process.pid):
