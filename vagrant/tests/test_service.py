@@ -26,7 +26,7 @@ def test_stopping_the_service_strands_nothing(guest, backlog, first):
 
 @pytest.mark.parametrize(
     "blow",
-    ["KILL governor", "KILL 'governor*'", "STOP governor"],
+    ["KILL governor", "KILL governor 'governor-guardian-*'", "STOP governor"],
     ids=["killed", "killed with its guardian", "hung"],
 )
 def test_a_failed_service_comes_back_with_its_queue(guest, backlog, blow):
