@@ -151,8 +151,8 @@ class HeavyFinder:
         if process is None or (job and not job.heavy):
             del self.members[before.pid]
             return None
-        if process.image != before.image:
-            member.first_argv = naming.named_argv(process)
+        if process.image != before.image:  # the work so far was another program's
+            member.first_argv, member.cpu_before_work = naming.named_argv(process), process.own_cpu
         if not member.is_in_use and _is_at_a_terminal(process):
             self.heavy.leave_alone(member, job)
         used, elapsed = process.own_cpu - before.own_cpu, now - member.read_at

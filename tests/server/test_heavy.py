@@ -156,6 +156,16 @@ def test_a_program_with_a_window_is_left_alone_with_its_helpers_but_not_its_comm
             until(lambda: running(plain) == ["suite"])
 
 
+def test_the_work_before_an_exec_does_not_make_the_next_program_heavy(plain):
+    plain.start_daemon()
+    python_script(plain, "suite", SPIN)
+    become = "import os; os.execlp('sh', 'sh', '-c', './suite; :')"
+    python_script(plain, "governor-run", WORK + become)  # a name that is never a job
+    shell(plain, "./governor-run")
+    until(lambda: any(job["ran"] > 1 for job in plain.jobs().values()))
+    assert running(plain) == ["suite"] and plain.ask("history") == []
+
+
 def test_an_interactive_shell_with_a_slow_rc_file_is_never_a_job(plain):
     plain.start_daemon()
     python_script(plain, "suite", SPIN)
