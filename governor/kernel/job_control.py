@@ -42,6 +42,12 @@ def is_interactive_shell(process: proc.Process) -> bool:
     return bool(does_job_control) and process.name in SHELLS
 
 
+def may_become_interactive_shell(argv: list[bytes]) -> bool:
+    """Whether a process has yet to run its real program, or is a shell with nothing to run."""
+    name = programs.name_of(argv)
+    return name == "env" or (name in SHELLS and all(word.startswith(b"-") for word in argv[1:]))
+
+
 def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     """Return the typed command's process group. ninja gives each compiler a group of its own."""
     return [process, *_command(process, ancestors)][-1].group

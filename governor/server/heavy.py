@@ -213,6 +213,8 @@ class HeavyFinder:
         argv, outer = naming.named_argv(process), self.intake.job_around(process)
         if programs.name_of(argv) in programs.OWN or program.is_shim(process.pid):
             return  # on a slow machine these are heavy too, and a shim has yet to ask
+        if process.terminal and job_control.may_become_interactive_shell(argv):
+            return  # so are these
         if _keeps_its_processes(outer) or self.intake.move_around(process):
             return
         if outer and outer.origin is not Origin.SERVER and commands.is_helper(process, argv, outer):
