@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from governor.core import programs, text
-from governor.core.job import Delay, Rival
+from governor.core.job import OUT_OF_MEMORY, Delay, Rival
 from governor.jobs.view import Ended, Pending
 
 NOTABLE_S = 1.0  # a shorter wait is how jobs take turns, and trips no timeout
@@ -41,7 +41,7 @@ def _lost(job: Job) -> float:
 
 
 def kind_of(job: Job) -> Kind:
-    if isinstance(job, Ended) and job.outcome == "out of memory":
+    if isinstance(job, Ended) and job.outcome == OUT_OF_MEMORY:
         return "ended"
     if job.cause:
         return "ended" if job.oom_killed else "stopped"
@@ -110,7 +110,7 @@ def _story(kind: Kind, job: Job, count: int) -> str:
     is_frozen = job.frozen - job.held > job.waited
     waited = f"{who} {'was frozen and waited' if is_frozen else 'waited'} {long}{_why(job)}."
     match kind:
-        case "ended" if not (isinstance(job, Ended) and job.outcome == "out of memory"):
+        case "ended" if not (isinstance(job, Ended) and job.outcome == OUT_OF_MEMORY):
             return f"{who} had a process ended by governor. {_sentence(job.cause)} {_fate(job)}"
         case "ended" if job.cause:
             return f"{who} was ended by governor. {_sentence(job.cause)}"

@@ -61,8 +61,7 @@ class Enforcer:
             case Verb.KILL:
                 self._kill(job)
 
-    def _growers(self, job: Job) -> list[proc.Process]:
-        processes = self.registry.processes_of(job)
+    def _growers(self, job: Job, processes: list[proc.Process]) -> list[proc.Process]:
         return commands.growers(processes, lambda pid: self.sizes.growth(job, pid))
 
     def _name(self, job: Job, process: proc.Process) -> str:
@@ -92,13 +91,13 @@ class Enforcer:
         self._tell(job, f"{cause} {then}")
 
     def _tell(self, job: Job, why: str) -> None:
-        for process in self._growers(job)[:1]:
+        for process in self._growers(job, self.registry.processes_of(job))[:1]:
             self.notices.to_owner(process, job.uid, f"{self._name(job, process)} is frozen. {why}")
 
     async def _end(self, job: Job, cause: str, is_whole: bool) -> None:
         everything = self.registry.processes_of(job)
         main = [process for process in everything if process.pid == job.pid]
-        roots = main if is_whole else self._growers(job)
+        roots = main if is_whole else self._growers(job, everything)
         is_whole = any(root.pid == job.pid for root in roots)
         for root in roots[:1]:
             line = f"{self._name(job, root)} is ended: out of memory. {cause}"

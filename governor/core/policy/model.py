@@ -47,7 +47,7 @@ class Headroom(NamedTuple):
     margin: int  # bytes beyond those, until smaller jobs are stopped too
 
     def holds(self, job: Job) -> bool:
-        return self.pool == MACHINE or self.pool in job.pools
+        return self.pool in pools_of(job)
 
 
 @dataclass(slots=True)
