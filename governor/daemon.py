@@ -142,6 +142,7 @@ class Daemon:
                 self.intake.is_left_out,
             )
             scheduler.on_verdict.append(enforcer.carry_out)
+            scheduler.on_sample.append(enforcer.review_spared)
 
         self.configuration.on_change += [
             lambda settings: self.guardian.set_grace(settings.grace),

@@ -95,7 +95,7 @@ class Registry:
             recovery.release(job)
             self._spool.delete(job.pid, job.start)
             return
-        job.suspended = False
+        job.suspended = job.in_use = False
         self.add(job)
         self.notice_launch(job)
         self.notice_departure(job)
@@ -263,8 +263,8 @@ class Registry:
         """Note that one of a job's processes is ended for memory, by us or by the kernel."""
         job.oom_killed = True
 
-    def note_in_use(self, job: Job) -> None:
-        job.in_use = job.pinned = True
+    def note_in_use(self, job: Job, in_use: bool = True) -> None:
+        job.in_use = in_use
 
     def set_terms(self, job: Job, terms: Terms) -> None:
         job.terms = terms

@@ -9,11 +9,11 @@ from governor.core.policy.model import MACHINE, Headroom
 from governor.kernel import cgroup_limits, proc
 from governor.shim import files
 
-# A grower is stopped this far from the end. More would end jobs that could have finished.
+# A grower is stopped this far from the end.
 KEPT_SHARE = 0.015
 LEAST_KEPT, MOST_KEPT = 2**23, 2**29  # bytes
 LEAST_KEPT_OF_MACHINE = 2**26  # bytes; with less, every program's code is dropped from memory
-MARGIN_SHARE = 2 / 3  # of what is kept, which smaller jobs may use
+MARGIN_SHARE = 2 / 3  # of what is kept, which smaller jobs and a runaway's last try may use
 OVER_LIMIT_SHARE = 0.1  # the same for `memory_limit`, beyond which there is real memory
 ZRAM_BENEFIT = 2**26  # bytes that are assumed to compress to nothing, until zram has been used
 
@@ -48,14 +48,20 @@ def _zram_cost(root: Path) -> int:
     return int(cost)
 
 
-def kept_of(pool: str, size: int) -> float:
+def _kept(pool: str, size: int, share: float = 1.0) -> float:
     least = LEAST_KEPT_OF_MACHINE if pool == MACHINE else LEAST_KEPT
-    return min(max(KEPT_SHARE * size, least), MOST_KEPT)
+    return max(share * min(KEPT_SHARE * size, MOST_KEPT), least)
+
+
+def never_given(pool: str, size: int) -> float:
+    """Return the bytes that a runaway does not get even on its last try."""
+    return _kept(pool, size, 1 - MARGIN_SHARE)
 
 
 def _short_of_the_end(pool: str, name: str, size: int, left: int) -> Headroom:
-    kept = kept_of(pool, size)
-    return Headroom(pool, name, int(left - kept), int(kept * MARGIN_SHARE))
+    kept = _kept(pool, size)
+    last_try = kept - never_given(pool, size)
+    return Headroom(pool, name, int(left - kept), int(kept * MARGIN_SHARE), int(last_try))
 
 
 def of_machine(memory: MachineMemory) -> Headroom:

@@ -41,6 +41,7 @@ class Enforcer:
         self.is_left_out = is_left_out
         self.endings: set[asyncio.Task[None]] = set()
         self.told_to_end: dict[Job, list[proc.Process]] = {}
+        self.spared_for: dict[Job, proc.Process] = {}  # the one that grew, and must not be stopped
 
     def carry_out(self, verdict: Verdict) -> None:
         verb, job, cause = verdict
@@ -49,6 +50,8 @@ class Enforcer:
                 self._stop(job, cause)
             case Verb.RESUME:
                 self.registry.admit(job, "memory has come free")
+            case Verb.LAST_TRY:
+                self.registry.admit(job, "it may need only a little more memory")
             case Verb.TELL:
                 self._tell(job, f"{cause} It goes on when other jobs have made room.")
             case Verb.ACCUSE:
@@ -73,22 +76,30 @@ class Enforcer:
         processes = self.registry.processes_of(job)
         grower = max(processes, key=lambda each: self.sizes.growth(job, each.pid), default=None)
         if grower and in_use.is_in_use(grower, proc.ancestors(grower)):
-            self.registry.note_in_use(job)
             self.notices.to_owner(grower, job.uid, warning(self._name(job, grower), cause))
-        elif grower and job.heavy and self.is_left_out(grower):
-            self.registry.note_in_use(job)
-        else:
+        elif not (grower and job.heavy and self.is_left_out(grower)):
             self.registry.stop_for_memory(job, cause)
+            return
+        self.spared_for[job] = grower
+        self.registry.note_in_use(job)
+
+    def review_spared(self) -> None:
+        """Watch a job again once the process that it was spared for has ended."""
+        for job, grower in list(self.spared_for.items()):
+            if job not in self.registry:
+                del self.spared_for[job]
+            elif not proc.find(grower.pid, grower.start) and proc.find(job.pid, job.start):
+                del self.spared_for[job]
+                self.registry.note_in_use(job, False)
+                self.runaways.start_afresh(job)
 
     def _accuse(self, job: Job, cause: str) -> None:
         self.registry.set_cause(job, cause)
         delay = self.runaways.delay
-        then = "It goes on if memory comes free" + (
-            f", and is otherwise ended in {text.duration(delay)}."
-            if delay < math.inf
-            else f"; `governor rm {job.pid}` ends it."
-        )
-        self._tell(job, f"{cause} {then}")
+        then = f"`governor rm {job.pid}` ends it."
+        if delay < math.inf:
+            then = f"Otherwise it may be ended in {text.duration(delay)}."
+        self._tell(job, f"{cause} It goes on if memory comes free. {then}")
 
     def _tell(self, job: Job, why: str) -> None:
         for process in self._growers(job, self.registry.processes_of(job))[:1]:

@@ -45,7 +45,7 @@ class Swapping:
     def follow(self, sample: Sample) -> None:
         least = kept = KEPT_SHARE * sample.total_memory
         if sample.free_swap < LEAST_SWAP:
-            kept = headroom.kept_of(MACHINE, sample.total_memory)
+            kept = headroom.never_given(MACHINE, sample.total_memory)
         is_short = sample.available_memory < 2 * least and bool(sample.headroom)
         big = (
             [job for job in sample.usage if job.cgroup and job.memory >= least] if is_short else []

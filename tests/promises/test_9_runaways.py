@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 import time
 from subprocess import PIPE
 
@@ -157,6 +158,19 @@ def test_a_command_that_is_left_out_is_not_ended_below_a_heavy_agent(plain, vari
     assert lines(plain.log) == ["big"]
 
 
+def test_the_agent_is_watched_again_once_that_command_has_ended(plain):
+    start(plain, after="0s")
+    let_end(plain, "big")
+    agent = (
+        "import os, time; held = [b'x' * 210 * 2**20]; time.sleep(1)\n"
+        "os.system('LOAD=off ./grow big 300')\n"
+        "for _ in range(700): held.append(b'x' * 2**20); time.sleep(0.005)"
+    )
+    (plain.work / "agent.py").write_text(agent)
+    plain.governor("shell", "sh", "-c", "python agent.py; echo $? >> log")
+    assert lines(plain.log) == ["big", str(128 + signal.SIGTERM)]
+
+
 def test_a_batch_job_is_out_of_memory_even_if_it_handles_sigterm_and_its_log_says_why(machine):
     start(machine)
     job = machine.governor("submit", *LEAK.split(), env={"ON_TERM": "os._exit(0)"}).stdout.strip()
@@ -241,6 +255,20 @@ def test_a_job_that_needs_nearly_all_the_memory_finishes(machine):
     start(machine, "400M", after="0s")
     let_end(machine, "big")
     machine.governor("shell", "./grow", "big", 385, 10**6)
+
+
+def test_a_job_that_needs_99_percent_of_its_cgroups_limit_finishes(plain, confined):
+    size = 2000 * MIB
+    cap = confined(b"memory", ("memory.limit_in_bytes", str(size)), ("memory.max", str(size)))
+    start(plain, limit=None, after="0s")
+    fill = (
+        "import psutil, time; held = [b'x' * 1800 * 2**20]\n"
+        "while (m := psutil.Process().memory_info()).rss - m.shared < 1976 * 2**20:\n"
+        "    held.append(b'x' * 2**20); time.sleep(0.01)"
+    )
+    job = plain.start("governor", "run", sys.executable, "-c", fill, cgroups=[cap])
+    assert plain.finish(job) == [0]
+    assert until(lambda: plain.ask("history"))[0]["frozen"] > 0
 
 
 def test_a_job_waits_for_one_that_can_finish_instead_of_being_ended(machine):

@@ -115,8 +115,8 @@ class Activity:
         return [(job, self.running[job]) for job in sample.usage if job in self.running]
 
     def may_freeze(self, job: Job, now: float) -> bool:
-        is_spared = job.pinned or job.spared_until > now or self.running[job].usage.typed_at
-        return job.preemptible and not is_spared
+        is_in_use = job.in_use or self.running[job].usage.typed_at
+        return job.preemptible and not (is_in_use or job.pinned or job.spared_until > now)
 
     def family(self, job: Job) -> set[Job]:
         """Return a job and those that cannot finish without it: around it, or in its pipeline."""

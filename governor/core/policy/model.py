@@ -45,6 +45,7 @@ class Headroom(NamedTuple):
     name: str  # for messages
     left: int  # bytes, until its biggest growing job is stopped
     margin: int  # bytes beyond those, until smaller jobs are stopped too
+    last_try: int = 0  # the part of the margin that a runaway may take before it is ended
 
     def holds(self, job: Job) -> bool:
         return self.pool in pools_of(job)

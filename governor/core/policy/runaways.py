@@ -1,7 +1,8 @@
 """Which jobs to stop when memory is about to run out, and which of them to end.
 
 Only what jobs really hold counts here, never an estimate. A job that grows into the last of the
-memory is stopped. It is a runaway if no other job can finish and make room for it.
+memory is stopped. It is a runaway if no other job can finish and make room for it. Before a runaway
+is ended it gets a last try, since it may need only a little more.
 """
 
 import math
@@ -37,6 +38,7 @@ class Verb(Enum):
     RESUME = auto()
     TELL = auto()  # it has waited long for other jobs to make room
     ACCUSE = auto()  # it is a runaway, and its owner must be told
+    LAST_TRY = auto()
     END = auto()  # the commands in it that grew
     END_ALL = auto()  # the whole job
     KILL = auto()  # it goes on growing after SIGTERM
@@ -59,6 +61,7 @@ class Growth:
     recent: float = 0.0  # bytes; they fade only while memory is not short
     accused_for: float | None = None  # seconds, as a runaway
     is_told: bool = False
+    is_on_last_try: bool = False
 
 
 def _noticeable(room: Headroom) -> float:
@@ -94,7 +97,7 @@ class Runaways:
         self.capped.discard(job)
 
     def start_afresh(self, job: Job) -> None:
-        """Forget the past of a job that lives on after its runaway command was ended."""
+        """Forget the past of a job that lives on after the command that grew in it."""
         self.ending.pop(job, None)
         self.growth[job] = Growth(job.memory)
 
@@ -141,12 +144,13 @@ class Runaways:
         elif job.heavy and not growth.peak:  # it grew before it was found
             growth.peak = job.memory
         elapsed = max(now - max(was_read_at, job.since), 0.001)
-        if now - job.since > FORGIVEN_S:
+        if now - max(job.since, growth.rose_at if growth.is_on_last_try else 0) > FORGIVEN_S:
             growth.accused_for = None
         step = job.memory - growth.peak if job.memory - growth.peak >= STEP else 0
         growth.rate = max(step / elapsed, growth.rate * math.exp(-elapsed / LOOKAHEAD_S))
         if all(room.left > 0 for room in rooms):
             growth.recent *= math.exp(-elapsed / GROWTH_FADES_S)
+            growth.is_on_last_try = False
         if step:
             growth.peak, growth.rose_at = job.memory, now
             growth.recent = min(growth.recent + step, 2 * noticeable)
@@ -201,8 +205,9 @@ class Runaways:
     def _full_pool(self, job: Job) -> Headroom | None:
         """Return a pool in which a job must not grow any further.
 
-        The biggest grower stops first, which leaves the margin to smaller work. A job is stopped
-        ahead of time only if it has something to wait for, since else it might just have fitted.
+        The biggest grower stops first, which leaves the margin to smaller work. It is stopped
+        ahead of time only if it has something to wait for, since else it might just have fitted, or
+        on its last try, when there is nothing left to overshoot into.
         """
         growth = self.growth[job]
         ahead = min(max(growth.rate, self.rate) * LOOKAHEAD_S, job.memory)
@@ -210,9 +215,14 @@ class Runaways:
             if room.left > ahead or growth.recent < _noticeable(room):
                 continue
             is_biggest = self._is_biggest_grower(job, room)
-            left = room.left + (0 if is_biggest and job.memory > room.margin else room.margin)
-            may_wait = not is_biggest or self._may_get_room(job, room, only_steady=True)
-            if left <= (ahead if may_wait else 0):
+            if not is_biggest:
+                is_full = room.left + room.margin <= ahead
+            elif growth.is_on_last_try and job.memory > room.margin:
+                is_full = room.left + room.last_try <= ahead
+            else:
+                left = room.left + (0 if job.memory > room.margin else room.margin)
+                is_full = left <= (ahead if self._may_get_room(job, room, only_steady=True) else 0)
+            if is_full:
                 return room
         return None
 
@@ -238,7 +248,9 @@ class Runaways:
         else:
             growth.accused_for += elapsed
         if growth.accused_for >= self.delay:
-            yield self._end(Verb.END, job, cause)
+            growth.is_on_last_try = True
+            is_over = is_to_blame or self._full_pool(job)
+            yield self._end(Verb.END, job, cause) if is_over else Verdict(Verb.LAST_TRY, job)
         elif is_to_blame and self.delay < math.inf:
             if may_get_room and (is_patient(job) or growth.accused_for < HURRIED_S):
                 return

@@ -16,9 +16,9 @@ ROOM, MARGIN = 1000, 80  # MiB
 class Brink(Desk):
     """The policy has all the room that it wants, so only the rules for runaways act."""
 
-    def __init__(self, delay=30.0):
+    def __init__(self, delay=30.0, last_try=0):
         self.runaways, self.verdicts, self.outside, self.rates = Runaways(), [], 0, {}
-        self.runaways.delay = delay
+        self.runaways.delay, self.last_try = delay, last_try * MIB
         super().__init__()
 
     def start(self, size, rate=0, busy=False, **fields):
@@ -41,7 +41,9 @@ class Brink(Desk):
                 self.usage[job]["memory"] += int(self.rates[job] * MIB / 10)
             self.read(0.1)
             sample = self.policy.sample
-            sample.headroom = [Headroom(MACHINE, "memory", self.left(), MARGIN * MIB)]
+            sample.headroom = [
+                Headroom(MACHINE, "memory", self.left(), MARGIN * MIB, self.last_try)
+            ]
             for verb, job, _ in self.runaways.decide(sample, self.policy.activity):
                 self.verdicts.append((verb, job))
                 if verb is Verb.STOP:
@@ -88,6 +90,30 @@ def test_memory_that_comes_free_is_used_but_the_delay_does_not_start_afresh():
     desk.outside = 0
     desk.wait(24)
     assert desk.said(leak)[:5] == ["STOP", "ACCUSE", "RESUME", "STOP", "END"]
+
+
+def test_a_job_that_needs_only_a_little_more_gets_it_after_the_delay():
+    desk = Brink(last_try=60)
+    job = stopped_leak(desk)
+    desk.rates[job] = 10
+    desk.wait(26)
+    desk.rates[job] = 0
+    desk.wait(100)
+    assert desk.said(job) == ["STOP", "ACCUSE", "LAST_TRY"] and desk.left() < -20 * MIB
+    desk.rates[job] = 10  # much later, so its owner is told again, and has time again
+    desk.wait(20)
+    assert desk.said(job)[3:] == ["STOP", "ACCUSE"]
+
+
+@pytest.mark.parametrize("rate", [1, 60])
+def test_a_leak_gets_one_last_try_and_no_second_delay(rate):
+    desk = Brink(last_try=60)
+    leak = stopped_leak(desk)
+    desk.rates[leak] = rate
+    while "END" not in desk.said(leak) and desk.left() > -ROOM * MIB:
+        desk.wait(0.1)
+    assert desk.said(leak) == ["STOP", "ACCUSE", "LAST_TRY", "STOP", "END"]
+    assert desk.left() >= -(61 + rate / 10) * MIB
 
 
 def test_a_steady_job_is_left_alone_however_short_memory_gets():
