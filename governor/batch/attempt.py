@@ -36,7 +36,7 @@ class Start(msgspec.Struct):
 
 
 class Refusal(msgspec.Struct):
-    """Why the program could not be run."""
+    """Why the program could not be run, or why it was ended while it had no supervisor."""
 
     state: State
     reason: str
@@ -60,6 +60,19 @@ class Attempt:
         self.path.mkdir(0o700, parents=True)
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def take_over(self) -> int | None:
+        """Return the lock, unless a supervisor or a stand-in has it."""
+        try:
+            lock = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return None
         return lock
 
     def write(self, note: Start | Refusal | Result | Waiter) -> None:
@@ -128,14 +141,14 @@ class Attempt:
         """Return the result of an attempt that is over, and could not be withdrawn."""
         if result := self.read(Result):
             return result
-        if refusal := self.read(Refusal):
-            return Result(refusal.state, time.time(), refusal.reason)
         result = Result(State.INTERRUPTED, time.time(), "its supervisor was killed")
         if start := self.read(Start):
             result.pid, result.began = start.process[0], start.began
             if start.boot != proc.THIS_BOOT:
                 result.reason = "the machine was restarted"
                 result.ended = max(start.began, proc.epoch_of(0))
+        if refusal := self.read(Refusal):
+            result.state, result.reason = refusal.state, refusal.reason
         return result
 
     def delete(self) -> None:

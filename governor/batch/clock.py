@@ -6,8 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api
+from governor.jobs import api, view
 from governor.kernel import pauses
 
 LONGEST_STEP_S = 1.0  # after a longer gap between two looks, the job may have been paused with us
@@ -16,11 +17,11 @@ ASK_EVERY_S = 5.0  # a new daemon does not know how long inner jobs waited under
 
 
 class Clock:
-    def __init__(self, pid: int, spool: Path, limit: float | None) -> None:
+    def __init__(self, pid: int, spools: list[Path] | None, limit: float | None) -> None:
         self.limit = limit
         self.knows_limit = limit is not None  # else a rule may have one
         self.pid = pid
-        self.spool = spool
+        self.spools = spools
         self.inner_waits = 0.0  # the daemon's last figure
         self.reset()
 
@@ -28,6 +29,15 @@ class Clock:
         self.ran = 0.0
         self.looked = time.monotonic()
         self.asked = self.looked + ASK_FIRST_S - ASK_EVERY_S
+
+    def catch_up(self) -> None:
+        """Count the time for which the job has run already, if the daemon knows it."""
+        with suppress(Problem):
+            jobs = msgspec.convert(api.ask(api.Request("queue"), self.spools), list[view.Pending])
+            self.ran = sum(job.ran for job in jobs if job.pid == self.pid)
+
+    def reason(self) -> str:
+        return f"its limit was {text.duration(self.limit or 0)}"
 
     @property
     def is_needed(self) -> bool:
@@ -49,7 +59,7 @@ class Clock:
         return self.limit is not None and self.ran >= self.limit
 
     def _ask_daemon(self) -> None:
-        answer = api.ask(api.Request("timing", ids=[self.pid]), [self.spool])
+        answer = api.ask(api.Request("timing", ids=[self.pid]), self.spools)
         timing = msgspec.convert(answer, api.Timing)
         total = timing.inner_waits
         new = total - self.inner_waits if total >= self.inner_waits else total

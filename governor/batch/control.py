@@ -5,12 +5,9 @@ A job that has yet to start is changed in the store. The daemon holds and thaws 
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import dropwhile
 
-import psutil
-
-from governor.batch import database, process_tree, store, supervisor
+from governor.batch import database, process_tree, stand_in, store, supervisor
 from governor.batch.attempt import Attempt, Refusal, Start
 from governor.batch.directory import Directory
 from governor.batch.job import PENDING, BatchJob, Result, State
@@ -38,15 +35,10 @@ def _at_daemon() -> dict[str | None, view.Pending]:
 def _end_started(attempt: Attempt) -> None:
     if not (start := attempt.read(Start)) or not start.is_alive():
         return
-    if attempt.is_supervised():
+    if proc.find(*start.supervisor):
         proc.send(*start.supervisor, supervisor.REMOVE)
-        return
-    with suppress(psutil.NoSuchProcess, FileExistsError):
-        leader = psutil.Process(start.process[0])
-        members = process_tree.below(leader, leader.pid)
-        attempt.write(Refusal(State.REMOVED, ""))
-        supervisor.announce_end(leader.pid, State.REMOVED)
-        process_tree.end(lambda: [leader, *members])
+    else:
+        stand_in.end(attempt, start, Refusal(State.REMOVED, ""))
 
 
 class Control:

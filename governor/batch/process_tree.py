@@ -1,5 +1,6 @@
-"""Ending the processes below one process."""
+"""Finding and ending a job's processes."""
 
+import os
 import re
 import signal
 import time
@@ -32,6 +33,20 @@ def below(top: psutil.Process, job: int) -> list[psutil.Process]:
             if process.pid != job and SERVERS.match(" ".join(process.cmdline()[2:5])):
                 spared.update([process, *process.children(recursive=True)])
     return [process for process in found if process not in spared]
+
+
+def of_session(job: int) -> set[psutil.Process]:
+    """Find the processes in a job's Unix session, which its orphans keep, and those below them."""
+    inside: dict[psutil.Process, int] = {}  # with their parents
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == job:
+                inside[process] = process.ppid()
+    found, pids = set(inside), {process.pid for process in inside}
+    for process, parent in inside.items():
+        with suppress(psutil.Error):
+            found.update(() if parent in pids else below(process, job))
+    return found
 
 
 def end(members: Callable[[], list[psutil.Process]]) -> None:

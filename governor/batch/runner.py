@@ -13,7 +13,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from governor.batch import launch, store, supervisor
+from governor.batch import launch, stand_in, store, supervisor
+from governor.batch.attempt import Start
 from governor.batch.backlog import Backlog
 from governor.batch.database import PassingProblem, StoreProblem
 from governor.batch.directory import JOIN_ONLY, START_DAEMON, Directory
@@ -43,7 +44,7 @@ class Runner:
         self.link = Link(api.Request("shell"))
         self.link.may_start = message != JOIN_ONLY
         self.why_no_daemon = STOPPED
-        self.pruned_at = -math.inf
+        self.pruned_at = self.checked_at = -math.inf
         self.has_offered = False  # in the last round, so that there may be room for more
         self.offered_at: dict[int, float] = {}  # by number, for the jobs that were offered lately
 
@@ -62,6 +63,9 @@ class Runner:
                     busy_at = time.monotonic()
                     if self._retire():
                         return
+                if time.monotonic() - self.checked_at >= ROUND_S:
+                    self.checked_at = time.monotonic()
+                    self._replace_supervisors()
                 if self._round():
                     busy_at = time.monotonic()
                 worked_at = time.monotonic()
@@ -148,6 +152,24 @@ class Runner:
         finally:
             os.close(unborn)
             launch.await_close(born)
+
+    def _replace_supervisors(self) -> None:
+        """Give a stand-in to each job that has outlived its supervisor."""
+        with store.opened(self.directory) as jobs:
+            offered = [(job, jobs.attempt(job)) for job in jobs.in_state(State.OFFERED)]
+        for job, attempt in offered:
+            if (start := attempt.read(Start)) and (lock := attempt.take_over()) is not None:
+                try:
+                    if start.is_alive():
+                        supervisor.fork(partial(self._stand_in, job, start, lock))
+                finally:
+                    os.close(lock)
+
+    def _stand_in(self, job: BatchJob, start: Start, lock: int) -> None:
+        spools = [self.link.client.spool] if self.link.client else None
+        self.link.close()
+        supervisor.close_all_but(lock)
+        stand_in.run(self.directory, job, start, spools)
 
     def _daemon(self) -> api.Client:
         try:

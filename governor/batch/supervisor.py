@@ -24,7 +24,6 @@ from governor.batch.directory import LOOK
 from governor.batch.job import Result, State
 from governor.batch.launch import Cues, Launch, Offer
 from governor.batch.output import DISK_FULL, Output
-from governor.core import text
 from governor.core.errors import Problem
 from governor.jobs import api, view
 from governor.kernel import proc, systemd
@@ -67,6 +66,7 @@ class Supervisor:
         self.offer = offer
         self.cues = cues
         self.attempt = offer.attempt
+        self.spools = [offer.spool]
         self.ended_as: State | None = None  # if we have ended the job
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
         self.is_stopped_by_systemd = False
@@ -118,7 +118,7 @@ class Supervisor:
 
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
-        clock = self.clock = Clock(self.pid, self.offer.spool, self.offer.job.options.time_limit)
+        clock = self.clock = Clock(self.pid, self.spools, self.offer.job.options.time_limit)
         has_started, revived = False, time.monotonic()
         while True:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
@@ -151,7 +151,7 @@ class Supervisor:
         if self.ended_as is None and proc.find(self.pid):
             self.ended_as = state
             self.output.is_unwanted.set()
-            announce_end(self.pid, state, [self.offer.spool])
+            announce_end(self.pid, state, self.spools)
             process_tree.end(self._processes)
 
     def _processes(self) -> list[psutil.Process]:
@@ -182,7 +182,7 @@ class Supervisor:
     def _daemons_entry(self) -> view.Ended | None:
         """Return what the daemon has measured, if it is there to ask."""
         with suppress(Problem):
-            entries = view.ended(api.ask(api.Request("history", [self.pid]), [self.offer.spool]))
+            entries = view.ended(api.ask(api.Request("history", [self.pid]), self.spools))
             return next((entry for entry in entries if entry.batch == self.offer.job.label), None)
         return None
 
@@ -212,7 +212,7 @@ class Supervisor:
         elif status and entry and entry.outcome == State.REMOVED:
             result.state = State.REMOVED
         if result.state is State.TIMED_OUT:
-            result.reason = f"its limit was {text.duration(self.clock.limit or 0)}"
+            result.reason = self.clock.reason()
         return result
 
     def _record(self, result: Result) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from governor.batch.clock import Clock
 from tests import installation
 from tests.batch.conftest import GATE
 from tests.conftest import need_programs, need_root
@@ -174,6 +175,28 @@ def test_a_job_whose_supervisor_is_killed_cannot_be_retried_while_it_runs(plain,
     queue("wait", "b1", status=125)
     assert queue.outcomes() == {"b1": "interrupted", "b2": "removed"}
     assert lines(plain.log) == ["ran", "ran"]
+
+
+@pytest.mark.parametrize("is_rule", [False, True], ids=["option", "rule"])
+def test_a_time_limit_holds_when_the_supervisor_is_killed(plain, queue, is_rule):
+    plain.start_daemon(config='[[rule]]\ntime_limit = "4s"' * is_rule)
+    script = "(sleep 1000 & echo $! >> log); setsid sleep 1000 & echo $! >> log; echo begun; wait"
+    queue.submit(script, *([] if is_rule else ["--time-limit", 4]))
+    until(lambda: len(lines(plain.log)) == 2)
+    kill_all([psutil.Process(int(lines(plain.log)[1])).parent().ppid()])
+    queue("wait", "b1", status=124)
+    assert queue.outcomes() == {"b1": "timed out"} and queue("log", "b1") == "begun\n"
+    assert not any(is_alive(int(pid)) for pid in lines(plain.log))
+
+
+def test_a_stand_in_counts_the_time_that_the_job_has_had(plain, queue):
+    plain.start_daemon()
+    queue.submit("sleep 1000")
+    pid = queue.pid("b1", "running")
+    until(lambda: queue.listed()["b1"]["ran"] > 1)
+    clock = Clock(pid, [plain.spool], limit=1)
+    clock.catch_up()
+    assert clock.is_up()
 
 
 def test_the_queue_survives_an_upgrade(plain, queue):
