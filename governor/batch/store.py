@@ -417,6 +417,13 @@ class Store:
         )
         return new
 
+    def put_first(self, numbers: list[int]) -> None:
+        """Put these jobs ahead of all others, in this order."""
+        first = self._database.value("SELECT min(position) FROM jobs")
+        self._database.run_for_each(
+            "UPDATE jobs SET position = ? WHERE id = ?", enumerate(numbers, first - len(numbers))
+        )
+
     def reorder(self, jobs: list[BatchJob]) -> None:
         """Put jobs in this order, in the positions that they have between them."""
         numbers = [job.number for job in jobs]

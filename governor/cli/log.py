@@ -40,9 +40,12 @@ def show(
     has_headings: bool,
     tells_outcome: bool = True,
 ) -> None:
-    from governor.batch import logs
+    from governor.batch import inside, logs, store
 
     directory, last = Directory(), b"\n"
+    if follow and jobs:
+        with store.opened(directory) as opened:
+            inside.begin_following(opened, [job.number for job in jobs])
     convert = _for_terminal() if sys.stdout.isatty() else bytes
 
     def write(chunk: bytes) -> None:

@@ -138,6 +138,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
     pipeline: int = 0  # the pid that has started it and the other stages
+    launcher: int = 0  # the pid of the `mpirun` or the like that has started it
+    task: str = ""  # which of that launcher's ranks it is part of
     nice: int = 0  # the value that it has been given, if any
     nice_before: int = 0
     cpu_pool: CpuPool | None = None  # if it may use fewer CPUs than the daemon

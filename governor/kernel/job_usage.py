@@ -150,6 +150,7 @@ class JobUsage:
             typed_at=main is not None and terminal.is_typed_at(main),
             listens=listens,
             cpu_pool=self.placements.cpu_pool(job.pid, meter.cgroups.quota),
+            written=sum(map(proc.written, meter.pids)) if job.batch else 0,
         )
 
     def _states(

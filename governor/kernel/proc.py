@@ -211,6 +211,11 @@ def environment(pid: int) -> list[bytes]:
     return read(f"/proc/{pid}/environ", 2**20).split(b"\0")
 
 
+def written(pid: int) -> int:
+    """Return the bytes that a process has written, with the children that it has waited for."""
+    return sum(map(int, field(read(f"/proc/{pid}/io"), b"wchar")))
+
+
 def cgroups(pid: int) -> bytes:
     return read(f"/proc/{pid}/cgroup")
 

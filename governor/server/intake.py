@@ -14,7 +14,7 @@ from governor.core.job import BATCH_TERMINAL, HEAVY_ORIGINS, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log
-from governor.kernel import commands, job_cgroups, job_control, proc, terminals
+from governor.kernel import commands, job_cgroups, job_control, launchers, proc, terminals
 from governor.kernel.placement import Placements
 from governor.server import naming
 from governor.server.mover import Mover
@@ -155,6 +155,7 @@ class Intake:
         is_apart = around is None or around.uid != who.effective or (around.heavy and is_heavy)
         outer = None if is_apart else around
         session = BATCH_TERMINAL if is_batch else process.session
+        launcher, task = launchers.rank_of(process, ancestors)
         job = Job(
             pid=process.pid,
             start=process.start,
@@ -175,6 +176,8 @@ class Intake:
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
             pipeline=commands.pipeline(process, ancestors[0]) if ancestors else 0,
+            launcher=launcher,
+            task=task,
             nice_before=max(process.nice, 0),
             asked_memory=request.memory or None,
             asked_max_memory=request.max_memory or None,

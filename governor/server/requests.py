@@ -1,12 +1,14 @@
 """Answering each operation of the control socket."""
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 
 from governor.core.errors import Problem
+from governor.core.policy.adaptive import Adaptive
 from governor.jobs.api import Orders, Reply, Request, Timing
 from governor.jobs.history import History
 from governor.jobs.registry import Registry
@@ -70,6 +72,8 @@ class Requests:
             case "ending":
                 commands.note_ending(self.registry, request, peer.uid)
                 return Reply()
+            case "lend":
+                self._lend(request, peer)
             case "timing":
                 for job in filter(None, map(self.registry.jobs.get, request.ids)):
                     return Reply(Timing(self.inner_waits.of(job.pid), job.terms.time_limit))
@@ -89,6 +93,11 @@ class Requests:
             return ""
         reading = self.status.gpus.fresh_reading()
         return reading.refusal(request.gpus) if reading else None
+
+    def _lend(self, request: Request, peer: Peer) -> None:
+        for job in filter(None, map(self.registry.jobs.get, request.ids)):
+            if job.uid == peer.uid and isinstance(policy := self.scheduler.policy, Adaptive):
+                policy.idlers.note_wait(job, time.monotonic())
 
     def _hear_runner(self, request: Request, peer: Peer) -> Orders:
         if request.backlog is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from governor.core.job import Job, State
 from governor.core.policy.model import Sample, Usage
+from governor.core.policy.ranks import Ranks
 
 SMOOTHING_S = 0.1
 ASLEEP_BELOW = 0.05  # CPUs
@@ -37,6 +38,11 @@ class Demand:
     def busy(self) -> bool:
         return self.cpus > BUSY_ABOVE
 
+    def note_stall(self, now: float) -> None:
+        """Take the job's word that it makes no more progress, so that none waits for its end."""
+        self.active_at = min(self.active_at, now - STALL_S)
+        self.window, self.peak = (now, self.usage.cpu), max(self.peak, self.usage.memory)
+
     def observe(self, usage: Usage, now: float) -> None:
         elapsed = max(now - self.read_at, 1e-6)
         used = (usage.cpu - self.usage.cpu) / elapsed
@@ -67,6 +73,7 @@ class Activity:
     def __init__(self) -> None:
         self.by_pid: dict[int, Job] = {}
         self.pipelines: dict[int, set[Job]] = {}
+        self.ranks = Ranks()
         self.running: dict[Job, Demand] = {}
         self.awake: set[Job] = set()  # the running jobs that want a CPU or a disk
         self.active: set[Job] = set()  # those that have made progress lately, and so may end
@@ -74,6 +81,7 @@ class Activity:
 
     def update(self, job: Job, now: float) -> None:
         self.by_pid[job.pid] = job
+        self.ranks.update(job)
         if job.pipeline:
             self.pipelines.setdefault(job.pipeline, set()).add(job)
         if job.state is not State.RUNNING:
@@ -86,6 +94,7 @@ class Activity:
     def remove(self, job: Job) -> None:
         self._stop(job)
         del self.by_pid[job.pid]
+        self.ranks.remove(job)
         if job.pipeline:
             self.pipelines[job.pipeline].discard(job)
             if not self.pipelines[job.pipeline]:
@@ -119,8 +128,9 @@ class Activity:
         return job.preemptible and not (is_in_use or job.pinned or job.spared_until > now)
 
     def family(self, job: Job) -> set[Job]:
-        """Return a job and those that cannot finish without it: around it, or in its pipeline."""
-        return {job, *self.around(job), *self.pipelines.get(job.pipeline, ())}
+        """Return a job and those that cannot finish without it: outer jobs, stages and ranks."""
+        stages = self.pipelines.get(job.pipeline, ())
+        return {job, *self.around(job), *stages, *self.ranks.peers(job)}
 
     def around(self, job: Job) -> list[Job]:
         """List the jobs that a job runs inside. A reused pid could make them seem a circle."""

@@ -8,6 +8,7 @@ from governor.core.job import Job
 from governor.core.policy.activity import Activity
 from governor.core.policy.cpus import NOTHING, Cpus
 from governor.core.policy.extras import Extras
+from governor.core.policy.idlers import Idlers
 from governor.core.policy.ledger import Ledger
 from governor.core.policy.memory import Memory
 from governor.core.policy.model import FASTEST_GROWTH, Action, Sample
@@ -41,7 +42,8 @@ class Adaptive:
             self.queue.gpus, self.queue.places, self.cpus, self.memory, Pressure(activity)
         )
         self.extras = Extras(activity, self.shares, self.cpus)
-        self.rules = Rules(self.queue, self.ledger, self.cpus, self.memory, self.extras)
+        self.idlers = Idlers(self.cpus)
+        self.rules = Rules(self.queue, self.ledger, self.memory, self.extras, self.idlers)
         self.waiting, self.order = self.queue.waiting, self.queue.order
         self.obstacle = self.rules.obstacle
         self.running, self.awake, self.others = activity.running, activity.awake, self.cpus.others
@@ -63,6 +65,7 @@ class Adaptive:
         self.shares.update(job)
         self.extras.update(job)
         self.activity.update(job, now)
+        self.idlers.update(job, now)
         self.ledger.update(job, now)
         self.queue.update(job, self.limits.max_time)
 
@@ -70,6 +73,7 @@ class Adaptive:
         """Take note that a job has ended."""
         self.extras.discard(job)
         self.activity.remove(job)
+        self.idlers.remove(job)
         self.queue.remove(job)
         self.ledger.remove(job, now)
         self.shares.remove(job)
@@ -78,6 +82,7 @@ class Adaptive:
     def observe(self, sample: Sample) -> None:
         self.sample = sample
         self.activity.observe(sample)
+        self.idlers.observe(sample)
         self.ledger.observe(sample)
         self.rules.note_sample()
 

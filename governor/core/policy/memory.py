@@ -135,6 +135,12 @@ class Memory(Claims):
         is_worth_it = kept > 0 and (bool(job.stated_memory) or missing <= kept)
         return is_worth_it and self.keepers.isdisjoint(family)
 
+    def is_kept_only_by(self, job: Job, lenders: set[Job]) -> bool:
+        """Whether a job that has yet to start waits for the memory of none but these jobs."""
+        short = {room.pool for room in self.rooms_of(job) if self._shortage(job, room)}
+        others = (self.activity.active | self.keepers | self.out_of_room) - lenders
+        return not job.has_run and all(short.isdisjoint(pools_of(each)) for each in others)
+
     def _active_in(self, room: Room) -> Iterator[Job]:
         """Yield the jobs that may end and make room. A job only ever waits for a bigger grower."""
         for job in self.activity.active:

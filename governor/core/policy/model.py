@@ -36,6 +36,7 @@ class Usage:
     typed_at: bool = False
     listens: bool = False  # on a socket
     cpu_pool: CpuPool | None = None
+    written: int = 0  # bytes so far, to files and pipes; it is read only for a batch job
 
 
 class Headroom(NamedTuple):

@@ -10,8 +10,8 @@ from itertools import chain, islice
 
 from governor.core.job import Event, Job, State
 from governor.core.policy.activity import BUSY_ABOVE
-from governor.core.policy.cpus import Cpus
 from governor.core.policy.extras import Extras
+from governor.core.policy.idlers import Idlers
 from governor.core.policy.ledger import Ledger, Obstacle, Resource
 from governor.core.policy.memory import Memory
 from governor.core.policy.model import Action
@@ -29,13 +29,14 @@ MAX_ACCOUNTS_TRIED = 32
 
 class Rules:
     def __init__(
-        self, queue: Queue, ledger: Ledger, cpus: Cpus, memory: Memory, extras: Extras
+        self, queue: Queue, ledger: Ledger, memory: Memory, extras: Extras, idlers: Idlers
     ) -> None:
         self.queue = queue
         self.ledger = ledger
-        self.cpus, self.activity, self.shares = cpus, cpus.activity, cpus.shares
+        self.cpus, self.activity, self.shares = extras.cpus, extras.activity, extras.shares
         self.memory = memory
         self.extras = extras
+        self.idlers = idlers
         self.refused: set[tuple[Job, Resource]] = set()  # since the last sample
         self.has_new_sample = False
         self.overdue_at = -math.inf  # when a job last started for having waited the longest time
@@ -59,6 +60,9 @@ class Rules:
             yield from self._start_above_the_limit(now)
         if self.has_new_sample:
             self.has_new_sample = False
+            if limits.load > 0 and self.queue.ready:
+                yield from self._start_other_ranks(now)
+                yield from self._start_on_loan(now)
             yield from self._take_turns(now)
 
     def obstacle(self, job: Job, now: float) -> Obstacle | None:
@@ -69,12 +73,13 @@ class Rules:
         """Whether only memory keeps a job waiting: it is heavy, or its turn has not ended."""
         is_early = job.time_in(State.RUNNING, now) < job.terms.freeze_after
         return job in self.queue.frozen and (
-            job.heavy or ((is_early or self._has_gpus(job)) and self.cpus.limits.load > 0)
+            job.heavy or ((is_early or self._keeps_its_turn(job)) and self.cpus.limits.load > 0)
         )
 
-    def _has_gpus(self, job: Job) -> bool:
-        """Such a job's turn never ends, since its GPUs would stand idle."""
-        return any(each.gpus for each in (job, *self.activity.around(job)))
+    def _keeps_its_turn(self, job: Job) -> bool:
+        """Whether a job's turn never ends, as its GPUs would stand idle or other ranks spin."""
+        has_gpus = any(each.gpus for each in (job, *self.activity.around(job)))
+        return has_gpus or any(self.activity.ranks.peers(job))
 
     def _refuse(self, job: Job, obstacle: Obstacle, now: float) -> None:
         """Let a resource keep what comes free for a job. Once for each sample is enough."""
@@ -155,6 +160,26 @@ class Rules:
                 if job and self._fits_without_a_cpu(job, now):
                     yield Action(job, Event.ADMIT, reason)
 
+    def _start_other_ranks(self, now: float) -> Iterator[Action]:
+        for job in list(self.activity.ranks.left_behind(self.activity.awake)):
+            if job in self.queue.ready and self._fits_without_a_cpu(job, now):
+                yield Action(job, Event.ADMIT, "the other ranks of its program run")
+
+    def _start_on_loan(self, now: float) -> Iterator[Action]:
+        """Start one job on what idle batch jobs keep, one of their owners' if possible."""
+        lenders = self.idlers.lenders(now)
+        owners = {job.uid for job in lenders}
+        jobs = islice(chain(self.queue.moved, self.shares), MAX_JOBS_PASSED if lenders else 0)
+        for job in sorted(jobs, key=lambda job: job.uid not in owners):
+            obstacle = self.ledger.obstacle(job, now, ignored=self.cpus)
+            if self.idlers.have_cpus_for(job, lenders) and (
+                obstacle is None
+                or (obstacle.resource is self.memory and self.memory.is_kept_only_by(job, lenders))
+            ):
+                yield Action(job, Event.ADMIT, "the batch jobs in its way are idle")
+                self.idlers.note_loan(job, now)
+                return
+
     def _take_turns(self, now: float) -> Iterator[Action]:
         """Freeze jobs that have run for `freeze_after`: for a lasting overload, or for a share."""
         cpus, limits = self.cpus, self.cpus.limits
@@ -188,6 +213,7 @@ class Rules:
             now - job.since > job.terms.freeze_after
             and demand.busy
             and not (job.heavy or demand.usage.listens)
-            and not self._has_gpus(job)
+            and not self._keeps_its_turn(job)
+            and not (job in self.idlers.borrowers and self.idlers.idle(now))
             and self.activity.may_freeze(job, now)
         )
