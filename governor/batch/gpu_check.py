@@ -1,15 +1,32 @@
-"""Refusing at once a batch job that could never have the GPUs that it asks for."""
+"""Refusing a batch job that could never have its GPUs, and a wait that keeps them from it."""
 
+import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 from governor.batch.job import Options
+from governor.batch.store import Store
 from governor.core.errors import Problem
 from governor.core.gpu import Ask
 from governor.jobs import api
+from governor.shim import protocol
 
 POLL_S = 0.02
+REPORT_EVERY_S = 1.0
+ENDLESS = (
+    "the job around this command has GPUs that an awaited job needs, so the wait would never end; "
+    "use `governor run` here, which can borrow them"
+)
+
+
+class EndlessWait(Problem):
+    pass
+
+
+def _ask_of(options: Options) -> Ask:
+    return Ask(options.gpu_count, options.gpu_memory or 0, options.visible_gpus)
 
 
 def _refusal_without_daemon(ask: Ask, programs: list[str]) -> str:
@@ -27,8 +44,7 @@ def check(options: Options, commands: Iterable[bytes]) -> None:
     """Each command is given with its NULs."""
     if not options.gpu_count:
         return
-    visible = options.visible_gpus
-    ask = Ask(options.gpu_count, options.gpu_memory or 0, visible)
+    ask = _ask_of(options)
     names = {options.program(command).decode(errors="replace")[:255] for command in commands}
     programs = sorted(names)[: api.MAX_NAMES]
     try:
@@ -39,3 +55,23 @@ def check(options: Options, commands: Iterable[bytes]) -> None:
         cause = _refusal_without_daemon(ask, programs)
     if cause:
         raise Problem(cause)
+
+
+class WaitCheck:
+    """A command that waits for batch jobs calls this at each look."""
+
+    def __init__(self) -> None:
+        self.reported_at = -math.inf
+
+    def __call__(self, jobs: Store, numbers: Collection[int], without: Collection[int]) -> None:
+        if time.monotonic() - self.reported_at < REPORT_EVERY_S:
+            return
+        self.reported_at = time.monotonic()
+        for ask in {
+            _ask_of(each) for each in jobs.yet_to_start(numbers, without) if each.gpu_count
+        }:
+            is_endless = False
+            with suppress(Problem):  # there is no daemon, or one of an earlier release
+                is_endless = api.ask(api.Request("gpu wait", gpus=ask))
+            if is_endless:
+                raise EndlessWait(ENDLESS, protocol.EXIT_REFUSED)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from governor.batch import store
+from governor.batch import gpu_check, store
 from governor.batch.directory import Directory
 from governor.batch.job import BatchJob, State
 
@@ -37,11 +37,13 @@ def copy(
     follow: bool = False,
 ) -> tuple[BatchJob, bool]:
     """Pass a job's output to `write`. Returns the job, and whether it has started."""
-    position = None
+    position, check_wait = None, gpu_check.WaitCheck()
     while True:
         with store.opened(directory) as jobs:
             [job] = jobs.named([number])
             is_running = job.state is State.OFFERED and jobs.attempt(job).has_started()
+            if follow and not (is_running or job.result):
+                check_wait(jobs, [number], ())
         has_started = bool(is_running or job.failed_tries or (job.result and job.result.began))
         if has_started:  # else the log is an earlier run's
             with suppress(FileNotFoundError), directory.output(number).open("rb") as log:

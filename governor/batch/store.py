@@ -164,6 +164,28 @@ class Store:
             )
         )
 
+    def yet_to_start(self, numbers: Collection[int], without: Collection[int]) -> list[Options]:
+        """Return the options of these jobs, or of all, and of those that they come after.
+
+        Only jobs that wait to start count.
+        """
+        offered = self.in_state(State.OFFERED)
+        started = [job.number for job in offered if self.attempt(job).has_started()]
+        waits = f"state IN ('queued', 'offered') AND id NOT {AMONG}"
+        chosen = f"+{waits} AND id {AMONG}" if numbers else waits  # `+`: search by id, not state
+        stored = self._database.column(
+            f"WITH RECURSIVE found (submission) AS (SELECT submission FROM jobs WHERE {chosen}"
+            " UNION SELECT jobs.submission FROM found CROSS JOIN dependencies USING (submission)"
+            f" CROSS JOIN jobs ON id = needs WHERE +{waits})"
+            " SELECT DISTINCT options FROM found CROSS JOIN submissions ON id = submission",
+            *([*without, *started], *([list(numbers)] if numbers else []), started),
+        )
+        found = []
+        for options in stored:
+            with suppress(*UNREADABLE):
+                found.append(msgspec.json.decode(options, type=Options))
+        return found
+
     def counts(
         self, numbers: Collection[int] = (), without: Collection[int] = ()
     ) -> Counter[State]:

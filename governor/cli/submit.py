@@ -35,6 +35,7 @@ AtOnce = Annotated[int | None, _option("--at-once", "N", "Run at most N of this 
 def _follow(directory: Directory, numbers: range) -> None:
     """Show the jobs' output, and exit as `wait` does. Ctrl-C removes them."""
     from governor.batch import store
+    from governor.batch.gpu_check import EndlessWait
     from governor.batch.job import PENDING
 
     try:
@@ -44,11 +45,13 @@ def _follow(directory: Directory, numbers: range) -> None:
         with store.opened(directory) as jobs:
             own = jobs.named(numbers)
         log.show(own, None, follow=True, has_headings=len(own) > 1, tells_outcome=False)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, EndlessWait) as cause:
         with store.opened(directory) as jobs:
             left = [job.id for job in jobs.named(numbers) if job.state in PENDING]
         if left:
             carry_out(selection("rm", left))
+        if isinstance(cause, EndlessWait):
+            raise
         sys.exit(128 + signal.SIGINT)
     wait.wait([job.id for job in own])
 

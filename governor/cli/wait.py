@@ -38,18 +38,20 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
 def _await(directory: Directory, choice: "Choice") -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
-    from governor.batch import inside, store, views
+    from governor.batch import gpu_check, inside, store, views
 
     message, told, numbers = START_DAEMON, "", choice.numbers
     with store.opened(directory) as jobs:
         own = inside.begin_wait(jobs, choice)
     starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
+    check_wait = gpu_check.WaitCheck()
     with _progress_bar() as show:
         while True:
             began = time.process_time()
             with store.opened(directory) as jobs:
                 behind = inside.behind(jobs, own) - choice.by_id if own else set()
                 figures = views.progress(jobs, numbers, without=behind)
+                check_wait(jobs, numbers, behind)
             total, left = sum(figures.values()), figures["running"] + figures["waiting"]
             show(total - left, total, views.summary(figures))
             if not left:

@@ -38,8 +38,6 @@ class Leases:
     def drop_ended(self) -> None:
         self.by_pid = {pid: each for pid, each in self.by_pid.items() if proc.find(pid, each.start)}
 
-    def around(self, process: proc.Process) -> list[int]:
-        """Return the pids with a lease among a process and its ancestors, the nearest first."""
-        family = (process, *proc.ancestors(process))
-        leased = (each for each in family if each.pid in self.by_pid)
-        return [each.pid for each in leased if self.by_pid[each.pid].start == each.start]
+    def of(self, process: proc.Process) -> Lease | None:
+        lease = self.by_pid.get(process.pid)
+        return lease if lease and lease.start == process.start else None

@@ -18,7 +18,7 @@ from governor.server.listener import IDLE_S, Listener, Peer
 
 SO_PEERGROUPS = 59
 FOR_EVERYONE = (
-    *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus"),
+    *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "gpu wait"),
     *("backlog", "ending", "timing", "lend"),  # from batch jobs, their runners and supervisors
 )
 MAX_REQUESTS_PER_USER = 128  # under way at once; an open shell counts as one

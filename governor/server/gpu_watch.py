@@ -14,6 +14,7 @@ from governor.config import paths
 from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job, State
 from governor.core.policy.gpu_room import Room
+from governor.core.policy.gpu_waits import GpuWaits
 from governor.core.policy.gpus import UNREAD, Gpus
 from governor.jobs.gpu_leases import Lease, Leases
 from governor.jobs.gpu_peaks_file import StoredPeaks
@@ -44,6 +45,7 @@ class GpuWatch:
         self._reading = Reading(problem=UNREAD, at=-math.inf)
         self._promised: dict[str, int] = {}  # by other daemons, as of that reading
         self._peaks = StoredPeaks(paths.state_for(spool.path))
+        self._waits = GpuWaits()
         self._jobs: set[Job] = set()  # that have asked for GPUs
         self._accepted: set[Job] = set()  # those that could once have had them, and so may wait
         self._task: asyncio.Task[None] | None = None
@@ -91,8 +93,32 @@ class GpuWatch:
         return not self.fresh_reading() and time.monotonic() - self._asked_at < ANSWER_WITHIN_S
 
     def _lenders(self, request: protocol.Request, process: proc.Process) -> tuple[int, ...]:
-        """A batch job is below whichever command started its runner, and borrows nothing."""
-        return () if request.is_batch() else tuple(self._leases.around(process))
+        return () if request.is_batch() else self._holders_around(process)
+
+    def _holders_around(self, process: proc.Process) -> tuple[int, ...]:
+        """Return the pids with a lease among a process and its ancestors, the nearest first.
+
+        A batch job is below whichever command started its runner, but is no part of that.
+        """
+        holders = []
+        for each in (process, *proc.ancestors(process)):
+            if self._leases.of(each):
+                holders.append(each.pid)
+            if (job := self._registry.jobs.get(each.pid)) and job.batch:
+                break
+        return tuple(holders)
+
+    def is_endless_wait(self, pid: int, uid: int, ask: Ask | None) -> bool:
+        """Whether a process would wait for ever for its user's batch job, which has this ask."""
+        holders = self._holders_around(process) if (process := proc.find(pid)) else ()
+        if not (holders and ask) or self._reading.refusal(ask):
+            return False
+        for job in self._resource.waiting.get(uid, ()):
+            is_local = job.stays_local or job.terms.overflow_after is None
+            own = job.gpu_ask and msgspec.structs.replace(job.gpu_ask, group=0)
+            if job.batch and is_local and own == ask:
+                return self._waits.is_endless(holders, job, self._resource, time.monotonic())
+        return False
 
     def ask_of(self, request: protocol.Request, process: proc.Process) -> Ask | None:
         if not request.gpus:
@@ -247,7 +273,7 @@ class GpuWatch:
             observer()
 
     def _owner_of(self, process: proc.Process) -> int | None:
-        if leased := self._leases.around(process):
+        if leased := self._holders_around(process):
             return leased[0]
         job = self._job_around(process)
         return job.pid if job and job.gpus else None

@@ -69,6 +69,8 @@ class Requests:
                 return Reply(self._hear_runner(request, peer))
             case "gpus":
                 return Reply(self._gpu_refusal(request, peer))
+            case "gpu wait":
+                return Reply(self.status.gpus.is_endless_wait(peer.pid, peer.uid, request.gpus))
             case "ending":
                 commands.note_ending(self.registry, request, peer.uid)
                 return Reply()

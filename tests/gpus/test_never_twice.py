@@ -90,8 +90,11 @@ def test_a_batch_job_that_is_let_go_waits_for_the_next_daemon(lab, queue):
 
 def test_a_batch_job_does_not_borrow_from_the_job_that_started_its_runner(lab, queue):
     queue.machine.start_daemon()
-    lab.start("--gpus 1", "governor submit --follow --gpus 1 true; true")
+    inner = "sh -c 'governor run --gpus 1 true; true'"
+    lab.start("--gpus 1", f"governor submit --follow {inner}; true")
     until(lambda: any("needs 1 GPU" in job["reason"] for job in queue.listed().values()))
+    queue.pid(job := queue.submit("true", "--gpus=1"), "queued")
+    until(lambda: "needs 1 GPU" in queue.listed()[job]["reason"])
 
 
 def test_no_gpu_is_given_while_that_cannot_be_recorded(lab, plain):

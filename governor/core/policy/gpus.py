@@ -170,6 +170,13 @@ class Gpus(Resource):
             fitting.sort(key=lambda room: room.spare(ask) < share)
         return fitting[: ask.count] if len(fitting) >= ask.count else []
 
+    def could_start(self, job: Job, rooms: dict[str, Room]) -> bool:
+        """Whether a job would fit in these rooms, if none were kept for another."""
+        assert job.gpu_ask
+        ask, share = job.gpu_ask, self.peaks.share(job)
+        suitable = self._suitable(ask, share)
+        return sum(rooms[gpu.uuid].fits(ask, share) for gpu in suitable) >= ask.count
+
     def _keep_for(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> None:
         """Keep GPUs for a job once only jobs that have passed it are in its way.
 
