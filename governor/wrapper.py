@@ -295,10 +295,24 @@ def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
         fail(problem, problem.status)
 
 
+def answer_ccache(compiler: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:
+    """If ccache is the caller, keep its cache right. Returns arguments to add."""
+    try:
+        if posix.readlink(b"/proc/%d/exe" % posix.getppid()).endswith(b"/ccache"):
+            from governor.shim import ccache
+
+            if b"-E" in arguments:
+                return ccache.key_arguments(compiler, header)
+            ccache.decline_if_unkeyed(arguments)
+    except OSError:
+        pass
+    return []
+
+
 def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     """Stand in for `real`, or unless `pinned` for what PATH now offers under its name.
 
-    Only a compiler's shim has a `header`: see `program.ccache_probe`.
+    Only a compiler's shim has a `header`: see `ccache.key_arguments`.
     """
     arguments = own_arguments(1)
     name = real.rpartition(b"/")[2]
@@ -306,13 +320,8 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     elsewhere = program.on_path(name)
     path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], is_compiler)
     only_asked = program.is_only_asked(arguments, is_compiler)
-    if header and (probe := program.ccache_probe(path, arguments, header)):
-        if any(argument.startswith((b"-MF", b"-Wp,-M")) for argument in arguments):
-            from governor.shim import ccache
-
-            if dependencies := ccache.dependency_file(arguments):
-                ccache.remove_afterwards(header, dependencies)
-        arguments += probe
+    if header:
+        arguments += answer_ccache(path, arguments, header)
     start([path, *arguments], governed=not only_asked, options={})
 
 

@@ -37,7 +37,7 @@ if sys.implementation.cache_tag != {tag!a}:  # Python was upgraded, so cache new
 from governor.wrapper import shim
 shim({real!a}, {pinned}, {header!a})
 """
-# Read by ccache alone: see `program.ccache_probe`.
+# Read by ccache alone: see `ccache.key_arguments`.
 HEADER = b'#pragma GCC system_header\n#line GOVERNOR_COMPILER "%s"\n'
 
 

@@ -106,25 +106,6 @@ def is_only_asked(arguments: list[bytes], is_compiler: bool) -> bool:
     return bool(arguments) and all(argument in questions for argument in arguments)
 
 
-def ccache_probe(program: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:
-    """Return arguments that make ccache's key depend on the real compiler rather than the shim.
-
-    ccache hashes the output of a preprocessor run of its own, and remembers the files named in it.
-    `header` adds one line marker to that output, numbered by the compiler's size and time. The
-    compilation itself is a separate call, which gets nothing added.
-    """
-    try:
-        if b"-E" not in arguments or not posix.access(header, posix.R_OK):
-            return []
-        if not posix.readlink(b"/proc/%d/exe" % posix.getppid()).endswith(b"/ccache"):
-            return []
-        status = posix.stat(program)
-    except OSError:
-        return []
-    stamp = int(digest(b"%s %d %d" % (program, status.st_size, status.st_mtime_ns)), 16)
-    return [b"-DGOVERNOR_COMPILER=%d" % (stamp % 2**30 + 1), b"-include", header]
-
-
 def restore_environment() -> None:
     """Undo the LC_CTYPE that CPython sets in the C locale; /proc has what we were given."""
     if posix.environ.get(b"LC_CTYPE") not in (b"C.UTF-8", b"C.utf8", b"UTF-8"):

@@ -207,6 +207,43 @@ def test_ccache_tells_apart_two_compilers_behind_one_shim(plain):
     assert tools.compiled_by("ccache", "gcc") == 2
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        ("-MD -c a.c", "depend_mode = true"),
+        ("-Wp,-MMD,a.d -c a.c", "depend_mode = true"),
+        ("-c a.i", ""),
+        ("-x cpp-output -c a.c", ""),
+        ("-c a.s", ""),
+    ],
+)
+def test_ccache_serves_no_old_object_where_it_skips_the_preprocessor(
+    plain, options, config, pinned
+):
+    tools = Toolchain(plain)
+    for name, text in {"a.i": "int a;\n", "a.s": ".data\n", "ccache.conf": config}.items():
+        (plain.work / name).write_text(text)
+        os.utime(plain.work / name, (1, 1))
+    plain.env["CCACHE_CONFIGPATH"] = str(plain.work / "ccache.conf")
+    plain.env["CCACHE_SLOPPINESS"] = "include_file_ctime,include_file_mtime"
+    if pinned:
+        gcc = plain.governor("shell", "--wrap", "gcc", "sh", "-c", "command -v gcc").stdout.strip()
+    else:
+        plain.wrap(gcc := "gcc")
+    for version in (1, 2):
+        tools.install("bin", version)
+        assert plain.run("ccache", gcc, *options.split(), "-o", "a.o").stderr == ""
+        assert (plain.work / "a.o").read_bytes().endswith(b"%d" % version)
+    assert lines(plain.log) == ["1", "2"], "each is compiled once"
+
+
+def test_ccache_still_caches_a_build_that_writes_dependency_files(plain):
+    tools = Toolchain(plain)
+    plain.wrap("gcc")
+    tools.check_upgrade("ccache", "gcc", "-MD")
+
+
 @pytest.mark.parametrize("options", ["-MD", "-MD -MP -MF a.d", "-Wp,-MD,a.d"])
 def test_the_dependency_file_is_as_without_a_shim(plain, options):
     Toolchain(plain)
