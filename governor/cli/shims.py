@@ -1,18 +1,20 @@
 """Making and removing shims.
 
-A shim directory has its own copy of the shim's modules and names the base interpreter, so that an
-upgrade or removal of the package, with its virtual environment, cannot break `cc`.
+A shim directory has its own copy of the shim's modules and names the system's Python if it can, so
+that an upgrade or removal of the package, or of the Python that runs it, cannot break `cc`.
 """
 
 import ast
+import errno
 import hashlib
 import os
-import py_compile
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 from governor import wrapper
@@ -22,7 +24,21 @@ from governor.jobs.spool import replace
 from governor.shim import program, protocol
 
 SUPPORT = ".governor"
-NO_DOCSTRINGS = 2  # the optimisation level of the bytecode; it loads sooner
+SYSTEM_PYTHON = Path("/usr/bin/python3")  # a distribution's upgrades keep this name
+# These two are run by the shims' Python, which need not be ours. The first fails if it is unfit.
+PRINT_TAG = """\
+import _socket, py_compile, sys
+assert sys.version_info >= (3, 11)
+print(sys.implementation.cache_tag, end="")
+"""
+COMPILE = """\
+import py_compile, sys
+unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+for source in sys.argv[1:]:
+    directory, _, name = source.rpartition("/")
+    cache = f"{directory}/__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+    py_compile.compile(source, cache, name, True, 2, unchecked)  # 2 drops docstrings, for speed
+"""
 SHIM = """\
 #!{interpreter} {flags}{mark}\
 # for a program of {size} bytes from {time}
@@ -94,7 +110,7 @@ def _names_of_interpreter() -> Iterator[Path]:
     yield from (directory / "python3" for directory in path_directories())
 
 
-def interpreter() -> Path:
+def _own_interpreter() -> Path:
     """Return the path of our base interpreter that is likeliest to survive an upgrade."""
     real = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
     lasting = [
@@ -116,21 +132,38 @@ def interpreter() -> Path:
     return base
 
 
+def _run_python(python: Path, code: str, *arguments: Path) -> str:
+    command: list[str | Path] = [python, program.INTERPRETER_FLAGS + "c", code, *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        raise OSError(errno.ENOEXEC, f"{python} failed")
+    return done.stdout.decode()
+
+
+@cache
+def interpreter() -> tuple[Path, str]:
+    """Return the Python for shims, and its bytecode tag. The system's outlives any other."""
+    try:
+        return SYSTEM_PYTHON, _run_python(SYSTEM_PYTHON, PRINT_TAG)
+    except OSError:
+        return _own_interpreter(), sys.implementation.cache_tag
+
+
 def _runtime(support: Path, final: Path) -> Path:
     """Copy the shim's modules, with bytecode. Shims that are starting keep their old copy."""
     package = Path(wrapper.__file__).parent
     sources = [package / "__init__.py", package / "wrapper.py", *sorted(package.glob("shim/*.py"))]
     content = b"".join(source.read_bytes() for source in sources)
-    name = hashlib.sha256(content + sys.version.encode()).hexdigest()[:12]
+    python, tag = interpreter()
+    name = hashlib.sha256(content + tag.encode()).hexdigest()[:12]
     if not (support / name).is_dir():
         draft = Path(tempfile.mkdtemp(dir=support))
         draft.chmod(0o755)
         (draft / "governor/shim").mkdir(parents=True)
-        for source in sources:
-            copy = shutil.copyfile(source, draft / "governor" / source.relative_to(package))
-            cache = f"{copy.parent}/__pycache__/{source.stem}.{sys.implementation.cache_tag}.pyc"
-            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-            py_compile.compile(str(copy), cache, source.name, True, NO_DOCSTRINGS, unchecked)
+        copies = [draft / "governor" / source.relative_to(package) for source in sources]
+        for source, copy in zip(sources, copies, strict=True):
+            shutil.copyfile(source, copy)
+        _run_python(python, COMPILE, *copies)
         try:
             draft.rename(support / name)
         except OSError:  # another command has just made the same one
@@ -157,6 +190,7 @@ def wrap(
     for shim in (directory / real.name for real in programs):
         if os.path.lexists(shim) and not is_shim(shim):
             raise Problem(f"{shim} is not a shim, and is left as it is; use another directory")
+    python, tag = interpreter()
     umask = os.umask(0o022)
     try:
         support.mkdir(parents=True, exist_ok=True)
@@ -172,13 +206,13 @@ def wrap(
                 _write(support / f"{real.name}.h", HEADER % named, 0o644)
             status = real.stat()
             script = SHIM.format(
-                interpreter=interpreter(),
+                interpreter=python,
                 flags=program.INTERPRETER_FLAGS,
                 mark=program.SHIM_MARK.decode(),
                 size=status.st_size,
                 time=status.st_mtime_ns,
                 runtime=str(runtime),
-                tag=sys.implementation.cache_tag,
+                tag=tag,
                 real=bytes(real),
                 pinned=pinned,
                 header=header,
@@ -221,7 +255,7 @@ def has_lost_its_python(shim: Path) -> bool:
 
 
 def renew(shim: Path) -> None:
-    """Write a shim again, for the same program, with our interpreter."""
+    """Write a shim again, for the same program, with a Python that is there."""
     call = shim.read_text(errors="replace").splitlines()[-1].removeprefix("shim")
     real, pinned, _ = ast.literal_eval(call)
     wrap([Path(os.fsdecode(real))], shim.parent, pinned)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from governor.cli import shims
 from governor.core.programs import COMPILER
 from tests.conftest import need_programs
 from tests.machine import lines, until
@@ -74,9 +75,34 @@ def brewed(machine, version):
     return machine.directory / "opt/bin/python3"
 
 
-def wrap_with(machine, python, name):
+def wrap_with(machine, python, name, system="/nonexistent"):
+    """Wrap with one Python, on a machine whose own is `system`."""
     packages = {"PYTHONPATH": str(next(machine.prefix.glob("lib/*/site-packages")))}
-    machine.run(python, "-m", "governor", "wrap", name, "--dir", machine.shims, env=packages)
+    code = (
+        "from governor import __main__; from governor.cli import shims; "
+        f"shims.SYSTEM_PYTHON = shims.Path('{system}'); __main__.main()"
+    )
+    machine.run(python, "-c", code, "wrap", name, "--dir", machine.shims, env=packages)
+
+
+def test_a_shim_survives_the_removal_of_the_python_that_made_it(plain):
+    wrap_with(plain, brewed(plain, "3.99.1"), "echo", system=shims.SYSTEM_PYTHON)
+    shutil.rmtree(plain.directory / "Cellar")
+    plain.start_daemon(limit=0)
+    echo = plain.start(plain.shims / "echo")
+    [job] = until(plain.jobs).values()
+    plain.ask("thaw", job["id"])
+    assert plain.finish(echo) == [0]
+
+
+def test_a_shim_does_not_name_a_system_python_that_is_too_old(plain):
+    old = plain.script(
+        "old/python3",
+        f'exec {sys.executable} "$1" "import sys; sys.version_info = (3, 10, 12)\n$2"',
+    )
+    wrap_with(plain, "python", "echo", system=old)
+    assert str(old) not in (plain.shims / "echo").read_text()
+    assert plain.run(plain.shims / "echo", "hello").stdout == "hello\n"
 
 
 def test_a_shim_survives_a_patch_upgrade_of_its_python(plain):
