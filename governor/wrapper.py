@@ -295,15 +295,14 @@ def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
         fail(problem, problem.status)
 
 
-def answer_ccache(compiler: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:
-    """If ccache is the caller, keep its cache right. Returns arguments to add."""
+def answer_cache(compiler: bytes, arguments: list[bytes], header: bytes) -> list[bytes]:
+    """If a compiler cache is the caller, keep its results right. Returns arguments to add."""
+    parent = b"/proc/%d" % posix.getppid()
     try:
-        if posix.readlink(b"/proc/%d/exe" % posix.getppid()).endswith(b"/ccache"):
-            from governor.shim import ccache
+        if posix.readlink(parent + b"/exe").endswith((b"/ccache", b"/sccache")):
+            from governor.shim import compiler_caches
 
-            if b"-E" in arguments:
-                return ccache.key_arguments(compiler, header)
-            ccache.decline_if_unkeyed(arguments)
+            return compiler_caches.answer(parent, compiler, arguments, header)
     except OSError:
         pass
     return []
@@ -312,7 +311,7 @@ def answer_ccache(compiler: bytes, arguments: list[bytes], header: bytes) -> lis
 def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     """Stand in for `real`, or unless `pinned` for what PATH now offers under its name.
 
-    Only a compiler's shim has a `header`: see `ccache.key_arguments`.
+    Only a compiler's shim has a `header`: see `compiler_caches.HEADER`.
     """
     arguments = own_arguments(1)
     name = real.rpartition(b"/")[2]
@@ -321,7 +320,7 @@ def shim(real: bytes, pinned: bool, header: bytes | None) -> "NoReturn":
     path = find(name, [real, *elsewhere] if pinned else [*elsewhere, real], is_compiler)
     only_asked = program.is_only_asked(arguments, is_compiler)
     if header:
-        arguments += answer_ccache(path, arguments, header)
+        arguments += answer_cache(path, arguments, header)
     start([path, *arguments], governed=not only_asked, options={})
 
 

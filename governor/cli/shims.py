@@ -22,6 +22,7 @@ from governor.core.errors import Problem
 from governor.core.programs import COMPILER, OWN, matches
 from governor.jobs.spool import replace
 from governor.shim import program, protocol
+from governor.shim.compiler_caches import HEADER, UNKNOWN_COMPILER
 
 SUPPORT = ".governor"
 SYSTEM_PYTHON = Path("/usr/bin/python3")  # a distribution's upgrades keep this name
@@ -53,8 +54,6 @@ if sys.implementation.cache_tag != {tag!a}:  # Python was upgraded, so cache new
 from governor.wrapper import shim
 shim({real!a}, {pinned}, {header!a})
 """
-# Read by ccache alone: see `ccache.key_arguments`.
-HEADER = b'#pragma GCC system_header\n#line GOVERNOR_COMPILER "%s"\n'
 
 
 def is_shim(path: Path) -> bool:
@@ -199,10 +198,9 @@ def wrap(
             header = None
             if COMPILER.fullmatch(real.name):
                 header = bytes(final / f"{real.name}.h")
-                # Which program an unpinned shim runs is known only when it runs. A file that is
-                # not there makes ccache ask the preprocessor, and so the shim, every time.
+                # Which program an unpinned shim runs is known only when it runs.
                 plain = pinned and re.fullmatch(r"[\w/+.@-]+", str(real), re.ASCII)
-                named = bytes(real) if plain else b"/nonexistent/governor"
+                named = bytes(real) if plain else UNKNOWN_COMPILER
                 _write(support / f"{real.name}.h", HEADER % named, 0o644)
             status = real.stat()
             script = SHIM.format(

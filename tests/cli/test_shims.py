@@ -1,8 +1,10 @@
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from governor.cli import shims
@@ -279,6 +281,22 @@ def test_the_dependency_file_is_as_without_a_shim(plain, options):
     plain.wrap("gcc")
     plain.run(*command, env={"CCACHE_NOCPP2": "1", "CCACHE_RECACHE": "1"})
     assert (plain.work / "a.d").read_text().replace("\\\n", "").split() == expected
+
+
+def test_after_a_compiler_upgrade_sccache_misses(plain):
+    need_programs("sccache")
+    tools = Toolchain(plain)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        plain.env["SCCACHE_SERVER_PORT"] = str(port := free.getsockname()[1])
+    plain.env["SCCACHE_DIR"] = str(plain.directory / "cache")
+    plain.start("sccache", env={"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1"})
+    until(lambda: any(each.laddr.port == port for each in psutil.net_connections("tcp4")))
+    preprocessed = plain.run("gcc", "-E", "a.c").stdout
+    plain.wrap("gcc")
+    tools.check_upgrade("sccache", "gcc", "-MD")
+    assert "governor" not in (plain.work / "a.d").read_text()
+    assert plain.run("sccache", "gcc", "-E", "a.c").stdout == preprocessed
+    plain.run("sccache", "--stop-server")
 
 
 def test_governor_run_works_as_ccaches_prefix(plain):
