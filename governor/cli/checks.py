@@ -144,7 +144,7 @@ def shim_interpreters() -> Iterator[Finding]:
             remedy = "run `governor doctor` as its owner, or `governor unwrap` it"
             yield Finding("FAIL", "shims", f"the Python of {shim} has gone", remedy)
         else:
-            yield Finding("ok", "shims", f"the Python of {shim} had gone; it now uses ours")
+            yield Finding("ok", "shims", f"the Python of {shim} had gone; it now uses another")
 
 
 def _shims_in(directory: Path) -> list[Path]:
