@@ -6,19 +6,27 @@ process from there lives in our scopes. If systemd ends the login, the anchor en
 
 It also stays while anyone has its standard input open for writing: they may yet start a job.
 After `governor install --user`, so may any process in the login.
+
+Nothing outside a login can put a new anchor into it without root. So the anchor keeps an
+understudy there: a small `sh`, which becomes the anchor if that is killed.
 """
 
 import glob
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from governor.shim import files, locate, login
 
 POLL_S = 1.0
 SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
+# `pkill -f` finds neither Python nor governor in this. The pause outlasts a series of such kills.
+UNDERSTUDY = b'read line <&1; sleep 1; exec "$PROGRAM" -EP -m "$MODULE" "$LOGIN" >/dev/null'
 
 
 def scopes_of(home: str, inode: int) -> list[str]:
@@ -32,13 +40,18 @@ def is_held() -> bool:
     return not select.select([0], [], [], 0)[0] or bool(os.read(0, 2**16))
 
 
+def members(home: str) -> list[int]:
+    return list(map(int, files.read(f"{home}/cgroup.procs").split()))
+
+
 def may_get_jobs(home: str) -> bool:
     """Whether the daemon governs all terminals, and the login has more than anchors in it."""
     spool = os.environb.get(b"GOVERNOR_SPOOL")
     if not (spool and os.path.exists(spool + b"/" + locate.INSTALLED)):
         return False
-    pids, own = files.read(f"{home}/cgroup.procs").split(), files.read("/proc/self/cmdline")
-    return any(files.read(b"/proc/%s/cmdline" % pid) != own for pid in pids)
+    own = files.read("/proc/self/cmdline")
+    commands = (files.read(f"/proc/{pid}/cmdline") for pid in members(home))
+    return any(command != own and UNDERSTUDY not in command for command in commands)
 
 
 def is_login_ending() -> bool:
@@ -49,20 +62,47 @@ def is_login_ending() -> bool:
     return False
 
 
+@contextmanager
+def understudy(home: str) -> Iterator[int | None]:
+    """Yield the pid of an understudy, if one can be started. It waits for our end of a pipe."""
+    given = {"PROGRAM": sys.executable, "MODULE": "governor.jobs.anchor", "LOGIN": home}
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w"):
+        try:
+            shell = subprocess.Popen(
+                ["/bin/sh", "-c", UNDERSTUDY], stdout=reader, env=os.environ | given
+            )
+        except OSError:  # out of processes or memory
+            yield None
+            return
+        try:
+            yield shell.pid
+        finally:
+            shell.kill()
+            shell.wait()
+
+
+def stay(home: str, inode: int) -> list[str]:
+    """Return when the login needs no anchor, or with the scopes to stop when it is ended."""
+    while True:
+        with understudy(home) as pid:
+            while True:
+                time.sleep(POLL_S)
+                if is_login_ending():
+                    return scopes_of(home, inode)
+                if not (may_get_jobs(home) or is_held() or scopes_of(home, inode)):
+                    return []
+                if pid not in members(home):  # it was killed, or root had yet to move us there
+                    break
+
+
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
     home = sys.argv[1]
-    inode = os.stat(home).st_ino
-    while True:
-        time.sleep(POLL_S)
-        if is_login_ending():
-            if scopes := scopes_of(home, inode):
-                manager = "--system" if os.geteuid() == 0 else "--user"
-                os.environ["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
-                os.execlp("systemctl", "systemctl", manager, "stop", "--no-block", *scopes)
-            return
-        if not (may_get_jobs(home) or is_held() or scopes_of(home, inode)):
-            return
+    if scopes := stay(home, os.stat(home).st_ino):
+        manager = "--system" if os.geteuid() == 0 else "--user"
+        os.environ["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
+        os.execlp("systemctl", "systemctl", manager, "stop", "--no-block", *scopes)
 
 
 if __name__ == "__main__":
