@@ -1,15 +1,21 @@
 """Inside an agent's sandbox: all is read-only, with its own pids and no Unix sockets."""
 
+import asyncio
 import errno
 import json
 import os
 import socket
 import struct
+import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from governor.jobs import answers
+from governor.server.answer_files import LEAST_REST_S, AnswerFiles
 from tests.conftest import need, need_programs
-from tests.machine import until
+from tests.machine import PATIENCE_S, until
 
 SYS_SOCKET = {"x86_64": (41, 42), "aarch64": (198, 203)}.get(os.uname().machine)  # and connect
 LOAD, IF_EQUAL, RETURN, ALLOW, FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
@@ -102,3 +108,26 @@ def test_a_named_program_is_held_although_its_shim_cannot_ask(plain, sandbox):
     plain.start("governor", "shell", "--wrap", "sleep", "--", *sandbox(), "sh", "-c", "sleep 99; :")
     [pid] = until(lambda: plain.in_state("queued"))
     assert plain.jobs()[pid]["program"] == "sleep"
+
+
+def test_a_flood_of_knocks_gets_few_answers_and_a_later_knock_gets_its_own(tmp_path):
+    wakes = []
+
+    class Counted(AnswerFiles):
+        def _knocked(self, *arguments):
+            wakes.append(time.monotonic())
+            super()._knocked(*arguments)
+
+    async def flood():
+        nothing = SimpleNamespace(queue=lambda _: [], of=lambda _: [])
+        with closing(Counted(tmp_path, nothing, nothing, dict)) as files:
+            files.open()
+            began = time.monotonic()
+            for _ in range(2000):
+                (files.directory / answers.KNOCK).read_bytes()
+                await asyncio.sleep(0)
+            assert 0 < len(wakes) <= 2 + (time.monotonic() - began) / LEAST_REST_S
+            for _ in range(3):
+                assert await asyncio.to_thread(answers.refresh, tmp_path, PATIENCE_S)
+
+    asyncio.run(flood())

@@ -20,6 +20,7 @@ from governor.kernel.timer import Timer
 from governor.server.reports import Reports, as_seen_by
 
 REST_FACTOR = 9  # anyone can knock, so answering takes at most a tenth of the daemon's time
+LEAST_REST_S = 0.1  # and it wakes the daemon at most ten times a second
 NOBODY = -1
 UNKNOWN = {
     "freezer": "unknown",
@@ -36,8 +37,6 @@ class AnswerFiles:
         self.reports = reports
         self.history = history
         self.status = status
-        self.timer = Timer(self._answer)
-        self.rested_at = 0.0
         self.opened = ExitStack()
 
     def open(self) -> None:
@@ -55,24 +54,30 @@ class AnswerFiles:
             log.warning("commands in a sandbox will get no answer: %s", error)
             self.close()
             return
-        loop.add_reader(events.descriptor, self._knocked, events)
+        rest: Timer = Timer(lambda: loop.add_reader(events.descriptor, self._knocked, events, rest))
+        rest.within(0)
         self.opened.callback(loop.remove_reader, events.descriptor)
+        self.opened.callback(rest.cancel)
 
     def close(self) -> None:
-        self.timer.cancel()
         self.opened.close()
 
-    def _knocked(self, events: FileOpens) -> None:
+    def _knocked(self, events: FileOpens, rest: Timer) -> None:
+        """Answer, and then stop listening for a while. The kernel merges the knocks meanwhile."""
+        began = time.monotonic()
+        asyncio.get_running_loop().remove_reader(events.descriptor)
         events.drain()
-        self.timer.by(self.rested_at)
+        try:
+            self._answer()
+        finally:
+            rest.within(max(LEAST_REST_S, REST_FACTOR * (time.monotonic() - began)))
 
     def _answer(self) -> None:
-        began, queue = time.monotonic(), self.reports.queue(None)
+        queue = self.reports.queue(None)
         self.write_own(queue)
         public = Answers(self.status() | UNKNOWN, [as_seen_by(NOBODY, job) for job in queue])
         with suppress(OSError):
             replace(self.directory / PUBLIC, msgspec.json.encode(public), 0o644)
-        self.rested_at = time.monotonic() + REST_FACTOR * (time.monotonic() - began)
 
     def write_own(self, queue: list[dict[str, Any]]) -> None:
         """Write each user's file. It also lets them read their history once root's daemon ends."""
