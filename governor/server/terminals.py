@@ -12,10 +12,27 @@ from governor.shim import locate
 TERMINAL_VARIABLE = re.compile(rb"TERM=(?!(dumb|linux|unknown)$).+")
 # The cgroup of a service or a container. KDE starts applications as services too.
 BACKGROUND = re.compile(rb"/((?!app-|user@)[^/\n]+\.service|(docker|libpod)-[^/\n]+\.scope)\b")
+PACKAGE_MANAGERS = re.compile(r"apt(-get|itude)?|dpkg|dnf[-\d]*|yum|rpm|zypper|pacman|apk")
 
 
 def is_system_service(pid: int) -> bool:
     return b":/system.slice/" in proc.cgroups(pid)
+
+
+def _is_root(process: proc.Process) -> bool:
+    """Whether it runs as root. One that has just ended shows no other user."""
+    who = proc.credentials(process.pid)
+    return who is None or who.effective == 0
+
+
+def _may_change_the_system(process: proc.Process, ancestors: list[proc.Process]) -> bool:
+    """Whether a user has run a process as root, or it works for root's package manager.
+
+    If such work is ended halfway, the machine may be left broken.
+    """
+    if _is_root(process) and not all(map(_is_root, ancestors)):
+        return True
+    return any(PACKAGE_MANAGERS.fullmatch(p.name) and _is_root(p) for p in (process, *ancestors))
 
 
 def _is_outside_containers(pid: int) -> bool:
@@ -51,7 +68,7 @@ class Terminals:
 
         A service may have a login's variables too: from `su -`, or as a desktop passes its own on.
         """
-        if not (process := proc.find(pid)):
+        if not (process := proc.find(pid)) or _may_change_the_system(process, ancestors):
             return False
         if any(p.terminal and _is_outside_containers(p.pid) for p in (process, *ancestors)):
             return is_marked or not is_system_service(pid)  # sshd may keep logins in its own cgroup

@@ -13,6 +13,7 @@ import pytest
 
 from governor.core.errors import Problem
 from governor.jobs import anchor as anchor_module
+from governor.jobs.spool import ANCHOR_COMMAND
 from governor.kernel import proc
 from governor.server.terminals import Terminals
 from governor.shim import locate
@@ -223,19 +224,41 @@ def test_a_login_finds_what_is_wrapped_and_starts_the_daemon_if_nothing_else_wou
     assert alone.run("grep", "-rl", "governor install", alone.home, status=None).stdout == ""
 
 
+def named(login, word):
+    """The processes in a login that `pkill -f` would find."""
+    members = map(int, lines(login / "cgroup.procs"))
+    return [pid for pid in members if word in b" ".join(proc.arguments(pid, 999))]
+
+
 def test_an_ssh_login_has_an_anchor_for_as_long_as_anything_else_is_in_it(plain, on_desktop):
     on_desktop.install()
     login = on_desktop.desktop.login()
     shell = plain.start("bash", "-lc", "sleep 999; :", **on_desktop.desktop.at(login))
-
-    def anchors():
-        members = map(int, lines(login / "cgroup.procs"))
-        return [pid for pid in members if b"governor.jobs.anchor" in proc.arguments(pid, 999)]
-
-    [anchor] = until(anchors)
+    until(lambda: named(login, b"read line"), "the anchor's understudy")
+    [anchor] = named(login, b"governor.jobs.anchor")
     until(lambda: proc.age(proc.find(anchor).start) > 2.5 * anchor_module.POLL_S)
     os.killpg(shell.pid, signal.SIGKILL)
     until(lambda: not lines(login / "cgroup.procs"))
+
+
+def test_an_anchor_that_is_killed_by_name_is_replaced_while_its_login_has_jobs(plain, desktop):
+    login = desktop.login()
+    (scope := desktop.tree / f"governor-jobs-{login.stat().st_ino}-1.scope").mkdir(parents=True)
+    command = ("python", *ANCHOR_COMMAND[1:], "/sys/fs/cgroup" / login.relative_to(desktop.root))
+    plain.start(*command, **desktop.at(login))
+
+    def is_whole():
+        return len(named(login, b"jobs.anchor")) == len(named(login, b"read line")) == 1
+
+    for word in (b"python", b"governor", b"read line", b"python"):
+        until(is_whole, "an anchor and its understudy")
+        [victim] = named(login, word)
+        os.kill(victim, signal.SIGKILL)
+        until(lambda victim=victim: not is_alive(victim))
+        assert lines(login / "cgroup.procs"), "logind would end an empty login"
+    until(is_whole, "an anchor and its understudy")
+    scope.rmdir()
+    until(lambda: not lines(login / "cgroup.procs"), "both to end")
 
 
 def test_the_doctor_says_whether_all_terminals_are_governed(plain, alone):
@@ -266,7 +289,9 @@ exec governor daemon -L 0 --config /dev/null
 """
 
 
-def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, users):
+@pytest.fixture
+def system(plain):
+    """Starts the system's daemon in namespaces. Returns the words that run a command there."""
     need_cgroups()
     need_programs("unshare", "nsenter", "script", "zsh")
     del plain.env["GOVERNOR_SPOOL"]
@@ -275,6 +300,10 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
     until((plain.work / "ready").exists)
     [daemon] = proc.children(outer.pid)
     plain.spool = Path(f"/proc/{daemon}/root/run/governor")
+    return "nsenter", f"--target={daemon}", "--pid", "--mount", f"--wd={plain.work}"
+
+
+def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, users, system):
     cc = shutil.copy("/bin/sh", plain.directory / "cc")
     user = f"setpriv --reuid {users[0]}"
     starts = {
@@ -289,13 +318,31 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
     }
     for name, (cgroup, start) in starts.items():
         (plain.cgroup / cgroup).mkdir(parents=True)
-        enter = ("nsenter", f"--target={daemon}", "--pid", "--mount", f"--wd={plain.work}")
         command = f"{cc} -c ': > began.$0; {WAIT}' {name}; :"
         options = {"cgroups": [plain.cgroup / cgroup], "stdin": subprocess.PIPE}
-        plain.start(*enter, "sh", "-c", start, command, **options)
+        plain.start(*system, "sh", "-c", start, command, **options)
         if name == "cron":  # these four are there before any that is caught
             until(lambda: len(list(plain.work.glob("began.*"))) == 4)
     until(lambda: len(queued(plain)) >= 4)
     caught = sorted(job["argv"][-1] for job in plain.jobs().values())
     assert caught == ["ide", "ssh", "wsl2", "zsh"]
     plain.spool = plain.directory
+
+
+def test_the_systems_daemon_leaves_alone_what_changes_the_system(plain, users, system):
+    for name in ("resize2fs", "dpkg", "trigger", "suite"):
+        shutil.copy("/bin/sh", plain.work / name)
+    keep = "+setuid --ambient-caps +setuid"  # in place of sudo's setuid bit
+    user, sudo = f"setpriv --reuid {users[0]} --inh-caps {keep}", "setpriv --reuid 0"
+    plain.script("work/burn", f": > began.$1; {BURN}")
+    starts = [
+        f"{user} sh -c '{sudo} ./resize2fs < burn -s 1; :'",
+        f"./dpkg -c '{user} ./trigger < burn -s 2; :'",  # in root's own login
+        "./suite < burn -s 3",
+    ]
+    for number, start in enumerate(starts, 1):
+        plain.start(*system, "script", "-qc", start, "/dev/null", stdin=subprocess.PIPE)
+        until((plain.work / f"began.{number}").exists)
+    until((plain.spool / locate.CONTROL_SOCKET.decode()).exists, "the daemon")
+    until(lambda: any(j["program"] == "suite" and j["ran"] > 1 for j in plain.jobs().values()))
+    assert [job["program"] for job in plain.jobs().values()] == ["suite"]
