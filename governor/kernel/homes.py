@@ -83,6 +83,7 @@ class Unit(NamedTuple):
 
     default_tasks: int
     settings: manager.Properties  # that make the jobs' scope end as the home would
+    is_same_to_polkit: bool = True  # what has left it gets the same rights and password prompts
 
 
 def is_possible() -> bool:
@@ -129,6 +130,8 @@ def ask_systemd(home: Home) -> Unit:
         with manager.connect(None if home.is_login else home.uid) as systemd:
             if home.is_login and systemd.kills_at_logout(home.uid):
                 raise Stays("this login's processes are killed at logout (KillUserProcesses)")
+            login = home.unit.removeprefix("session-").removesuffix(".scope")
+            is_same = not home.is_login or systemd.is_like_main_login(home.uid, login)
             default_tasks = int(systemd.get(manager.MANAGER, "DefaultTasksMax"))
             settings = systemd.unit(home.unit)
         if home.needs_attaching:
@@ -137,7 +140,7 @@ def ask_systemd(home: Home) -> Unit:
         for name, unset in LIMIT_SETTINGS.items():
             if settings.get(name, unset) != unset:
                 raise Stays(f"{home.unit} has a limit of its own ({name})")
-        return Unit(default_tasks, _same_ending(home, settings))
+        return Unit(default_tasks, _same_ending(home, settings), is_same)
     except OSError as error:
         raise Stays(f"systemd cannot be asked: {error.strerror or error}") from None
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -139,6 +139,23 @@ class Connection:
         only = self.get(LOGIND, "KillOnlyUsers")
         return user in only if only else bool(self.get(LOGIND, "KillUserProcesses"))
 
+    def is_like_main_login(self, uid: int, login: str) -> bool:
+        """Whether a login has the seat and type of the one that logind calls its user's display.
+
+        polkit counts a process outside all logins as part of that one, and asks it for passwords.
+        """
+
+        def find(method: str, signature: str, key: object) -> Any:
+            return self.ask(jeepney.new_method_call(LOGIND, method, signature, (key,)))
+
+        def place(session: str) -> list[Any]:
+            address = jeepney.DBusAddress(session, LOGIN, f"{LOGIN}.Session")
+            return [self.get(address, name) for name in ("Seat", "Type")]
+
+        user = jeepney.DBusAddress(find("GetUser", "u", uid), LOGIN, f"{LOGIN}.User")
+        name, main = self.get(user, "Display")
+        return name in ("", login) or place(main) == place(find("GetSession", "s", login))
+
 
 @contextmanager
 def connect(uid: int | None, runtime: str | None = None) -> Iterator[Connection]:

@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from governor.core import programs
 from governor.core.job import Job
 from governor.core.settings import Settings
 from governor.jobs.spool import Spool
@@ -23,6 +24,10 @@ EQUAL_TO_LOGIN = (
 NO_ANCHOR = (
     "a program that is caught in this login gets only signals; "
     "log in again if you have just installed governor, or keep a `governor shell` open"
+)
+ONLY_BUILD_STEPS = (
+    "only compilers, linkers and batch jobs leave this login for the job tree, "
+    "as polkit would send other jobs' password prompts to your desktop or first login"
 )
 
 
@@ -114,7 +119,8 @@ class Mover:
         return None
 
     async def _move_to_tree(self, job: Job, current: str, alone: bool) -> str:
-        scope = await self._trees.scope_for(job.pid, current)
+        may_ask_polkit = not (job.batch or programs.is_build_step(job.program))
+        scope = await self._trees.scope_for(job.pid, current, may_ask_polkit)
         directory = self._below(scope.directory, job)
         try:
             await asyncio.to_thread(job_cgroups.move_in, job, current, directory, alone, scope.take)
@@ -142,10 +148,12 @@ class Mover:
         notes = []
         if self._has_systemd:
             try:
-                home, _ = await self._trees.check(pid, directory)
+                home, unit = await self._trees.check(pid, directory)
                 outlook = _in_tree(home, priority)
                 if (self._watches or self._is_installed) and not self._trees.is_anchored(home):
                     outlook.notes.append(NO_ANCHOR)
+                if not unit.is_same_to_polkit:
+                    outlook.notes.append(ONLY_BUILD_STEPS)
                 return outlook
             except Stays as reason:
                 notes.append(f"jobs from here stay in their cgroup, as {reason}")

@@ -84,9 +84,11 @@ class Trees:
         }
         self.answers[home.directory] = now, answer
 
-    async def scope_for(self, pid: int, directory: str) -> Scope:
+    async def scope_for(self, pid: int, directory: str, may_ask_polkit: bool = False) -> Scope:
         """Return the scope for a job that starts in this cgroup, or raise `Stays`."""
         home, unit = await self.check(pid, directory)
+        if may_ask_polkit and not unit.is_same_to_polkit:
+            raise Stays("polkit would take them for part of another login")
         if not self._is_ready(home):
             async with self.turns[home.uid]:
                 if not self._is_ready(home):

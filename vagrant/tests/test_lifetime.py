@@ -85,6 +85,27 @@ def test_pkill_python_does_not_end_the_jobs(guest, log_in):
     assert guest.is_alive(job) and guest.is_alive(int(anchor))
 
 
+def test_a_job_outlives_the_logout_after_its_anchor_was_killed(guest, log_in):
+    login = log_in()
+    job = login.start_job("sleep 777", prefix="nohup")
+    in_login = f"grep -xFf {login.scope}/cgroup.procs"
+    until(lambda: guest.succeeds(f"pgrep --full 'read lin[e] <&1' | {in_login}"), "the understudy")
+    find = f"pgrep --full 'governor.jobs.ancho[r]' | {in_login}"
+    killed = set(guest.run(find).split())
+    guest.run(f"kill -KILL {' '.join(killed)}")
+    until(lambda: set(guest.run(f"{find} || true").split()) - killed, "a new anchor")
+    assert_outlives_the_logout(login, job)
+
+
+def test_beside_a_desktop_a_job_stays_in_its_ssh_login(guest):
+    session = "-E XDG_SESSION_TYPE=wayland -E XDG_SESSION_CLASS=user"
+    guest.run(f"systemd-run --collect -p User=user1 -p PAMName=login {session} sleep 999")
+    until(lambda: guest.run("loginctl show-user --value -p Display user1 || true"), "the desktop")
+    login = guest.log_in()
+    assert guest.cgroup(login.start_job("sleep 777")).startswith(f"{login.scope}/governor-")
+    assert any("polkit" in note for note in login.governor("status")["notes"])
+
+
 @pytest.mark.parametrize("limit", ["MemoryMax=300M", "CPUQuota=50%", "TasksMax=200"])
 def test_a_job_stays_in_a_terminal_that_has_a_limit(guest, limit):
     login = guest.log_in()
