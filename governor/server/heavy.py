@@ -34,7 +34,7 @@ from governor.server.heavy_jobs import (
 )
 from governor.server.intake import Intake
 from governor.server.notices import Notices
-from governor.shim import program, protocol
+from governor.shim import program
 
 SERVER_CPU_S = 2.0  # the same for a server; no request that somebody waits for takes this long
 WARNING_GROWTH_SHARE = 4.0  # for a program in use, whose owner is only warned
@@ -229,11 +229,9 @@ class HeavyFinder:
         shell = self.shells.around(process.pid, who.effective, self.intake.ancestors(process))
         if shell is None:
             return
-        request = protocol.Request(argv, shell.id.encode(), False, False)
         origin = Origin.SERVER if member.is_server else Origin.HEAVY
-        job = self.intake.describe(process, who, request, origin)
-        job.command = estimates.command_key(job.uid, job.directory, member.first_argv)
-        if job.terms.exempt:
+        if not (job := self.intake.unasked(process, who, argv, shell.id, origin)):
             del self.members[process.pid]
             return
+        job.command = estimates.command_key(job.uid, job.directory, member.first_argv)
         self.intake.take(job, lambda: self.active, then=lambda _: None)

@@ -190,6 +190,19 @@ class Intake:
         job.terms = self._settings.terms(job.program, job.uid, who.groups)
         return job
 
+    def unasked(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        argv: list[bytes],
+        shell: str,
+        origin: Origin,
+    ) -> Job | None:
+        """Describe a process that was caught or found, unless a rule exempts it."""
+        request = protocol.Request(argv, shell.encode(), has_timeout=False, on_terminal=False)
+        job = self.describe(process, who, request, origin)
+        return None if job.terms.exempt else job
+
     # Taking it in
 
     def take(

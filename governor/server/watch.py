@@ -152,10 +152,19 @@ class Watcher:
         return found
 
     def _catch(self, pid: int, short_name: bytes) -> Job | None:
-        for argv in _readings(pid, short_name) if self._may_match(short_name) else ():
-            if self._is_wanted(programs.name_of(argv)) and (job := self._job_for(pid, argv)):
+        readings = _readings(pid, short_name) if self._may_match(short_name) else ()
+        wanted = [argv for argv in readings if self._is_wanted(programs.name_of(argv))]
+        may_be_big = self._may_be_big(short_name)
+        process = proc.find(pid) if wanted or may_be_big else None
+        if not (process and (who := proc.credentials(pid)) and self.intake.may_take(process, who)):
+            return None
+        if move := self.intake.move_around(process):
+            move.add_done_callback(lambda _: self._heard([pid]))
+            return None
+        for argv in wanted:
+            if job := self._job_for(process, who, argv):
                 return job
-        return self._big_job_for(pid) if self._may_be_big(short_name) else None
+        return self._big_job_for(process, who) if may_be_big else None
 
     def _may_be_big(self, short_name: bytes) -> bool:
         name, big = short_name.decode(errors="backslashreplace"), self.known.big_programs
@@ -164,26 +173,19 @@ class Watcher:
         is_cut_short = len(short_name) == NAME_LENGTH
         return name in big or is_cut_short or bool(programs.INTERPRETER.fullmatch(name))
 
-    def _big_job_for(self, pid: int) -> Job | None:
+    def _big_job_for(self, process: proc.Process, who: proc.Credentials) -> Job | None:
         """Return a job for a command that was big last time, so that it can wait for memory."""
-        process, who = proc.find(pid), proc.credentials(pid)
-        if not process or not who:
-            return None
-        argv, ancestors = naming.named_argv(process), self.intake.ancestors(process)
+        pid, argv = process.pid, naming.named_argv(process)
         key = estimates.command_key(who.effective, proc.working_directory(pid), argv)
-        if not (self.known.is_big(key) and self.intake.may_take(process, who)):
+        is_big = self.known.is_big(key) and not programs.is_build_step(programs.name_of(argv))
+        if not is_big or program.is_shim(pid):
             return None
-        if programs.is_build_step(programs.name_of(argv)) or program.is_shim(pid):
+        outer, ancestors = self.intake.job_around(process), self.intake.ancestors(process)
+        is_part = (outer and not outer.heavy) or commands.is_worker(process)
+        if is_part or in_use.is_in_use(process, ancestors):
             return None
-        outer = self.intake.job_around(process)
-        is_part = (outer and not outer.heavy) or self.intake.move_around(process)
-        if is_part or commands.is_worker(process) or in_use.is_in_use(process, ancestors):
-            return None
-        if not (shell := self.shells.around(pid, who.effective, ancestors)):
-            return None
-        request = protocol.Request(argv, shell.id.encode(), has_timeout=False, on_terminal=False)
-        job = self.intake.describe(process, who, request, Origin.BIG)
-        return None if job.terms.exempt else job
+        shell = self.shells.around(pid, who.effective, ancestors)
+        return self.intake.unasked(process, who, argv, shell.id, Origin.BIG) if shell else None
 
     def _may_match(self, short_name: bytes) -> bool:
         """Whether a name is worth a closer look. This runs at every exec on the machine."""
@@ -197,14 +199,10 @@ class Watcher:
         is_compiler = bool(self.shells) and programs.is_build_step(name)
         return is_compiler or programs.matches(name, self.patterns)
 
-    def _job_for(self, pid: int, argv: list[bytes]) -> Job | None:
-        name = programs.name_of(argv)
-        process, who = proc.find(pid), proc.credentials(pid)
-        if not process or not who or not self.intake.may_take(process, who):
-            return None
-        if move := self.intake.move_around(process):
-            move.add_done_callback(lambda _: self._heard([pid]))
-            return None
+    def _job_for(
+        self, process: proc.Process, who: proc.Credentials, argv: list[bytes]
+    ) -> Job | None:
+        pid, name = process.pid, programs.name_of(argv)
         if program.is_only_asked(argv[1:], programs.is_build_step(name)):
             return None
         outer = self.intake.job_around(process)
@@ -220,14 +218,12 @@ class Watcher:
             and not in_use.is_on_desktop(process, self.intake.ancestors(process))
         )
         if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
-            mark = shell.id.encode()
+            mark = shell.id
         elif (not outer or outer.heavy) and self._is_watched(name, pid, who):
-            mark = b""
+            mark = ""
         else:
             return None
-        request = protocol.Request(argv, mark, has_timeout=False, on_terminal=False)
-        job = self.intake.describe(process, who, request, Origin.CAUGHT)
-        return None if job.terms.exempt else job
+        return self.intake.unasked(process, who, argv, mark, Origin.CAUGHT)
 
     def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
         """Whether `watch` covers a process. It covers a system service only if a rule names it."""
