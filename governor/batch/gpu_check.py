@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
+from governor.batch.attempt import Start
 from governor.batch.job import Options
 from governor.batch.store import Store
 from governor.core.errors import Problem
@@ -57,21 +58,28 @@ def check(options: Options, commands: Iterable[bytes]) -> None:
         raise Problem(cause)
 
 
+def _report(ask: Ask | None, started: list[int]) -> object:
+    with suppress(Problem):  # there is no daemon, or one of an earlier release
+        return api.ask(api.Request("gpu wait", ids=started, gpus=ask))
+    return False
+
+
 class WaitCheck:
     """A command that waits for batch jobs calls this at each look."""
 
     def __init__(self) -> None:
-        self.reported_at = -math.inf
+        self.due_at = time.monotonic() + REPORT_EVERY_S  # a short wait needs no daemon
 
     def __call__(self, jobs: Store, numbers: Collection[int], without: Collection[int]) -> None:
-        if time.monotonic() - self.reported_at < REPORT_EVERY_S:
+        if time.monotonic() < self.due_at:
             return
-        self.reported_at = time.monotonic()
-        for ask in {
-            _ask_of(each) for each in jobs.yet_to_start(numbers, without) if each.gpu_count
-        }:
-            is_endless = False
-            with suppress(Problem):  # there is no daemon, or one of an earlier release
-                is_endless = api.ask(api.Request("gpu wait", gpus=ask))
-            if is_endless:
-                raise EndlessWait(ENDLESS, protocol.EXIT_REFUSED)
+        self.due_at = time.monotonic() + REPORT_EVERY_S
+        starts = [(job, jobs.attempt(job).read(Start)) for job in jobs.awaited(numbers, without)]
+        started = [start.process[0] for _, start in starts if start]
+        asks = {
+            _ask_of(job.options) for job, start in starts if job.options.gpu_count and not start
+        }
+        if (is_endless := _report(None, started)) is None:  # this command is in no job
+            self.due_at = math.inf
+        elif is_endless or any(_report(ask, []) for ask in asks):
+            raise EndlessWait(ENDLESS, protocol.EXIT_REFUSED)

@@ -42,7 +42,7 @@ def copy(
         with store.opened(directory) as jobs:
             [job] = jobs.named([number])
             is_running = job.state is State.OFFERED and jobs.attempt(job).has_started()
-            if follow and not (is_running or job.result):
+            if follow and not job.result:
                 check_wait(jobs, [number], ())
         has_started = bool(is_running or job.failed_tries or (job.result and job.result.began))
         if has_started:  # else the log is an earlier run's

@@ -164,27 +164,21 @@ class Store:
             )
         )
 
-    def yet_to_start(self, numbers: Collection[int], without: Collection[int]) -> list[Options]:
-        """Return the options of these jobs, or of all, and of those that they come after.
+    def awaited(self, numbers: Collection[int], without: Collection[int]) -> list[BatchJob]:
+        """Return the unended ones of these jobs, or of all, and of those that they come after.
 
-        Only jobs that wait to start count.
+        Of a submission's queued jobs, one stands for the rest.
         """
-        offered = self.in_state(State.OFFERED)
-        started = [job.number for job in offered if self.attempt(job).has_started()]
-        waits = f"state IN ('queued', 'offered') AND id NOT {AMONG}"
-        chosen = f"+{waits} AND id {AMONG}" if numbers else waits  # `+`: search by id, not state
-        stored = self._database.column(
-            f"WITH RECURSIVE found (submission) AS (SELECT submission FROM jobs WHERE {chosen}"
-            " UNION SELECT jobs.submission FROM found CROSS JOIN dependencies USING (submission)"
-            f" CROSS JOIN jobs ON id = needs WHERE +{waits})"
-            " SELECT DISTINCT options FROM found CROSS JOIN submissions ON id = submission",
-            *([*without, *started], *([list(numbers)] if numbers else []), started),
+        waits = "+state IN ('queued', 'offered')"  # the `+` makes SQLite search by id
+        return self._select(
+            "jobs.id IN (WITH RECURSIVE found (number, source, status) AS ("
+            f" SELECT id, submission, state FROM jobs WHERE {waits} AND id NOT {AMONG}"
+            f" AND {'id' if numbers else 'id NOT'} {AMONG}"
+            " UNION SELECT id, jobs.submission, state FROM found CROSS JOIN dependencies"
+            f" ON dependencies.submission = source CROSS JOIN jobs ON id = needs WHERE {waits})"
+            " SELECT min(number) FROM found GROUP BY source, (status = 'offered') * number)",
+            *(list(without), list(numbers)),
         )
-        found = []
-        for options in stored:
-            with suppress(*UNREADABLE):
-                found.append(msgspec.json.decode(options, type=Options))
-        return found
 
     def counts(
         self, numbers: Collection[int] = (), without: Collection[int] = ()

@@ -4,8 +4,9 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from governor.config import paths
 from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job, State
 from governor.core.policy.gpu_room import Room
-from governor.core.policy.gpu_waits import GpuWaits
+from governor.core.policy.gpu_waits import GpuWaits, Wait
 from governor.core.policy.gpus import UNREAD, Gpus
 from governor.jobs.gpu_leases import Lease, Leases
 from governor.jobs.gpu_peaks_file import StoredPeaks
@@ -95,30 +96,56 @@ class GpuWatch:
     def _lenders(self, request: protocol.Request, process: proc.Process) -> tuple[int, ...]:
         return () if request.is_batch() else self._holders_around(process)
 
-    def _holders_around(self, process: proc.Process) -> tuple[int, ...]:
-        """Return the pids with a lease among a process and its ancestors, the nearest first.
+    def _around(self, process: proc.Process) -> tuple[int, ...]:
+        """Return a process's batch job, and those with a lease on the way there, nearest first.
 
         A batch job is below whichever command started its runner, but is no part of that.
         """
-        holders = []
+        found: tuple[int, ...] = ()
         for each in (process, *proc.ancestors(process)):
-            if self._leases.of(each):
-                holders.append(each.pid)
             if (job := self._registry.jobs.get(each.pid)) and job.batch:
-                break
-        return tuple(holders)
+                return (*found, each.pid)
+            if self._leases.of(each):
+                found += (each.pid,)
+        return found
 
-    def is_endless_wait(self, pid: int, uid: int, ask: Ask | None) -> bool:
-        """Whether a process would wait for ever for its user's batch job, which has this ask."""
-        holders = self._holders_around(process) if (process := proc.find(pid)) else ()
-        if not (holders and ask) or self._reading.refusal(ask):
+    def _holders_around(self, process: proc.Process) -> tuple[int, ...]:
+        return tuple(pid for pid in self._around(process) if pid in self._leases.by_pid)
+
+    def _stranded(self, uid: int) -> list[Job]:
+        """Return a user's jobs that can only start when GPUs come free here."""
+        return [
+            job
+            for job in self._resource.waiting.get(uid, ())
+            if job.stays_local or job.terms.overflow_after is None
+            if job.gpu_ask and not self._reading.refusal(job.gpu_ask)
+        ]
+
+    def hear_wait(self, pid: int, uid: int, ask: Ask | None, started: list[int]) -> bool | None:
+        """Say whether a process waits in vain for batch jobs, as the job around it has their GPUs.
+
+        The jobs are those that have `started`, and one that has this ask. None means that the
+        process is in no job, and need not ask again.
+        """
+        if not (around := self._around(process) if (process := proc.find(pid)) else ()):
+            return None
+        stranded = self._stranded(uid)
+        alike = (job for job in stranded if job.batch and _without_group(job.gpu_ask) == ask)
+        running = (job for job in map(self._registry.jobs.get, started) if job and job.uid == uid)
+        wait = Wait(around, {*islice(alike, 1), *running})
+        self._waits.note((pid, ask), wait, time.monotonic())
+        if not stranded or self._leases.by_pid.keys().isdisjoint(around):
             return False
-        for job in self._resource.waiting.get(uid, ()):
-            is_local = job.stays_local or job.terms.overflow_after is None
-            own = job.gpu_ask and msgspec.structs.replace(job.gpu_ask, group=0)
-            if job.batch and is_local and own == ask:
-                return self._waits.is_endless(holders, job, self._resource, time.monotonic())
-        return False
+        inner = [
+            Wait(tuple(islice(self._outer_pids(job), proc.MAX_DEPTH)), [job])
+            for job in stranded
+            if not job.batch
+        ]
+        return self._waits.give_up_if_endless(wait, inner, self._resource)
+
+    def _outer_pids(self, job: Job) -> Iterator[int]:
+        while not job.batch and (outer := self._registry.jobs.get(job.outer or 0)):
+            yield (job := outer).pid
 
     def ask_of(self, request: protocol.Request, process: proc.Process) -> Ask | None:
         if not request.gpus:
@@ -292,6 +319,10 @@ class GpuWatch:
             is_all = gpu.has_strangers and job.gpus and job.gpus.share == WHOLE
             if (size := gpu.total - gpu.free if is_all else used[job.pid]) > job.peak_gpu_memory:
                 self._registry.set_gpu_peak(job, size)
+
+
+def _without_group(ask: Ask | None) -> Ask | None:
+    return ask and msgspec.structs.replace(ask, group=0)
 
 
 def _describe(room: Room) -> dict[str, Any]:

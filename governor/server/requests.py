@@ -70,7 +70,8 @@ class Requests:
             case "gpus":
                 return Reply(self._gpu_refusal(request, peer))
             case "gpu wait":
-                return Reply(self.status.gpus.is_endless_wait(peer.pid, peer.uid, request.gpus))
+                gpus = self.status.gpus
+                return Reply(gpus.hear_wait(peer.pid, peer.uid, request.gpus, request.ids))
             case "ending":
                 commands.note_ending(self.registry, request, peer.uid)
                 return Reply()

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.batch.conftest import GATE
 from tests.gpus.conftest import GIB
 from tests.machine import is_frozen, until
 
@@ -90,8 +91,9 @@ def test_a_batch_job_that_is_let_go_waits_for_the_next_daemon(lab, queue):
 
 def test_a_batch_job_does_not_borrow_from_the_job_that_started_its_runner(lab, queue):
     queue.machine.start_daemon()
-    inner = "sh -c 'governor run --gpus 1 true; true'"
-    lab.start("--gpus 1", f"governor submit --follow {inner}; true")
+    lab.start("--gpus 1", f"governor submit --follow sh -c '{GATE}'; true")
+    queue.pid("b1", "running")
+    queue.submit("governor run --gpus 1 true; true")
     until(lambda: any("needs 1 GPU" in job["reason"] for job in queue.listed().values()))
     queue.pid(job := queue.submit("true", "--gpus=1"), "queued")
     until(lambda: "needs 1 GPU" in queue.listed()[job]["reason"])

@@ -23,6 +23,14 @@ def test_a_wait_for_the_gpu_of_the_job_around_it_is_refused(lab, queue, outer, s
     queue("wait", "b2")
 
 
+@pytest.mark.parametrize("inner", ["governor run", "governor submit --follow"])
+def test_so_is_a_wait_for_a_job_that_itself_waits_for_that_gpu(lab, plain, queue, inner):
+    plain.start_daemon()
+    script = f"governor wait $(governor submit sh -c '{inner} --gpus 1 true; exit $?'); exit $?"
+    assert plain.finish(lab.start("--gpus 1", script)) == [125]
+    queue("wait", "b1")
+
+
 def test_submit_follow_leaves_no_job_behind_when_it_is_refused(lab, plain, queue):
     plain.start_daemon()
     assert plain.finish(lab.start("--gpus 1", f"{FOLLOW} --gpus 1 true; exit $?")) == [125]

@@ -1,6 +1,7 @@
 """Finding a wait for a batch job that can never end, because the waiting side has the GPUs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterable
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -9,8 +10,12 @@ from governor.core.policy.gpu_room import DISPLAYS_SHARE, Room
 from governor.core.policy.gpus import Gpus
 
 FORGET_S = 3.0  # a command that waits says so every second
+MAX_WAITS = 256  # bounds the cost of judging one
 
-Holders = tuple[int, ...]  # the pids of the jobs with GPUs that a waiting command runs inside
+
+class Wait(NamedTuple):
+    around: tuple[int, ...]  # the pids of the jobs that cannot end while it lasts
+    awaited: Collection[Job]
 
 
 def _left_to(holders: Collection[int], room: Room) -> Room:
@@ -22,24 +27,37 @@ def _left_to(holders: Collection[int], room: Room) -> Room:
     return Room(gpu, {pid: grant for pid, grant in room.grants.items() if pid in holders})
 
 
-class GpuWaits:
-    def __init__(self) -> None:
-        self._heard_at: dict[tuple[Holders, Job], float] = {}
-
-    def is_endless(self, holders: Holders, awaited: Job, gpus: Gpus, now: float) -> bool:
-        """Note a wait, and judge it. An endless one is given up, which lets the others go on."""
-        self._heard_at[holders, awaited] = now
-        self._heard_at = {
-            wait: at
-            for wait, at in self._heard_at.items()
-            if now - at < FORGET_S and wait[1].lacks_gpus
+def _is_endless(wait: Wait, others: Iterable[Wait], gpus: Gpus) -> bool:
+    """Strike out the waits that can end, and so free their jobs, until no more can."""
+    stuck, rooms = [wait, *others], gpus.rooms()
+    while stuck and stuck[0] is wait:
+        staying = {pid for each in stuck for pid in each.around}
+        left = {uuid: _left_to(staying, room) for uuid, room in rooms.items()}
+        blocked = {
+            job
+            for job in {job for each in stuck for job in each.awaited}
+            if (not gpus.could_start(job, left) if job.lacks_gpus else job.pid in staying)
         }
-        stuck, rooms = set(self._heard_at), gpus.rooms()
-        while (holders, awaited) in stuck:
-            staying = {pid for pids, _ in stuck for pid in pids}
-            left = {uuid: _left_to(staying, room) for uuid, room in rooms.items()}
-            if not (ending := {wait for wait in stuck if gpus.could_start(wait[1], left)}):
-                self._heard_at = {w: at for w, at in self._heard_at.items() if w[0] != holders}
-                return True
-            stuck -= ending
-        return False
+        before, stuck = len(stuck), [each for each in stuck if not blocked.isdisjoint(each.awaited)]
+        if len(stuck) == before:
+            return True
+    return False
+
+
+class GpuWaits:
+    """The waits that commands have reported lately, each under a key of its own."""
+
+    def __init__(self) -> None:
+        self._heard: dict[Hashable, tuple[Wait, float]] = {}
+
+    def note(self, key: Hashable, wait: Wait, now: float) -> None:
+        self._heard = {k: each for k, each in self._heard.items() if now - each[1] < FORGET_S}
+        if key in self._heard or len(self._heard) < MAX_WAITS:
+            self._heard[key] = wait, now
+
+    def give_up_if_endless(self, wait: Wait, unreported: list[Wait], gpus: Gpus) -> bool:
+        """Forget an endless wait at once, so that those that it blocks are not refused too."""
+        others = [each for each, _ in self._heard.values()]
+        if is_endless := _is_endless(wait, others + unreported[:MAX_WAITS], gpus):
+            self._heard = {k: v for k, v in self._heard.items() if v[0].around != wait.around}
+        return is_endless
