@@ -17,6 +17,7 @@ UNKNOWN_COMPILER = b"/nonexistent/governor"
 # ccache runs no preprocessor on these, by the file's suffix or by the language after `-x`.
 PREPROCESSED_SUFFIXES = (b".i", b".ii", b".mi", b".mii", b".s")
 PREPROCESSED_LANGUAGES = (b"cpp-output", b"assembler", b"ir")
+NO_OBJECT = {b"-fsyntax-only", b"-Zs"}  # with these, ccache takes a missing object for a success
 
 
 def _stamp(compiler: bytes) -> int:
@@ -59,10 +60,12 @@ def _decline_if_unkeyed(parent: bytes, arguments: list[bytes]) -> None:
     ccache then stores nothing, and runs the shim again in its own place, with the user's arguments.
     """
     output = _value_of(b"-o", arguments)
-    if not output or b"-fsyntax-only" in arguments or not _skips_preprocessor(parent, arguments):
+    if not (output and NO_OBJECT.isdisjoint(arguments) and _skips_preprocessor(parent, arguments)):
         return
     if posix.access(output, posix.F_OK):
-        if posix.stat(output).st_mode & 0o170000 != 0o100000:  # such as /dev/null
+        old = posix.stat(output)
+        is_source = old[1:3] == posix.stat(arguments[-1])[1:3]  # by inode and device
+        if is_source or old.st_mode & 0o170000 != 0o100000:  # such as /dev/null
             return
         posix.unlink(output)  # or ccache would store the last build's object
     posix._exit(0)

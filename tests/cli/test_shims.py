@@ -266,6 +266,15 @@ def test_ccache_serves_no_old_object_where_it_skips_the_preprocessor(
     assert lines(plain.log) == ["1", "2"], "each is compiled once"
 
 
+@pytest.mark.parametrize("output", ["a.i", "./a.i"])
+def test_a_source_that_is_named_as_the_output_is_not_deleted(plain, output):
+    Toolchain(plain)
+    (plain.work / "a.i").write_text("int a;\n")
+    plain.wrap("gcc")
+    plain.run("sh", "-c", f"! ccache gcc -c a.i -o {output}")
+    assert (plain.work / "a.i").read_text().startswith("int a;")
+
+
 def test_ccache_still_caches_a_build_that_writes_dependency_files(plain):
     tools = Toolchain(plain)
     plain.wrap("gcc")
