@@ -130,7 +130,8 @@ class Activity:
     def family(self, job: Job) -> set[Job]:
         """Return a job and those that cannot finish without it: outer jobs, stages and ranks."""
         stages = self.pipelines.get(job.pipeline, ())
-        return {job, *self.around(job), *stages, *self.ranks.peers(job)}
+        ranks = (*self.ranks.peers(job), *self.ranks.stuck_behind(job)) if job.launcher else ()
+        return {job, *self.around(job), *stages, *ranks}
 
     def around(self, job: Job) -> list[Job]:
         """List the jobs that a job runs inside. A reused pid could make them seem a circle."""

@@ -82,6 +82,10 @@ class Idlers:
             return set()
         return {job for job in idle if self.cpus.spare_of(job) or (job.batch and job.stated_memory)}
 
+    def may_wait_for(self, lender: Job, job: Job) -> bool:
+        """Whether a lender has said that it waits for jobs of this job's user."""
+        return lender.uid == job.uid and self.progress[lender].at == -math.inf
+
     def _is_at_work(self, job: Job, now: float) -> bool:
         at = self.progress[job].at
         return at - job.since >= START_UP_S and now - at < STALL_S

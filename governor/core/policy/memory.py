@@ -141,6 +141,14 @@ class Memory(Claims):
         others = (self.activity.active | self.keepers | self.out_of_room) - lenders
         return not job.has_run and all(short.isdisjoint(pools_of(each)) for each in others)
 
+    def is_crowded_out_by(self, job: Job, others: set[Job]) -> bool:
+        """Whether a job would not fit beside what these jobs really hold."""
+        return any(
+            self.claim(job, room).growth > room.free
+            and sum(self.size(j) for j in others if room.pool in pools_of(j)) > room.negligible
+            for room in self.rooms_of(job)
+        )
+
     def _active_in(self, room: Room) -> Iterator[Job]:
         """Yield the jobs that may end and make room. A job only ever waits for a bigger grower."""
         for job in self.activity.active:

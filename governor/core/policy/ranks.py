@@ -3,10 +3,15 @@
 A rank spins while it waits for the others, so it looks busy and would never give them its CPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, takewhile
 
 from governor.core.job import Job, State
 from governor.core.policy.model import is_waiting
+
+
+def _runs(jobs: Iterable[Job]) -> bool:
+    return any(job.state is State.RUNNING for job in jobs)
 
 
 class Ranks:
@@ -32,11 +37,22 @@ class Ranks:
         for task, jobs in self.launches.get((job.uid, job.launcher), {}).items():
             yield from jobs if task != job.task else ()
 
+    def stuck_behind(self, job: Job) -> Iterator[Job]:
+        """Yield the jobs of later launches that lack a rank, if this job's launch has begun.
+
+        Two such launches would wait for each other's memory, so the later one gives way.
+        """
+        if _runs(self.peers(job)):
+            own = job.uid, job.launcher
+            for key in takewhile(lambda key: key != own, reversed(self.launches)):
+                ranks = self.launches[key].values()
+                yield from () if all(map(_runs, ranks)) else chain(*ranks)
+
     def left_behind(self, awake: set[Job]) -> Iterator[Job]:
         """Yield the first waiting job of each rank that has none awake, if another rank runs."""
         for launch in self.launches.values():
-            for jobs in launch.values() if len(launch) > 1 else ():
+            running = {task for task, jobs in launch.items() if _runs(jobs)}
+            for task, jobs in launch.items() if running else ():
                 first = min(filter(is_waiting, jobs), key=lambda job: job.rank, default=None)
-                peers = self.peers(first) if first and awake.isdisjoint(jobs) else ()
-                if first and any(peer.state is State.RUNNING for peer in peers):
+                if first and awake.isdisjoint(jobs) and running != {task}:
                     yield first

@@ -174,11 +174,18 @@ class Rules:
             obstacle = self.ledger.obstacle(job, now, ignored=self.cpus)
             if self.idlers.have_cpus_for(job, lenders) and (
                 obstacle is None
-                or (obstacle.resource is self.memory and self.memory.is_kept_only_by(job, lenders))
+                or (obstacle.resource is self.memory and self._may_borrow_memory(job, lenders))
             ):
                 yield Action(job, Event.ADMIT, "the batch jobs in its way are idle")
                 self.idlers.note_loan(job, now)
                 return
+
+    def _may_borrow_memory(self, job: Job, lenders: set[Job]) -> bool:
+        """A job that ran into memory that is in use would be ended, so it waits if it can."""
+        if not self.memory.is_kept_only_by(job, lenders):
+            return False
+        is_awaited = any(self.idlers.may_wait_for(each, job) for each in lenders)
+        return is_awaited or not self.memory.is_crowded_out_by(job, lenders)
 
     def _take_turns(self, now: float) -> Iterator[Action]:
         """Freeze jobs that have run for `freeze_after`: for a lasting overload, or for a share."""

@@ -106,6 +106,20 @@ def test_no_memory_is_lent_while_a_job_that_works_may_make_room():
     assert running(first, second) == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("waits", "uid", "starts"), [(False, 1, False), (True, 2, False), (True, 1, True)]
+)
+def test_memory_that_is_in_use_is_lent_only_to_a_job_that_may_be_awaited(waits, uid, starts):
+    desk, [first] = sweep({"asked_memory": 3 * GIB}, 1)
+    desk.usage[first]["memory"] = 3 * GIB
+    second = desk.ask(is_batch=True, asked_memory=3 * GIB, uid=uid)
+    desk.read(1, times=5)
+    if waits:
+        desk.policy.idlers.note_wait(first, desk.now)
+    desk.read(1, times=200)
+    assert second.has_run == starts
+
+
 # Ranks
 
 
@@ -145,6 +159,32 @@ def test_a_compiler_starts_while_its_rank_sleeps_and_the_others_spin():
 
 def test_a_rank_does_not_wait_for_the_memory_of_the_others():
     assert all(running(*launch(Desk(room=4 * GIB), asked_memory=3 * GIB)))
+
+
+@pytest.mark.parametrize("uid", [1, 2])
+def test_of_two_launches_that_have_started_in_part_the_first_goes_on(uid):
+    desk, need = Desk(room=4 * GIB), {"asked_memory": GIB + 500 * MIB}
+    used = {"memory": need["asked_memory"]}
+    first = [desk.run(used, launcher=99, task="0", **need)]
+    second = [desk.run(used, launcher=98, task="0", uid=uid, **need)]
+    desk.read(1, times=5)
+    second.append(desk.add(launcher=98, task="1", uid=uid, **need))
+    first.append(desk.add(launcher=99, task="1", **need))
+    desk.read(1, times=20)
+    assert running(*first, *second) == [True, True, True, False]
+    desk.end(*first)
+    desk.read()
+    assert all(running(*second))
+
+
+def test_a_rank_waits_for_the_memory_of_a_later_launch_that_runs_whole():
+    desk, need = Desk(room=4 * GIB), {"asked_memory": GIB + 200 * MIB}
+    for launcher, task in ((99, "0"), (98, "0"), (98, "1")):
+        desk.run({"memory": need["asked_memory"]}, launcher=launcher, task=task, **need)
+    desk.read(1, times=5)
+    job = desk.ask(launcher=99, task="1", **need)
+    desk.read(1, times=20)
+    assert not job.has_run
 
 
 def test_another_users_job_is_no_rank_of_the_launch():
