@@ -170,13 +170,18 @@ class Store:
         Of a submission's queued jobs, one stands for the rest.
         """
         waits = "+state IN ('queued', 'offered')"  # the `+` makes SQLite search by id
+        earlier = (
+            "FROM sources CROSS JOIN dependencies ON dependencies.submission = source"
+            f" CROSS JOIN jobs ON id = needs WHERE {waits}"
+        )
         return self._select(
-            "jobs.id IN (WITH RECURSIVE found (number, source, status) AS ("
-            f" SELECT id, submission, state FROM jobs WHERE {waits} AND id NOT {AMONG}"
-            f" AND {'id' if numbers else 'id NOT'} {AMONG}"
-            " UNION SELECT id, jobs.submission, state FROM found CROSS JOIN dependencies"
-            f" ON dependencies.submission = source CROSS JOIN jobs ON id = needs WHERE {waits})"
-            " SELECT min(number) FROM found GROUP BY source, (status = 'offered') * number)",
+            "jobs.id IN (WITH RECURSIVE chosen AS (SELECT id, submission, state FROM jobs"
+            f" WHERE {waits} AND id NOT {AMONG} AND {'id' if numbers else 'id NOT'} {AMONG}),"
+            " sources (source) AS"
+            f" (SELECT submission FROM chosen UNION SELECT jobs.submission {earlier})"
+            " SELECT min(id) FROM"
+            f" (SELECT * FROM chosen UNION ALL SELECT id, jobs.submission, state {earlier})"
+            " GROUP BY submission, (state = 'offered') * id)",
             *(list(without), list(numbers)),
         )
 
