@@ -28,6 +28,7 @@ HURRIED_S = 3.0  # the delay if smaller jobs have run out too, while others may 
 TELL_AFTER_S = 5.0  # of waiting for other jobs to make room
 FORGIVEN_S = 30.0  # of running, after which a runaway's delay starts afresh
 WAITING_SAMPLE_S = 0.1
+HANDOVER_SAMPLE_S = 0.01  # a job that has just run out may be about to get a runaway's memory
 STEADY_SAMPLE_S = 0.05  # near the end of memory, while nothing grows fast
 SOONEST_S = 0.005
 SAMPLING_SHARE = 0.25  # of one CPU
@@ -267,6 +268,9 @@ class Runaways:
     def next_sample(self) -> float | None:
         """Say when to decide again: several times before the memory that is left can be gone."""
         periods = [WAITING_SAMPLE_S] if self.stopped or self.ending else []
+        is_new = any(job.since >= self.sample.now for job in self.stopped)
+        if is_new or (self.stopped and self.ending):
+            periods.append(HANDOVER_SAMPLE_S)
         if self.activity.running:
             rooms = self.sample.headroom
             lefts = (room.left if room.left > 0 else room.left + room.margin for room in rooms)

@@ -227,6 +227,18 @@ def test_memory_is_read_often_only_while_it_could_soon_be_gone():
     assert desk.runaways.next_sample() - desk.now < 0.01
 
 
+def test_a_job_that_runs_out_beside_a_frozen_runaway_is_not_kept_waiting_for_readings():
+    desk = Brink()
+    stopped_leak(desk)
+    assert desk.runaways.next_sample() - desk.now > 0.05
+    tool = desk.start(1, 500)
+    while running(tool) == [True]:
+        desk.wait(0.1)
+    for _ in ("to judge the runaway", "to see that it has gone"):
+        assert desk.runaways.next_sample() - desk.now < 0.02
+        desk.wait(0.1)
+
+
 @given(st.lists(st.tuples(st.integers(1, 400), st.sampled_from([2, 60, 300])), max_size=6))
 def test_jobs_that_fit_together_are_never_touched_and_the_rest_stay_within_the_margin(jobs):
     desk = Brink(delay=math.inf)
