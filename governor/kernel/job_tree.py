@@ -178,9 +178,15 @@ def _find_home(scope: re.Match[str]) -> str | None:
             released = RELEASED.fullmatch(os.path.basename(directory))
             with suppress(OSError):
                 found = released["home"] if released else str(os.stat(directory).st_ino)
-                if found == scope["home"]:
+                if found == scope["home"] and not _has_ended(directory):
                     return directory
     return None
+
+
+def _has_ended(directory: str) -> bool:
+    """An empty scope has, even before systemd removes it. Nothing that joins it would be killed."""
+    is_empty = b"populated 0" in files.read(f"{directory}/cgroup.events")
+    return is_empty and directory.endswith(".scope")
 
 
 def _start_released(scope: re.Match[str], pid: int) -> bool:

@@ -308,8 +308,12 @@ def test_under_a_cgroups_limit_the_leak_is_ended_and_the_bigger_editor_lives(mac
 
 def test_six_runs_of_which_two_fit_all_finish_and_the_next_time_take_turns(machine):
     start(machine, "500M")
-    work = "held = [b'x' * 2**20 for _ in range(105) if sum(range(10**5))]; sum(range(10**7))"
-    (machine.work / "suite.py").write_text(f"import os\npid = os.fork()\n{work}\npid and os.wait()")
+    (machine.work / "suite.py").write_text(
+        "import os; reader, writer = os.pipe(); pid = os.fork()\n"
+        "held = [b'x' * 2**20 for _ in range(105) if sum(range(10**5))]\n"
+        "os.close(writer); os.read(reader, 1)  # until both have grown\n"
+        "sum(range(10**7)); pid and os.wait()"
+    )
     script = "for n in 1 2 3 4 5 6; do (python suite.py && echo ok >> log) & done; wait"
     for _ in range(2):
         machine.governor("shell", "sh", "-c", script, patience=3)

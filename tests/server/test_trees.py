@@ -128,6 +128,22 @@ def test_a_child_that_outlasts_the_stop_of_its_unit_is_still_killed(plain, deskt
     assert until(lambda: not is_alive(child))
 
 
+def test_nothing_returns_to_a_scope_that_systemd_has_yet_to_remove(plain, desktop):
+    terminal = desktop.terminal()
+    desktop.start_daemon(as_root=True)
+    job = plain.burner(LEAVE_BEHIND, **desktop.at(terminal))
+    left, inside = int(until(lambda: lines(plain.log))[0]), cgroup_of(job)
+    desktop.systemd.send_signal(signal.SIGSTOP)
+    try:
+        os.kill(*job_cgroups.pids_in(str(terminal)), signal.SIGTERM)
+        until(lambda: not job_cgroups.pids_in(str(terminal)))
+        plain.kill(job)
+        until(lambda: cgroup_of(left) != inside)
+        assert cgroup_of(left) == inside.parent / "keeper"
+    finally:
+        desktop.systemd.send_signal(signal.SIGCONT)
+
+
 @DAEMONS
 def test_stopping_a_terminals_unit_ends_its_jobs_and_no_others(plain, desktop, as_root):
     first, second = desktop.terminal("first"), desktop.terminal("second")
