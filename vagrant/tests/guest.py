@@ -28,6 +28,11 @@ ESTIMATES = "/var/lib/governor/estimates"
 JOB_CGROUPS = r"find /sys/fs/cgroup -type d -regex '.*/governor-[0-9a-f]+-[0-9]+-[0-9]+'"
 
 
+def not_heavy(jobs: list[dict]) -> list[dict]:
+    """On an emulated CPU even `make` can become a heavy job, beside the compiler that it starts."""
+    return [job for job in jobs if not job["heavy"]]
+
+
 def until(condition: Callable[[], Any], what: str, seconds: float = WAIT_S) -> Any:
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,7 +1,7 @@
 """`governor shell` for a user who has no root daemon to join."""
 
 import pytest
-from guest import COMPILE, PROGRAMS, until
+from guest import COMPILE, PROGRAMS, not_heavy, until
 
 pytestmark = pytest.mark.usefixtures("no_root_daemon")
 
@@ -9,11 +9,7 @@ pytestmark = pytest.mark.usefixtures("no_root_daemon")
 def queue_a_compile(login, observer) -> dict:
     """In the foreground, since that is where signals can stop a compiler safely."""
     login.type(COMPILE)
-
-    def named_jobs() -> list[dict]:  # in an emulated machine, even make can be heavy
-        return [job for job in observer.governor("queue") if not job["heavy"]]
-
-    jobs = until(named_jobs, "the compile to be queued")
+    jobs = until(lambda: not_heavy(observer.governor("queue")), "the compile to be queued")
     assert [(job["program"], job["state"]) for job in jobs] == [("c++", "queued")], jobs
     return jobs[0]
 
@@ -88,8 +84,7 @@ def test_a_dropped_connection_leaves_no_job_and_no_daemon(guest, place):
     if place == "desktop terminal":
         login.enter_app_scope("terminal")
     login.enter_governed_shell(limit=0)
-    login.type(COMPILE)
-    (job,) = until(lambda: observer.governor("queue"), "the compile to be queued")
+    job = queue_a_compile(login, observer)
     until(lambda: guest.is_frozen(job["pid"]), "it to be frozen")
 
     login.hang_up()

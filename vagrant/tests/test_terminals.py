@@ -1,7 +1,7 @@
 """Terminals that no profile has marked, and `install --user` in a real ssh login."""
 
 import pytest
-from guest import COMPILE, WAIT_S, until
+from guest import COMPILE, WAIT_S, not_heavy, until
 
 UNMARKED = "env -u GOVERNOR_SHELL"
 
@@ -18,7 +18,7 @@ UNMARKED = "env -u GOVERNOR_SHELL"
 def test_the_systems_daemon_governs_a_terminal_that_has_read_no_profile(guest, terminal):
     guest.run("governor ctl set -L 0")
     guest.log_in().run(f"{UNMARKED} {terminal}")
-    [job] = until(guest.queue, "the compile to be queued")
+    [job] = until(lambda: not_heavy(guest.queue()), "the compile to be queued")
     until(lambda: guest.is_frozen(job["pid"]), "it to be frozen")
 
 
@@ -45,7 +45,7 @@ def test_a_users_own_service_moves_an_ssh_logins_compilers_to_the_tree(guest, is
     login = guest.log_in() if is_new else first
     until(lambda: guest.succeeds(f"pgrep -f '[j]obs.anchor {login.scope}'"), "the login's anchor")
     login.start(COMPILE)
-    [job] = until(lambda: first.governor("queue"), "the compile to be queued")
+    [job] = until(lambda: not_heavy(first.governor("queue")), "the compile to be queued")
     until(lambda: guest.is_frozen(job["pid"]), "it to be frozen")
     assert guest.is_in_a_tree(job["pid"])
 
