@@ -58,21 +58,22 @@ class Attempt:
     def create(self) -> int:
         """Make the directory, and return the lock that its supervisor is to hold."""
         self.path.mkdir(0o700, parents=True)
-        lock = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return lock
+        return self._lock(fcntl.LOCK_EX)
 
     def take_over(self) -> int | None:
         """Return the lock, unless a supervisor or a stand-in has it."""
         try:
-            lock = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
+            return self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (FileNotFoundError, BlockingIOError):
             return None
+
+    def _lock(self, operation: int) -> int:
+        lock = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            fcntl.flock(lock, operation)
+        except OSError:
             os.close(lock)
-            return None
+            raise
         return lock
 
     def write(self, note: Start | Refusal | Result | Waiter) -> None:
@@ -118,15 +119,11 @@ class Attempt:
 
     def is_supervised(self) -> bool:
         try:
-            lock = os.open(self.path, os.O_RDONLY)
+            os.close(self._lock(fcntl.LOCK_SH | fcntl.LOCK_NB))
         except FileNotFoundError:
             return False
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        finally:
-            os.close(lock)
         return False
 
     def is_over(self) -> bool:

@@ -33,8 +33,7 @@ class Clock:
     def catch_up(self) -> None:
         """Count the time for which the job has run already, if the daemon knows it."""
         with suppress(Problem):
-            jobs = msgspec.convert(api.ask(api.Request("queue"), self.spools), list[view.Pending])
-            self.ran = sum(job.ran for job in jobs if job.pid == self.pid)
+            self.ran = sum(job.ran for job in view.queue(self.spools) if job.pid == self.pid)
 
     def reason(self) -> str:
         return f"its limit was {text.duration(self.limit or 0)}"

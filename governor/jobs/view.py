@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -93,10 +94,10 @@ class Ended(View, kw_only=True):
     signal: int | None = None
 
 
-def queue() -> list[Pending]:
+def queue(among: list[Path] | None = None) -> list[Pending]:
     """Return the daemon's jobs, or none if there is no daemon."""
     with suppress(api.NoDaemon):
-        return msgspec.convert(api.ask(api.Request("queue")), list[Pending])
+        return msgspec.convert(api.ask(api.Request("queue"), among), list[Pending])
     return []
 
 
