@@ -41,6 +41,7 @@ class Priorities:
         self.placements = placements
         self.processes, self.table = processes, processes.table
         self.enabled = False
+        self.default_nice = 0  # for a job that nothing else lowers
         self.on_survey: list[Callable[[Survey], None]] = []
         self.group_of: dict[Job, Group | None] = {}
         self.members: dict[Group, set[Job]] = {}
@@ -58,6 +59,7 @@ class Priorities:
 
     def configure(self, settings: Settings) -> None:
         self.enabled = settings.lowers_jobs
+        self.default_nice = NICE if settings.low_priority else 0
 
     def add(self, job: Job) -> None:
         if job not in self.group_of:
@@ -68,7 +70,7 @@ class Priorities:
             if job.terms.nice is not None:
                 self._make_nice(job, job.terms.nice)
             elif not (self.enabled and group) or group in self.survey.bystanders | self.refused:
-                self._make_nice(job, NICE)
+                self._make_nice(job, self.default_nice)
 
     def _make_nice(self, job: Job, nice: int) -> None:
         """Only root can undo this. So by default it is for jobs that nothing else lowers."""

@@ -106,7 +106,10 @@ class ShimRequests:
     def _is_no_job(self, process: proc.Process, request: protocol.Request) -> bool:
         was_let_go = request.report.startswith(protocol.STARTED)  # by a guardian, while in Slurm
         name = programs.name_of(request.argv)
-        return was_let_go or (not request.gpus and self.shells.runs_as_interpreter(process, name))
+        # Only `governor run` states these, so it was meant for this very command.
+        stated = request.gpus, request.memory, request.max_memory, request.centi_cpus
+        is_meant = any(stated) or request.has_timeout
+        return was_let_go or (not is_meant and self.shells.runs_as_interpreter(process, name))
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
         # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.

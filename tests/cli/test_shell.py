@@ -315,3 +315,10 @@ def test_a_long_wait_is_reported_by_the_shell_and_not_in_the_jobs_output(plain):
     plain.ask("set", limit=ROOMY)
     assert (quiet.communicate()[1], shell.communicate()[1]) == ("", "")
     assert lines(plain.log) == ["ran", "ran"]
+
+
+@pytest.mark.parametrize("option", ["--max-memory=700M", "--memory=9M", "--cpus=1", "--timeout=9"])
+def test_run_with_an_option_makes_a_job_of_a_shells_own_interpreter(plain, option):
+    plain.start_daemon()
+    done = plain.governor("shell", "--", "governor", "run", option, "python", "-c", "pass")
+    assert done.stderr == "" and until(lambda: plain.ask("history"))[0]["program"] == "python"

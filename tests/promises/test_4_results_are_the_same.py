@@ -90,8 +90,8 @@ def test_a_program_inherits_the_same_through_a_shim(machine, probe, case):
             assert inherited(*command, queued=queued) == direct
 
 
-@pytest.mark.parametrize(("config", "nice"), [("low_priority = false", 10), ("nice = 12", 12)])
-def test_the_pid_stays_and_the_nice_value_rises_if_asked_or_needed(machine, config, nice):
+@pytest.mark.parametrize(("config", "nice"), [("low_priority = false", 0), ("nice = 12", 12)])
+def test_the_pid_stays_and_the_nice_value_rises_only_if_asked(machine, config, nice):
     machine.start_daemon(config=config)
     job = machine.submit("echo $$ $(nice) > log")
     machine.finish(job)
