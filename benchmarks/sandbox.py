@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pwd
 import shlex
 import signal
 import subprocess
@@ -36,6 +37,15 @@ class Sandbox:
     freezer: str  # for any daemon that is started here
     cleanup: ExitStack
     spawned: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    user: pwd.struct_passwd | None = None  # who runs the commands, if not we
+
+    def hand_to(self, user: pwd.struct_passwd) -> None:
+        """Run all further commands as a user, to whom the directories and cgroups are given."""
+        self.user = user
+        cgroup_files = self.cgroup.glob("**/cgroup.procs") if self.cgroup else ()
+        cgroups = [each for file in cgroup_files for each in (file, file.parent)]
+        for path in (self.path, self.env["XDG_RUNTIME_DIR"], *cgroups):
+            os.chown(path, user.pw_uid, user.pw_gid)
 
     def spawn(self, *command: Command, **popen: Any) -> subprocess.Popen[bytes]:
         """Starts a command in a Unix session of its own, as a terminal would.
@@ -51,6 +61,9 @@ class Sandbox:
                 "stderr": output,
                 "start_new_session": True,
             }
+            if self.user:
+                defaults |= {"user": self.user.pw_uid, "group": self.user.pw_gid}
+                defaults["extra_groups"] = []
             self.spawned.append(subprocess.Popen(command, **defaults | popen))
         return self.spawned[-1]
 

@@ -105,8 +105,9 @@ class Daemon:
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
         heavy_jobs = HeavyJobs(self.shells, registry, sensors.room_for)
         self.heavy = HeavyFinder(self.intake, heavy_jobs, table, self.notices)
-        sensors.governed = self.heavy.governed
-        self.swapping = Swapping(scheduler.runaways.is_growing)
+        sensors.jobs.governed, sensors.jobs.earlier_trend = self.heavy.governed, self.heavy.trend_of
+        scheduler.suspects.is_left_out = self.intake.is_left_out
+        self.swapping = Swapping()
         self.watcher = Watcher(
             self.intake, self.shells, table, self.estimates, self.heavy.stir, for_shells
         )
@@ -134,15 +135,9 @@ class Daemon:
         if dry_run:
             Commentary(registry, scheduler)
         else:
-            enforcer = Enforcer(
-                registry,
-                scheduler.runaways,
-                sensors.jobs.sizes,
-                self.notices,
-                self.intake.is_left_out,
-            )
+            enforcer = Enforcer(registry, scheduler.runaways, scheduler.suspects, self.notices)
             scheduler.on_verdict.append(enforcer.carry_out)
-            scheduler.on_sample.append(enforcer.review_spared)
+            scheduler.on_sample.append(enforcer.review)
 
         self.configuration.on_change += [
             lambda settings: self.guardian.set_grace(settings.grace),

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from governor.core.job import Job, State
-from governor.kernel import job_cgroups, job_control, job_memory, proc
+from governor.kernel import job_cgroups, job_control, proc
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.page_out import page_out
 
 
 class CgroupFreezer:
@@ -124,4 +125,4 @@ class Freezer:
         self._for(job).thaw(job)
 
     def page_out(self, job: Job) -> None:
-        self.pager.submit(job_memory.page_out, self.processes.of(job))
+        self.pager.submit(page_out, self.processes.of(job))

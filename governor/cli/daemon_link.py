@@ -1,11 +1,13 @@
 """A governed shell's link to a daemon. A thread keeps it up while the shell's command runs."""
 
+import os
 import socket
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from governor.core.errors import Problem
@@ -24,7 +26,9 @@ class ShellLink(Link):
     def __init__(
         self, limit: float | None, wrapped: list[str], say: Callable[[str], None], tell_waits: bool
     ) -> None:
-        super().__init__(Request("shell", names=wrapped, tell_waits=tell_waits, relays=True), limit)
+        request = Request("shell", names=wrapped, tell_waits=tell_waits, keeps_streams=True)
+        super().__init__(request, limit)
+        self.streams: dict[int, list[tuple[int, proc.Process]]] = {}  # by pid, for each opening
         self.say = say
         self.counts: list[dict[str, Any]] = []
         self.leaving = False
@@ -37,16 +41,25 @@ class ShellLink(Link):
             if "notice" in (message := self.hear(client)):
                 self._pass_on(message["notice"], message.get("to"))
                 continue
+            for stream, _ in chain.from_iterable(self.streams.values()):
+                os.close(stream)
+            self.streams.clear()
             self.counts += [message] if message else []
             client = None if message.get("stopped") else self._await_daemon()
 
-    def _pass_on(self, line: str, to: tuple[int, int] | None) -> None:
+    def _pass_on(self, line: str | None, to: tuple[int, int] | None) -> None:
         if to is None:
-            self.say(line)
-        elif (process := proc.find(*to)) and (
-            stream := streams.borrow(process, 2) or streams.reopen(process, 2)
-        ):
-            streams.write(stream, process, line)
+            self.say(str(line))
+        elif line == "":
+            process = proc.find(*to)
+            if process and (stream := streams.borrow(process, 2) or streams.reopen(process, 2)):
+                self.streams.setdefault(process.pid, []).append((stream, process))
+        elif opened := self.streams.get(to[0]):
+            stream, process = opened[-1]
+            if line:
+                streams.write(os.dup(stream), process, line)
+            else:
+                os.close(opened.pop()[0])
 
     def _await_daemon(self) -> Client | None:
         """Keep trying until the shell ends. Meanwhile the jobs run ungoverned."""

@@ -13,6 +13,8 @@ CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
 KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 OUT_OF_MEMORY = "out of memory"  # an outcome
+# One of these ends a runaway's cause, unless it is governor that has ended it.
+KERNEL_KILLED, OOMD_KILLED = "The kernel killed it.", "systemd-oomd killed it."
 BATCH_TERMINAL = -1  # a user's batch jobs share as one terminal, though each leads a Unix session
 
 
@@ -108,6 +110,13 @@ class Delay(Struct):
     in_the_way: list[Rival] = []
 
 
+class Aim(Struct):
+    """What it takes to undo the aiming of the OOM killer at a job's processes."""
+
+    since: int  # clock ticks from boot; a process that is younger may have inherited the score
+    scores: list[tuple[Pid, int, int]]  # each one's pid, start and earlier `oom_score_adj`
+
+
 class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
@@ -169,6 +178,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
     delay: Delay | None = None  # kept by `server/waits`
     out_of_room: bool = False  # it is frozen since memory has run out, and not by the policy
+    aim: Aim | None = None
     in_use: bool = False  # a person has turned out to be using it
     released: bool = False  # it is no longer a job, though its process lives
     suspended: bool = False  # its own user stopped it, so a turn would be wasted on it

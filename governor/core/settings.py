@@ -68,7 +68,7 @@ class Settings:
     nice: Annotated[int | None, values.integer(0, 19)] = None
     memory_reserve: Annotated[Amount, values.reserve] = Amount(fraction=0.05)  # noqa: RUF009
     memory_limit: Annotated[Amount | None, values.memory_limit] = None
-    end_runaway_after: Annotated[float, values.time_or_never] = 30.0
+    end_runaway_after: Annotated[float | None, values.time_or_never] = None  # None: by its age
     admin_group: Annotated[str | None, values.line] = None
     watch: Annotated[tuple[str, ...], values.programs] = ()
     wrap: Annotated[tuple[str, ...], values.programs] = ()

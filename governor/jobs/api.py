@@ -59,7 +59,9 @@ class Request(msgspec.Struct, omit_defaults=True):
     builds: list[int] = []
     names: Annotated[list[Name], msgspec.Meta(max_length=MAX_NAMES)] = []  # that a shell governs
     tell_waits: bool = False  # the shell wants to hear of long waits
-    relays: bool = False  # the shell can write a notice to the stderr of a process in it
+    # The shell passes notices to the stderr of a process in it. An empty notice opens that stream,
+    # and None closes it.
+    keeps_streams: bool = False
     position: Annotated[int, msgspec.Meta(ge=1)] = 1
     limit: Amount | None = None
     max_time: Amount | None = None

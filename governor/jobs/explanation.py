@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from governor.core import programs, text
-from governor.core.job import OUT_OF_MEMORY, Delay, Rival
+from governor.core.job import KERNEL_KILLED, OOMD_KILLED, OUT_OF_MEMORY, Delay, Rival
 from governor.jobs.view import Ended, Pending
 
 NOTABLE_S = 1.0  # a shorter wait is how jobs take turns, and trips no timeout
@@ -110,6 +110,8 @@ def _story(kind: Kind, job: Job, count: int) -> str:
     is_frozen = job.frozen - job.held > job.waited
     waited = f"{who} {'was frozen and waited' if is_frozen else 'waited'} {long}{_why(job)}."
     match kind:
+        case "ended" if job.cause.endswith((KERNEL_KILLED, OOMD_KILLED)):
+            return f"{who} ran out of memory. {job.cause}"
         case "ended" if not (isinstance(job, Ended) and job.outcome == OUT_OF_MEMORY):
             return f"{who} had a process ended by governor. {_sentence(job.cause)} {_fate(job)}"
         case "ended" if job.cause:

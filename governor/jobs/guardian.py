@@ -21,7 +21,7 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.jobs import recovery
 from governor.jobs.spool import Spool, log
-from governor.kernel import proc
+from governor.kernel import oom_score, proc
 from governor.kernel.cpu_groups import Group
 from governor.shim import rescue
 
@@ -44,7 +44,7 @@ class Pulse(msgspec.Struct, tag=True):
 
 
 class Note(msgspec.Struct, tag=True):
-    """Tells of a job that waits under signals, so that it is freed even if the spool is gone."""
+    """Tells of a job that is aimed at or waits under signals, in case the spool is lost."""
 
     pid: int
     job: Job | None  # None: it runs again
@@ -148,6 +148,8 @@ class Guardian:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated_at", time.monotonic()))
         grace = self.outlive_daemon()
         recovery.restore_priorities(self.pulse.lowered)
+        for job in self.noted.values():
+            oom_score.give_back(job)
         replaced = self.is_replaced(grace)
         recorded: list[Job] = []
         try:

@@ -146,13 +146,13 @@ class GuardianLink:
             self.beat(armed=True)
 
     def note(self, job: Job) -> None:
-        """Tell the guardian of a job under signals, which has no cgroup to be found by."""
-        if not job.cgroup:
+        """Tell the guardian of a job that has no cgroup to be found by, or that is aimed at."""
+        if job.aim or not job.cgroup:
             self.noted.add(job)
             self._send(Note(job.pid, msgspec.structs.replace(job, argv=["?"], directory="")))
 
     def forget(self, job: Job) -> None:
-        if job in self.noted:
+        if job in self.noted and not job.aim:
             self.noted.remove(job)
             self._send(Note(job.pid, None))
 

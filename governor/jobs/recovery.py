@@ -11,7 +11,7 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.freezer import Freezer
 from governor.jobs.spool import Spool, log
-from governor.kernel import cpu_groups, job_cgroups, niceness, proc
+from governor.kernel import cpu_groups, job_cgroups, niceness, oom_score, proc
 from governor.kernel.cpu_groups import Group
 from governor.kernel.job_processes import JobProcesses
 from governor.shim import protocol
@@ -42,6 +42,7 @@ def release(job: Job) -> None:
             if job.removed:
                 terminate(job, processes.of(job), signal.SIGKILL)
             Freezer(processes).thaw(job)
+            oom_score.give_back(job)
             if job.nice:
                 niceness.give_back(job, processes.of(job))
             if job.cgroup:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from governor.core.gpu import Grant
-from governor.core.job import KILL_AFTER_S, Event, Job, Slot, State, Terms
+from governor.core.job import KILL_AFTER_S, Aim, Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, niceness, proc
+from governor.kernel import job_cgroups, niceness, oom_score, proc
 from governor.kernel.exit_events import ExitEvents
 from governor.shim import protocol
 
@@ -96,6 +96,7 @@ class Registry:
             self._spool.delete(job.pid, job.start)
             return
         job.suspended = job.in_use = False
+        self.lower_aim(job)
         self.add(job)
         self.notice_launch(job)
         self.notice_departure(job)
@@ -156,7 +157,7 @@ class Registry:
             asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
 
     def stop_for_memory(self, job: Job, cause: str) -> None:
-        """Freeze a job that memory has run out for, even where a shell would see the stop."""
+        """Freeze a job that memory has run out for."""
         job.out_of_room = job.state is not State.HELD
         self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
 
@@ -259,9 +260,29 @@ class Registry:
         job.ended_as = outcome
         self.record(job)
 
-    def note_oom_kill(self, job: Job) -> None:
-        """Note that one of a job's processes is ended for memory, by us or by the kernel."""
+    def note_oom_kill(self, job: Job, cause: str = "", outcome: str = "") -> None:
+        """Note that one of a job's processes is ended for memory. The job may have ended too."""
         job.oom_killed = True
+        job.cause, job.ended_as = cause or job.cause, outcome or job.ended_as
+        if job in self:
+            self.record(job)
+
+    def aim_at(self, job: Job, processes: list[proc.Process]) -> None:
+        """Make some of a job's processes the OOM killer's first choice."""
+        if fresh := oom_score.to_raise(job, processes):
+            job.aim = job.aim or Aim(proc.ticks_now(), [])
+            job.aim.scores += [each for each in fresh if each not in job.aim.scores]
+            self._guardian.note(job)
+            self.record(job)
+            oom_score.raise_for(fresh)
+
+    def lower_aim(self, job: Job) -> None:
+        if job.aim:
+            oom_score.give_back(job)
+            if job in self:
+                self.record(job)
+            if job.state is State.RUNNING:
+                self._guardian.forget(job)
 
     def note_in_use(self, job: Job, in_use: bool = True) -> None:
         job.in_use = in_use
@@ -346,7 +367,7 @@ class Registry:
         if not job.launched and (job.has_timeout or job.gpu_ask or not job.cgroup or not has_room):
             self.unfreeze(job)
             return
-        if not (job.state is State.HELD or job.out_of_room or self.freezer.may_stop(job)):
+        if not (job.state is State.HELD or self.freezer.may_stop(job)):
             self._give_way(job, "it is not safe to stop it with a signal")
             return
         self.paused.add(job)
@@ -388,6 +409,7 @@ class Registry:
             self.unfreeze(job)
         if job.nice:
             niceness.give_back(job, self._processes.glance(job))
+        oom_score.give_back(job)
         self._processes.forget(job)
         if job.exit_status is not None:
             self._processes.table.remove(job.pid)
@@ -419,6 +441,7 @@ class Registry:
         await asyncio.gather(*self._cleanups, return_exceptions=True)
         jobs = list(self.jobs.values())
         for job in jobs:
+            self.lower_aim(job)
             self._exits.forget(job)
         self.jobs.clear()
         self.running.clear()

@@ -15,7 +15,7 @@ def _words(path: Path | str) -> list[bytes]:
     return files.read(str(path)).split()
 
 
-def _table(path: Path | str) -> dict[bytes, int]:
+def table(path: Path | str) -> dict[bytes, int]:
     words = _words(path)
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
@@ -52,7 +52,7 @@ def cpu_used(directory: Path) -> float | None:
     """Return the CPU seconds used. On v1 that needs cpuacct mounted together with cpu."""
     if nanoseconds := _words(directory / "cpuacct.usage"):
         return int(nanoseconds[0]) / 1e9
-    microseconds = _table(directory / "cpu.stat").get(b"usage_usec")
+    microseconds = table(directory / "cpu.stat").get(b"usage_usec")
     return None if microseconds is None else microseconds / 1e6
 
 
@@ -65,27 +65,26 @@ def memory_limit(directory: Path | str) -> int | None:
     return _lowest(directory, "memory.max", "memory.high", "memory.limit_in_bytes")
 
 
-def memory_used(directory: str) -> int | None:
-    """Return the bytes that a cgroup holds, without those that the kernel can drop."""
-    if (used := _lowest(directory, "memory.current", "memory.usage_in_bytes")) is None:
-        return None
-    stats = _table(f"{directory}/memory.stat")
-    names = (b"active_file", b"inactive_file", b"slab_reclaimable")
-    return used - sum(stats.get(b"total_" + name, stats.get(name, 0)) for name in names)
-
-
 class Memory(NamedTuple):
-    used: int
+    used: int  # without what the kernel can drop
+    slab: int  # caches that are left out of that, but that the kernel may be unable to drop
+    swapped: int
     free: int  # under its lowest limit, less the reserve
     hard_limit: int | None  # at which the kernel kills
 
 
 def memory(directory: str) -> Memory | None:
-    limit, used = memory_limit(directory), memory_used(directory)
+    limit = memory_limit(directory)
+    used = _lowest(directory, "memory.current", "memory.usage_in_bytes")
     if limit is None or used is None:
         return None
+    stats = table(f"{directory}/memory.stat")
+    names = (b"active_file", b"inactive_file", b"slab_reclaimable", b"swap")
+    *cache, slab, swapped = (stats.get(b"total_" + name, stats.get(name, 0)) for name in names)
+    used -= sum(cache) + slab
+    swapped = swapped or _lowest(directory, "memory.swap.current") or 0
     hard_limit = _lowest(directory, "memory.max", "memory.limit_in_bytes")
-    return Memory(used, int(limit * (1 - POOL_RESERVE)) - used, hard_limit)
+    return Memory(used, slab, swapped, int(limit * (1 - POOL_RESERVE)) - used, hard_limit)
 
 
 def swap_left(directory: str) -> float:

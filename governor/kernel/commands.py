@@ -65,15 +65,17 @@ def growers(processes: list[proc.Process], growth: Callable[[int], float]) -> li
     """Return the fewest commands that account for most of some processes' growth.
 
     A command is left out if one that it has started has a fair part in that, as its agent may be.
+    A worker that accounts for it alone is taken without the program that it works for.
     """
     pids = {process.pid for process in processes}
     grown: defaultdict[int, float] = defaultdict(float)
+    rest = MOST_OF_GROWTH * (total := sum(map(growth, pids)))
     drivers = {}
     for process in processes:
-        driver = driver_of(process, pids.__contains__)
+        is_alone = growth(process.pid) > rest
+        driver = process if is_alone else driver_of(process, pids.__contains__)
         drivers[driver.pid] = driver
         grown[driver.pid] += growth(process.pid)
-    rest = MOST_OF_GROWTH * (total := sum(grown.values()))
     big = [pid for pid in grown if grown[pid] > FAIR_PART * total]
     above = {each.pid for pid in big for each in proc.ancestors(drivers[pid])}
     found = []
@@ -85,10 +87,12 @@ def growers(processes: list[proc.Process], growth: Callable[[int], float]) -> li
     return found
 
 
-def with_descendants(roots: list[proc.Process]) -> list[proc.Process]:
+def with_descendants(
+    roots: list[proc.Process], among: list[proc.Process] | None = None
+) -> list[proc.Process]:
     """Add what these have started, except for the terminals that they have opened."""
     children: dict[int, list[proc.Process]] = {}
-    for process in filter(None, map(proc.find, psutil.pids())):
+    for process in among or filter(None, map(proc.find, psutil.pids())):
         children.setdefault(process.parent, []).append(process)
     found = {root.pid: root for root in roots if proc.find(root.pid, root.start)}
     parents = list(found.values())

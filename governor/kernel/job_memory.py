@@ -1,136 +1,185 @@
-"""How much memory a job really holds, and paging it out."""
+"""How much memory some processes really hold.
 
-import ctypes
-import math
-import os
+That includes swap. It counts shared pages once, and leaves out what the kernel can drop: mapped
+files, and pages that an allocator has freed lazily.
+
+A quick reading cannot tell which pages are shared or freed, and an exact one walks page tables. So
+a size is the last exact reading, plus the changes that quick ones make certain. The changes that
+they leave in doubt say when to take the next exact reading.
+"""
+
 import re
-import struct
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from governor.core.job import Job
 from governor.kernel import proc
 from governor.shim import files
 
-SHARING_MATTERS = 2**23  # bytes, in all of a job's processes but the biggest
-PSS_SHARE = 0.02  # of a CPU, for each job
-# Which of a job's processes is growing is judged by about this much of its latest growth.
-LATEST_BYTES, LATEST_S = 2**26, 2.0
-SYS_PROCESS_MADVISE, MADV_PAGEOUT = 440, 21  # the same on every architecture but Alpha and MIPS
-PAGE_OUT_STEP = 2**30  # bytes; the kernel takes under 2 GiB in one call
+LEAST_DOUBT, DOUBT_SHARE = 2**24, 1 / 16  # bytes, and of the size; with less, no reading is due
+LAZY_SHARE = 1 / 4  # of a change in private memory; so a job is read again as it grows by a quarter
+READING_SHARE, URGENT_READING_SHARE = 0.02, 0.25  # of a CPU, for each job
+
+Key = tuple[int, int]  # a pid and its image, since an exec starts afresh
+READER = ThreadPoolExecutor(1)
 
 
-def _bytes(content: bytes, *names: bytes) -> int:
-    return sum(int(kib) for name in names for kib in proc.field(content, name)[:1]) * 1024
+class Quick(NamedTuple):
+    private: int  # for a fork, with the pages that it still shares with its parent
+    shared: int  # the shared memory that it has touched
+    faulted: int  # a fork can have made no more than this its own
+    is_fork: bool
+
+    @property
+    def held(self) -> int:
+        return self.private + self.shared
+
+    @property
+    def made(self) -> int:
+        """The private bytes that the process has not inherited."""
+        return min(self.private, self.faulted) if self.is_fork else self.private
 
 
 def held_by(pid: int) -> int:
-    """Return a process's bytes, also in swap, but without mapped files, which can be dropped."""
-    return _bytes(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem", b"VmSwap")
+    """Return a process's bytes, as if it shared none."""
+    return proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem", b"VmSwap")
 
 
-class Shared(NamedTuple):
-    """A reading of how much some processes hold, and of what their sum overstates."""
-
-    sizes: dict[int, int]  # by pid
-    pss: int
-    due: float  # when the next reading may be taken
-
-
-def read_shared(pids: list[int]) -> Shared:
-    """Read how much memory some processes share. It walks page tables, so it needs a thread."""
-    began = time.thread_time()
-    sizes, pss = {}, 0
-    for pid in pids:
-        sizes[pid], rollup = held_by(pid), files.read(f"/proc/{pid}/smaps_rollup")
-        pss += _bytes(rollup, b"Pss_Anon", b"Pss_Shmem", b"SwapPss") if rollup else sizes[pid]
-    return Shared(sizes, pss, time.monotonic() + (time.thread_time() - began) / PSS_SHARE)
-
-
-def _charged(cgroup: str) -> int | None:
-    if not (stats := files.read(f"{cgroup}/memory.stat")):
-        return None
-    counted = re.findall(rb"(?m)^(anon|shmem|swapcached) (\d+)", stats)
-    in_memory = sum(int(size) * (-1 if kind == b"swapcached" else 1) for kind, size in counted)
-    return in_memory + int(files.read(f"{cgroup}/memory.swap.current") or 0)
-
-
-class Gains:
-    """How much each of a job's processes has grown lately."""
-
-    def __init__(self) -> None:
-        self.sizes: dict[int, int] = {}
-        self.weights: dict[int, float] = {}
-        self.grew_at = -math.inf
-
-    def note(self, sizes: dict[int, int], now: float) -> None:
-        steps = {pid: max(size - self.sizes.get(pid, 0), 0) for pid, size in sizes.items()}
-        self.sizes = sizes
-        if total := sum(steps.values()):
-            kept = math.exp(-total / LATEST_BYTES - (now - self.grew_at) / LATEST_S)
-            self.weights = {pid: self.weights.get(pid, 0) * kept + steps[pid] for pid in steps}
-            self.grew_at = now
-
-
-class Sizes:
-    """Counts shared pages once: by the cgroup's own figure if it has one, and else by PSS.
-
-    The job None stands for the processes that are in no job.
-    """
-
-    def __init__(self) -> None:
-        self.last: dict[Job | None, Shared] = {}
-        self.readings: dict[Job | None, Future[Shared]] = {}
-        self.unsure: set[Job | None] = set()  # they have changed since their last reading
-        self.gains: dict[Job | None, Gains] = {}
-        self.reader = ThreadPoolExecutor(1)
-
-    def of(self, job: Job | None, pids: list[int], now: float) -> int:
-        sizes = {pid: held_by(pid) for pid in pids}
-        total, largest = sum(sizes.values()), max(sizes.values(), default=0)
-        if job:
-            self.gains.setdefault(job, Gains()).note(sizes, now)
-        self.unsure.discard(job)
-        if total - largest < SHARING_MATTERS:
-            return total
-        # A cgroup is not charged for what was held before the move, as most of a heavy job was.
-        if job and job.cgroup and not job.heavy and (charged := _charged(job.cgroup)) is not None:
-            return max(largest, charged)
-        if job in self.readings and self.readings[job].done():
-            self.last[job] = self.readings.pop(job).result()
-        last = self.last.get(job, Shared({}, 0, now))
-        if job not in self.readings and now >= last.due:
-            self.readings[job] = self.reader.submit(read_shared, pids)
-        if sizes.keys() != last.sizes.keys():
-            self.unsure.add(job)
-        # What a process has gained is its own. A new one may be a fork, so counts from now on.
-        gained = sum(size - last.sizes.get(pid, size) for pid, size in sizes.items())
-        gained -= sum(size for pid, size in last.sizes.items() if pid not in sizes)
-        return max(largest, min(total, last.pss + gained))
-
-    def growth(self, job: Job, pid: int) -> float:
-        """Return a weight for one process's part in a job's latest growth."""
-        return self.gains[job].weights.get(pid, 0.0) if job in self.gains else 0.0
-
-    def forget(self, job: Job) -> None:
-        for table in (self.last, self.readings, self.gains):
-            table.pop(job, None)
-        self.unsure.discard(job)
-
-
-def page_out(processes: list[proc.Process]) -> None:
-    """Move frozen processes' private memory to swap. It takes CAP_SYS_NICE, and it is slow."""
-    if not _bytes(files.read("/proc/meminfo"), b"SwapFree"):
-        return
-    syscall = ctypes.CDLL(None).syscall
+def read_quickly(processes: list[proc.Process]) -> dict[Key, Quick]:
+    # A parent in vfork sleeps in this state, while its child borrows its memory.
+    lenders = {(each.pid, each.image) for each in processes if each.state == "D"}
+    found = {}
     for process in processes:
-        if (handle := proc.open_handle(process.pid, process.start)) is None:
+        is_borrower = process.is_fork and (process.parent, process.image) in lenders
+        status = b"" if is_borrower else files.read(f"/proc/{process.pid}/status")
+        if b"\nRssAnon:" in status:  # else it is exiting
+            found[process.pid, process.image] = Quick(
+                proc.size(status, b"RssAnon", b"VmSwap"),
+                proc.size(status, b"RssShmem"),
+                process.faults * proc.PAGE_SIZE,
+                process.is_fork,
+            )
+    return found
+
+
+def most_shared(quick: dict[Key, Quick]) -> int:
+    """A fork most likely touches shared memory that is there already, and so adds none."""
+    return max((each.shared for each in quick.values() if not each.is_fork), default=0)
+
+
+class Exact(NamedTuple):
+    size: int = 0  # if the processes changed as they were read, the least that it can be
+    largest: int = 0  # of the processes that are not forks
+    shared: int = 0  # the part of the size that is shared memory
+    unsure: int = 0  # bytes that may change with no sign of it
+    quick: dict[Key, Quick] = {}  # noqa: RUF012  (it is never changed)
+    own: dict[Key, int] = {}  # noqa: RUF012  (what each process's exit would free)
+    ended_at: float = 0.0
+    cost: float = 0.0  # CPU seconds
+
+
+def read_exactly(processes: list[proc.Process]) -> Exact:
+    """It takes about 10 ms for each GiB that each process maps, so it needs a thread."""
+
+    def look() -> dict[Key, Quick]:
+        return read_quickly([p for each in processes if (p := proc.find(each.pid, each.start))])
+
+    began, before = time.thread_time(), look()
+    rollups = {key: files.read(f"/proc/{key[0]}/smaps_rollup") for key in before}
+    after, quick, own = look(), {}, {}
+    size = largest = shared = unsure = 0
+    for key in before.keys() & after.keys():
+        rollup, old, new = rollups[key], before[key], after[key]
+        quick[key] = max(old, new)  # so that what changed meanwhile is not counted twice
+        if not rollup:  # we may not trace it
+            size, own[key] = size + old.made, old.made
             continue
-        maps = files.read(f"/proc/{process.pid}/maps")
-        for first, last in re.findall(rb"(?m)^(\w+)-(\w+) rw.p \w+ 00:00 0 ", maps):
-            for start in range(int(first, 16), int(last, 16), PAGE_OUT_STEP):
-                region = struct.pack("PN", start, min(PAGE_OUT_STEP, int(last, 16) - start))
-                numbers = map(ctypes.c_long, (1, MADV_PAGEOUT, 0))
-                syscall(ctypes.c_long(SYS_PROCESS_MADVISE), ctypes.c_long(handle), region, *numbers)
-        os.close(handle)
+        lazy = proc.size(rollup, b"LazyFree")
+        part = max(proc.size(rollup, b"Pss_Anon", b"Pss_Shmem", b"SwapPss") - lazy, 0)
+        # A page that it mapped meanwhile may have been counted in full for an earlier process.
+        overlap = abs(new.shared - old.shared) if len(before) > 1 else 0
+        size, unsure = (
+            size + part - overlap,
+            unsure + lazy + overlap + abs(new.private - old.private),
+        )
+        shared += proc.size(rollup, b"Pss_Shmem")
+        own[key] = min(part, proc.size(rollup, b"Private_Dirty", b"SwapPss"))
+        largest = max(largest, 0 if old.is_fork else min(old.held, new.held) - lazy)
+    if len(before) > 1 and before != after:
+        size = max(size, largest)
+    cost = time.thread_time() - began
+    return Exact(size, largest, shared, unsure, quick, own, time.monotonic(), cost)
+
+
+class Charged(NamedTuple):
+    size: int
+    shared: int  # with the files in a tmpfs
+
+
+def charged_to(cgroup: str) -> Charged | None:
+    """Return the kernel's own count for a cgroup, if that has the memory controller."""
+    if not (content := files.read(f"{cgroup}/memory.stat")):
+        return None
+    names = rb"anon|shmem|swapcached|active_anon|inactive_anon|unevictable"
+    found = {name: int(size) for name, size in re.findall(rb"(?m)^(%s) (\d+)" % names, content)}
+    # The first includes lazily freed pages, and the second the freed parts of huge pages.
+    mapped = found[b"anon"] + found[b"shmem"]
+    listed = found[b"active_anon"] + found[b"inactive_anon"] + found[b"unevictable"]
+    swap = int(files.read(f"{cgroup}/memory.swap.current") or 0)
+    return Charged(min(mapped, listed - found.get(b"swapcached", 0)) + swap, found[b"shmem"])
+
+
+class Gauge:
+    """Follows the size of one set of processes."""
+
+    def __init__(self) -> None:
+        self.exact = Exact()
+        self.reading: Future[Exact] | None = None
+        self.is_unsure = False  # an exact reading is due, or under way
+
+    def start_reading(self, processes: list[proc.Process]) -> Future[Exact]:
+        self.reading = READER.submit(read_exactly, processes)
+        return self.reading
+
+    def size(self, processes: list[proc.Process], quick: dict[Key, Quick], room: float) -> int:
+        """`room` is how much more they may take. The less that is, the more reading is worth."""
+        if self.reading and self.reading.done():
+            self._take_in(self.reading.result(), quick)
+        size, doubt = self._estimate(quick)
+        self.is_unsure = bool(self.reading) or doubt > max(
+            LEAST_DOUBT, min(DOUBT_SHARE * size, room)
+        )
+        share = URGENT_READING_SHARE if 4 * doubt > room else READING_SHARE
+        is_allowed = time.monotonic() >= self.exact.ended_at + self.exact.cost / share
+        if self.is_unsure and is_allowed and not self.reading:
+            self.start_reading(processes)
+        return size
+
+    def _take_in(self, exact: Exact, quick: dict[Key, Quick]) -> None:
+        # A fork that came just before the reading has taken a share that nobody read.
+        if any(each.is_fork for key, each in quick.items() if key not in exact.quick):
+            exact = exact._replace(size=max(exact.size, exact.largest))
+        self.exact, self.reading = exact, None
+
+    def _estimate(self, quick: dict[Key, Quick]) -> tuple[int, float]:
+        """Return the size, and by how much that may be wrong."""
+        exact = self.exact
+        size = exact.size + max(most_shared(quick) - most_shared(exact.quick), 0)
+        doubt = float(exact.unsure)
+        has_forks = any(each.is_fork for each in quick.values())
+        for key, new in quick.items():
+            old = exact.quick.get(key)
+            step = new.private - old.private if old else new.made
+            size += step
+            doubt += LAZY_SHARE * abs(step) + abs(new.shared - (old.shared if old else 0))
+            if not old:
+                doubt += new.private - step
+            elif (
+                has_forks
+            ):  # a write to a page that it shares makes a copy, and no sign but a fault
+                doubt += min(max(new.faulted - old.faulted - max(step, 0), 0), new.private)
+        for key in exact.quick.keys() - quick.keys():
+            freed = exact.own.get(key, 0)
+            size -= freed
+            doubt += exact.quick[key].held - freed
+        return max(size, 0), doubt

@@ -1,16 +1,19 @@
 """Measuring running jobs, at a cost that does not grow with those that sleep."""
 
+import asyncio
+import copy
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from governor.core.job import Job
+from governor.core.job import Job, State
 from governor.core.policy.model import Usage
-from governor.kernel import job_cgroups, proc, sockets, terminal
-from governor.kernel.job_memory import Sizes
+from governor.core.trend import Trend
+from governor.kernel import job_cgroups, job_memory, proc, sockets, terminal
+from governor.kernel.job_memory import Gauge
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.oom_kills import OomKills
 from governor.kernel.placement import Cgroups, Placements
@@ -23,6 +26,7 @@ IDLE_THREAD_PAUSE_S = 0.02
 BUSY_ABOVE = 0.25  # CPUs
 LISTENING_KEPT_S = 5.0
 OUTSIDE_SHARE = 0.02  # of a CPU, for reading the governed processes that are in no job
+LEAST_UNSTALLED = 0.05  # of the time; a trend's clock never quite stops for memory pressure
 
 
 @dataclass
@@ -38,19 +42,26 @@ class Meter:
     states: str = ""  # of its threads
     states_at: float = -math.inf
     listens_at: float = -math.inf
+    gauge: Gauge = field(default_factory=Gauge)
+    trend: Trend = field(default_factory=Trend)
+    parts: dict[int, Trend] = field(default_factory=dict)  # of each process, on the same clock
+    ran: float = 0.0  # seconds, at the last reading
 
 
 class JobUsage:
     def __init__(self, processes: JobProcesses, placements: Placements) -> None:
         self.processes = processes
         self.placements = placements
-        self.sizes = Sizes()
         self.oom_kills = OomKills()
         self.meters: dict[Job, Meter] = {}
         self.awake: set[Job] = set()
         self.asleep: OrderedDict[Job, None] = OrderedDict()
         self.total_cpu = 0.0  # seconds, of all jobs so far
         self.absent: list[Job] = []  # from their own cgroups, at the last reading
+        self.governed: Callable[[], Iterable[proc.Process]] = tuple  # those in governed shells
+        self.earlier_trend: Callable[[int], Trend | None] = lambda pid: None  # before it was a job
+        self.room: Callable[[Job], float] = lambda job: math.inf  # how much more it may take
+        self.outside_gauge = Gauge()
         self.outside = 0  # the bytes of governed processes that are in no job
         self.outside_due = -math.inf
         self.outside_of: set[int] = set()  # the pids that were in jobs then
@@ -61,52 +72,108 @@ class JobUsage:
         if running:
             self.awake.add(job)
             if job not in self.meters:
-                self.meters[job] = Meter(self.placements.cgroups(job.pid, now), now, now)
+                self.meters[job] = self._new_meter(job, now)
+
+    def _new_meter(self, job: Job, now: float) -> Meter:
+        meter = Meter(self.placements.cgroups(job.pid, now), now, now)
+        meter.ran = job.time_in(State.RUNNING, now)
+        if earlier := self.earlier_trend(job.pid):
+            meter.trend, meter.parts[job.pid] = copy.deepcopy(earlier), copy.deepcopy(earlier)
+        return meter
 
     def forget(self, job: Job, now: float) -> bool:
         """Take the last figures of a job that has ended. Returns whether the OOM killer took it."""
         self.set_running(job, False, now)
-        self.sizes.forget(job)
         meter = self.meters.pop(job, None)
         was_killed = meter is not None and self.oom_kills.took(job, meter.cgroups.oom_counter, now)
         if job.cgroup:
             self._count_cpu(job, [])
         return was_killed
 
-    def held(self, governed: Iterable[int], now: float) -> int:
+    def _outside(self) -> list[proc.Process]:
+        self.outside_of = self._inside()
+        return [each for each in self.governed() if each.pid not in self.outside_of]
+
+    def _inside(self) -> set[int]:
+        return {pid for meter in self.meters.values() for pid in meter.pids}
+
+    def held(self, now: float) -> int:
         """Return the bytes of all jobs, and of those governed processes that are in none."""
-        inside = {pid for meter in self.meters.values() for pid in meter.pids}
-        if now >= self.outside_due or inside != self.outside_of:  # or one would count twice
-            began = time.thread_time()
-            self.outside = self.sizes.of(None, [pid for pid in governed if pid not in inside], now)
+        if now >= self.outside_due or self._inside() != self.outside_of:  # or one counts twice
+            began, processes = time.thread_time(), self._outside()
+            quick = job_memory.read_quickly(processes)
+            self.outside = self.outside_gauge.size(processes, quick, math.inf)
             self.outside_due = now + (time.thread_time() - began) / OUTSIDE_SHARE
-            self.outside_of = inside
         return self.outside + sum(job.memory for job in self.meters if not job.in_use)
 
-    def read(self, now: float) -> dict[Job, Usage]:
-        """Read every job that is awake, and the next few sleepers."""
+    async def read_exactly(self, jobs: Iterable[Job] | None) -> None:
+        """Correct the sizes of these jobs or, given None, of all that `held` counts."""
+        gauges = [] if jobs else [(self.outside_gauge, self._outside())]
+        jobs = [job for job in jobs or self.meters if job in self.meters]
+        gauges += [(self.meters[job].gauge, self.processes.glance(job)) for job in jobs]
+        await asyncio.gather(*(asyncio.wrap_future(g.start_reading(each)) for g, each in gauges))
+        self.outside_due = -math.inf
+        for job in jobs:
+            if meter := self.meters.get(job):
+                meter.usage.memory = self._measure(job, meter, self.processes.glance(job))
+
+    def read(self, now: float, stalled: float) -> dict[Job, Usage]:
+        """Read every job that is awake, and the next few sleepers.
+
+        `stalled` is the share of recent time that was lost to memory pressure.
+        """
         self.absent = []
         self.oom_kills.check(now)
         jobs = [*self.awake, *islice(self.asleep, SLEEPERS_PER_SAMPLE)]
         with self.processes.one_look():
-            return {job: self._read(job, now) for job in jobs}
+            return {job: self._read(job, now, max(1 - stalled, LEAST_UNSTALLED)) for job in jobs}
 
-    def _read(self, job: Job, now: float) -> Usage:
+    def _read(self, job: Job, now: float, unstalled: float) -> Usage:
         meter, before = self.meters[job], job.cpu
+        ran = job.time_in(State.RUNNING, now)
+        clock, meter.ran = meter.trend.clock + (ran - meter.ran) * unstalled, ran
         if job.cgroup:
             self._count_cpu(job, [])
-        is_quiet = not (meter.usage.runnable or meter.usage.in_io or job in self.sizes.unsure)
+        is_quiet = not (meter.usage.runnable or meter.usage.in_io or meter.gauge.is_unsure)
         if not (job.cgroup and job.cpu == before and is_quiet and meter.usage.memory):
-            meter.usage = self._usage(job, meter, before, now)
+            meter.usage = self._usage(job, meter, before, now, clock)
+        meter.trend.note(meter.usage.memory, clock)
         meter.read_at = now
         self.set_running(job, False, now)
         if meter.usage.runnable or meter.usage.in_io or job.cpu != before:
             meter.stirred_at = now
-        if now - meter.stirred_at < ASLEEP_AFTER_S or job in self.sizes.unsure:
+        if now - meter.stirred_at < ASLEEP_AFTER_S or meter.gauge.is_unsure:
             self.awake.add(job)
         else:
             self.asleep[job] = None
         return meter.usage
+
+    def _measure(
+        self, job: Job, meter: Meter, processes: list[proc.Process], clock: float | None = None
+    ) -> int:
+        quick = job_memory.read_quickly(processes)
+        charged = job_memory.charged_to(job.cgroup) if job.cgroup else None
+        # A cgroup is not charged for what was held before the move, which for a shim is nothing.
+        if charged and job.first_image is not None:
+            size, in_files = charged.size, charged.shared - job_memory.most_shared(quick)
+        else:
+            size = meter.gauge.size(processes, quick, self.room(job))
+            mapped = max(meter.gauge.exact.shared, job_memory.most_shared(quick))
+            in_files = max(charged.shared - mapped, 0) if charged else 0
+            size += in_files
+        job.memory, job.peak_memory = size, max(job.peak_memory, size)
+        parts, meter.parts = meter.parts, {}
+        for (pid, _), each in quick.items():
+            part = meter.parts[pid] = parts.get(pid) or Trend(0, meter.trend.clock)
+            written = min(proc.written(pid), in_files) if in_files > job_memory.LEAST_DOUBT else 0
+            part.note(each.made + each.shared + written, clock or meter.trend.clock)
+        return size
+
+    def gains(self, job: Job) -> dict[int, int]:
+        """Return each process's part in a job's present growth."""
+        meter = self.meters[job]
+        span, clock = meter.trend.present_growth().seconds, meter.trend.clock
+        return {pid: part.gain(span - (clock - part.clock)) for pid, part in meter.parts.items()}
 
     def _count_cpu(self, job: Job, processes: list[proc.Process]) -> None:
         if job.cgroup:
@@ -116,7 +183,7 @@ class JobUsage:
         self.total_cpu += seconds - job.cpu
         job.cpu = seconds
 
-    def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float) -> Usage:
+    def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float, clock: float) -> Usage:
         processes = self.processes.of(job)
         main = next((process for process in processes if process.pid == job.pid), None)
         if main is None:
@@ -133,8 +200,7 @@ class JobUsage:
 
         # Until its exec a job is a shim, whose size says nothing of the program.
         is_program = job.launched and not (main and main.image == job.first_image)
-        memory = self.sizes.of(job, meter.pids, now) if is_program else 0
-        job.memory, job.peak_memory = memory, max(job.peak_memory, memory)
+        memory = self._measure(job, meter, processes, clock) if is_program else 0
         self.oom_kills.note(job, meter.cgroups.oom_counter, memory)
         listens = meter.usage.listens
         # It matters only to a job that could be frozen for a CPU.
@@ -146,6 +212,7 @@ class JobUsage:
             runnable=states.count("R") if is_program or "T" in states else 1,
             cpu=job.cpu,
             memory=memory,
+            trend=meter.trend,
             in_io="D" in states,
             typed_at=main is not None and terminal.is_typed_at(main),
             listens=listens,

@@ -1,5 +1,6 @@
 """Telling which job the OOM killer took. The kernel only counts its victims, for each cgroup."""
 
+import os
 import re
 
 from governor.core.job import Job
@@ -9,13 +10,21 @@ WORTH_WATCHING = 2**24  # bytes; watching smaller jobs would cost every short co
 ENDS_WITHIN_S = 2.0  # of the kill, also where the victim was a child, such as cc1plus
 
 
-def _count(counter: str) -> int:
+def count(counter: str) -> int:
     found = re.search(rb"(?m)^oom_kill (\d+)", files.read(counter))
     return int(found[1]) if found else 0
 
 
+def has_oomd_killed(cgroup: str) -> bool:
+    """Whether systemd-oomd is killing a cgroup. It leaves this mark first."""
+    try:
+        return bool(os.getxattr(cgroup, "user.oomd_ooms"))
+    except OSError:
+        return False
+
+
 class OomKills:
-    """It takes the biggest process. So if the biggest job fails just then, that was its victim."""
+    """It takes the biggest process, unless it is aimed. If that job fails just then, it was hit."""
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
@@ -24,16 +33,16 @@ class OomKills:
 
     def note(self, job: Job, counter: str, size: int) -> None:
         if counter not in self.sizes and size >= WORTH_WATCHING:
-            self.counts[counter], self.sizes[counter] = _count(counter), {}
+            self.counts[counter], self.sizes[counter] = count(counter), {}
         if size >= WORTH_WATCHING or job in self.sizes.get(counter, ()):
             self.sizes[counter][job] = size
 
     def check(self, now: float) -> None:
         """Call this before noting new sizes, which a victim's would no longer show."""
         for counter, sizes in self.sizes.items():
-            before, self.counts[counter] = self.counts[counter], _count(counter)
+            before, self.counts[counter] = self.counts[counter], count(counter)
             if kills := max(self.counts[counter] - before, 0):
-                biggest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:kills]
+                biggest = sorted(sizes, key=lambda job: (not job.aim, -sizes[job]))[:kills]
                 self.suspected_at |= dict.fromkeys(biggest, now)
 
     def took(self, job: Job, counter: str, now: float) -> bool:

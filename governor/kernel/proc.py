@@ -15,7 +15,7 @@ from governor.shim.files import read
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
-PF_KTHREAD = 0x00200000
+PF_FORKNOEXEC, PF_KTHREAD = 0x40, 0x00200000
 THIS_BOOT = read("/proc/sys/kernel/random/boot_id").decode().strip()
 MAX_DEPTH = 64  # of ancestors looked at, so that a deep chain cannot make one request slow
 
@@ -38,6 +38,8 @@ class Process(NamedTuple):
     rss: int  # bytes, with mapped files
     image: int  # changes at an exec
     ignored: int  # a mask of signals
+    is_fork: bool  # it has not made an exec, so it may still share its parent's pages
+    faults: int
 
     @property
     def stopped(self) -> bool:
@@ -80,6 +82,8 @@ def find(pid: int, start: int | None = None) -> Process | None:
         int(f[21]) * PAGE_SIZE,
         int(f[23]) ^ int(f[24]) ^ int(f[25]),
         int(f[30]),
+        bool(int(f[6]) & PF_FORKNOEXEC),
+        int(f[7]) + int(f[9]),
     )
 
 
@@ -101,6 +105,11 @@ def thread_states(process: Process) -> str:
 def field(status: bytes, name: bytes) -> list[bytes]:
     """Return the words of a line such as `Uid: 0 0 0 0`. It must not be the first line."""
     return status.partition(b"\n" + name + b":")[2].partition(b"\n")[0].split()
+
+
+def size(status: bytes, *names: bytes) -> int:
+    """Return the bytes in lines such as `VmSwap: 4 kB`, taken together."""
+    return sum(int(kib) for name in names for kib in field(status, name)[:1]) * 1024
 
 
 def credentials(pid: int) -> Credentials | None:
@@ -175,6 +184,11 @@ def send(pid: int, start: int, *numbers: int) -> None:
             for number in numbers:
                 pidfd.send_signal(handle, number)
         os.close(handle)
+
+
+def ticks_now() -> int:
+    """Return the `start` of a process that begins now."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS_PER_S)
 
 
 def age(start: int) -> float:

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -12,7 +11,7 @@ import psutil
 from governor.core.job import CpuPool, Job
 from governor.core.policy.model import MACHINE, Headroom, Sample
 from governor.core.settings import Settings
-from governor.kernel import cgroup_limits, headroom
+from governor.kernel import cgroup_limits, headroom, pressure
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.job_usage import JobUsage
 from governor.kernel.placement import Placements
@@ -45,19 +44,15 @@ class Rate:
 class Pressure(Rate):
     def __init__(self, path: Path, kind: bytes) -> None:
         super().__init__(PRESSURE_WINDOW_S)
-        self.path = str(path)
-        self.line = re.compile(kind + rb" avg10=([\d.]+) .* total=(\d+)")
+        self.path, self.kind = str(path), kind
 
-    def reading(self) -> re.Match[bytes] | None:
-        try:
-            return self.line.search(files.read(self.path))
-        except OSError:  # EOPNOTSUPP: PSI is built in, but was not turned on at boot
-            return None
+    def reading(self) -> pressure.Stall | None:
+        return pressure.read(self.path, self.kind)
 
     def read(self, now: float) -> float:
-        if self.is_due(now) and (found := self.reading()):
-            # avg10 lags by seconds, so it only serves for the first reading.
-            self.update(int(found[2]) / 1e6, now, otherwise=float(found[1]) / 100)
+        if self.is_due(now) and (stall := self.reading()):
+            # The kernel's average lags by seconds, so it only serves for the first reading.
+            self.update(stall.seconds, now, otherwise=stall.share)
         return self.value
 
 
@@ -116,7 +111,6 @@ class Sensors:
         self.pools: dict[str, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
         self.settings = Settings()
-        self.governed: Callable[[], Iterable[int]] = tuple  # the pids in governed shells
 
     def missing(self) -> dict[str, str]:
         """Say what this machine cannot tell us, by the boot option that would turn it on."""
@@ -146,10 +140,10 @@ class Sensors:
                 del self.pools[pool]
         return self.jobs.forget(job, now)
 
-    def _under_limit(self, memory: headroom.MachineMemory, now: float) -> Headroom | None:
+    def _under_limit(self, memory: headroom.Figures, now: float) -> Headroom | None:
         if (limit := self.settings.memory_limit) is None:
             return None
-        return headroom.of_limit(limit.of(memory.total), self.jobs.held(self.governed(), now))
+        return headroom.of_limit(limit.of(memory.total), self.jobs.held(now))
 
     def room_for(self, pid: int) -> int:
         """Return the bytes that a process can take before it swaps, or meets a limit."""
@@ -162,11 +156,12 @@ class Sensors:
 
     def _measure_memory(self, sample: Sample) -> None:
         memory = headroom.read(self.root)
-        sample.total_memory, sample.available_memory, sample.free_swap = memory
+        sample.total_memory, sample.available_memory = memory.total, memory.available
+        sample.free_swap = memory.swap
         sample.reserve = self.settings.memory_reserve.of(memory.total)
         sample.free[MACHINE] = memory.available - sample.reserve
         if self.settings.policy == "adaptive":  # `classic` keeps only to limits that are set
-            sample.headroom.append(headroom.of_machine(memory))
+            sample.headroom.append(headroom.of_machine(memory, self.root, sample.memory_pressure))
         if limit := self._under_limit(memory, sample.now):
             sample.headroom.append(limit)
             if limit.left < sample.free[MACHINE]:
@@ -182,7 +177,8 @@ class Sensors:
         """Measure. `ours` is how many runnable threads are known to be the governor's own."""
         began = time.thread_time()
         loadavg = files.read(f"{self.root}/loadavg").split()
-        usage = self.jobs.read(now)
+        memory_pressure = self.memory_pressure.read(now)
+        usage = self.jobs.read(now, memory_pressure)
         known = ours + self.background + sum(reading.runnable for reading in usage.values())
         others = max(int(loadavg[3].partition(b"/")[0]) - known, 0)
         sample = Sample(
@@ -190,7 +186,7 @@ class Sensors:
             load_average=float(loadavg[0]),
             others=self.our_cpus.competing(others, self.jobs.total_cpu, now),
             usage=usage,
-            memory_pressure=self.memory_pressure.read(now),
+            memory_pressure=memory_pressure,
             io_pressure=self.io_pressure.read(now),
         )
         self._measure_memory(sample)

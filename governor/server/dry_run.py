@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from governor.core.errors import Problem
 from governor.core.job import Job, State
-from governor.core.policy.runaways import Verb, Verdict
+from governor.core.policy.verdicts import Verb, Verdict
 from governor.core.settings import Settings
 from governor.freezer import Freezer
 from governor.jobs import recovery
@@ -68,7 +68,7 @@ class Commentary:
         scheduler.on_verdict.append(self._judged)
 
     def _judged(self, verdict: Verdict) -> None:
-        verb, job, cause = verdict
+        verb, job, cause = verdict.verb, verdict.job, verdict.cause
         if verb in (Verb.STOP, Verb.END_ALL) and not job.cause:
             self.registry.set_cause(job, cause)
             would = "freeze" if verb is Verb.STOP else "end"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from governor.core import estimates, programs, text
 from governor.core.job import Job, Origin
+from governor.core.trend import Trend
 from governor.kernel import (
     commands,
     cpu_alarms,
@@ -85,9 +86,12 @@ class HeavyFinder:
         if self._has_work():
             self.timer.within(SOONEST_S)
 
-    def governed(self) -> Iterator[int]:
-        """Yield the pids of the processes that are, or may become, heavy jobs."""
-        return (pid for pid, member in self.members.items() if not member.is_in_use)
+    def governed(self) -> Iterator[proc.Process]:
+        """Yield the processes that are, or may become, heavy jobs."""
+        return (member.process for member in self.members.values() if not member.is_in_use)
+
+    def trend_of(self, pid: int) -> Trend | None:
+        return self.members[pid].trend if pid in self.members else None
 
     def _has_work(self) -> bool:
         return self.active and bool(self.shells or self.jobs)
@@ -136,6 +140,7 @@ class HeavyFinder:
                 member.is_server = job is not None and job.origin is Origin.SERVER
                 if age > YOUNG_S:
                     member.size = member.size_before_growth = job_memory.held_by(pid)
+                    member.trend = Trend(member.size, age)
                 self.members[pid] = member
 
     def _visit(self, member: Member, now: float) -> float | None:
@@ -165,6 +170,7 @@ class HeavyFinder:
             growth = job_memory.held_by(process.pid) - member.size
             member.size += growth
             member.size_before_growth = min(member.size_before_growth, member.size)
+        member.trend.note(member.size, age)
         member.is_in_a_hurry = not job and (growth > FAST_GROWTH * elapsed or growth > LEAST_GROWTH)
         if member.is_in_use:
             self._warn_if_it_grows(member, growth)

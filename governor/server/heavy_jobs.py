@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from governor.core.job import Job, Origin, State
+from governor.core.trend import Trend
 from governor.jobs.registry import Registry
 from governor.kernel import in_use, proc, sockets
 from governor.server.shells import Shells
@@ -30,6 +31,7 @@ class Member:
     cpu_before_work: float = 0.0  # its CPU time when its present stretch of work began
     size: int = 0
     size_before_growth: int = 0
+    trend: Trend = field(default_factory=Trend)  # its clock is the process's age
     is_in_a_hurry: bool = False
     has_alarm: bool = False
     is_server: bool = False

@@ -1,12 +1,13 @@
-"""A short-lived process that delivers one notice, with only the rights of the user who gets it.
+"""A process that delivers notices about one other, with only the rights of the user who gets them.
 
-It may block on what that user controls, which the daemon must not. It reads the line from its
+It may block on what that user controls, which the daemon must not. It reads the lines from its
 standard input, since anyone can read its arguments.
 """
 
 import html
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from governor.core import text
@@ -23,14 +24,15 @@ def become(uid: int, gid: int) -> None:
         os.setuid(uid)
 
 
-def to_stderr(process: proc.Process, uid: int, gid: int, line: str) -> None:
+def to_stderr(process: proc.Process, uid: int, gid: int, lines: Iterable[str]) -> None:
     stream = streams.borrow(process, 2)
     who = proc.credentials(process.pid)
     if who is None or {who.real, who.effective, who.saved} != {uid}:
         return  # a setuid program's descriptors are not its caller's
     become(uid, gid)
     if stream := stream or streams.reopen(process, 2):
-        streams.write(stream, process, line)
+        for line in lines:
+            streams.write(os.dup(stream), process, line)
 
 
 def session_bus(uid: int) -> str | None:
@@ -40,12 +42,12 @@ def session_bus(uid: int) -> str | None:
     return os.environ.get("DBUS_SESSION_BUS_ADDRESS") or (runtime and f"unix:path={runtime}/bus")
 
 
-def to_owner(process: proc.Process, uid: int, gid: int, line: str) -> None:
+def to_owner(process: proc.Process, uid: int, gid: int, line: str, on_terminal: bool) -> None:
     import jeepney.io.blocking  # only here, since `to_stderr` is in a hurry
 
     address = session_bus(uid)
     become(uid, gid)
-    if stream := streams.open_terminal(process):
+    if on_terminal and (stream := streams.open_terminal(process)):
         streams.write(stream, process, line)
     if not address:
         return
@@ -59,8 +61,14 @@ def to_owner(process: proc.Process, uid: int, gid: int, line: str) -> None:
         bus.send_and_get_reply(jeepney.new_method_call(service, "Notify", "susssasa{sv}i", notice))
 
 
+def main(way: str, pid: int, start: int, uid: int) -> None:
+    lines = (os.fsdecode(line.removesuffix(b"\n")) for line in sys.stdin.buffer)
+    if (process := proc.find(pid, start)) and (owner := proc.credentials(pid)):
+        if way == "stderr":
+            to_stderr(process, uid, owner.groups[0], lines)
+        else:
+            to_owner(process, uid, owner.groups[0], next(lines), on_terminal=way == "owner")
+
+
 if __name__ == "__main__":
-    pid, start, uid = map(int, sys.argv[2:])
-    line = os.fsdecode(sys.stdin.buffer.read())
-    if (found := proc.find(pid, start)) and (owner := proc.credentials(pid)):
-        {"stderr": to_stderr, "owner": to_owner}[sys.argv[1]](found, uid, owner.groups[0], line)
+    main(sys.argv[1], *map(int, sys.argv[2:]))

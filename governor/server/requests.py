@@ -137,7 +137,7 @@ class Requests:
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """Serve a governed shell until it half closes its connection to ask for its counts."""
 
-        def tell(line: str, to: proc.Process | None = None) -> None:
+        def tell(line: str | None, to: proc.Process | None = None) -> None:
             notice = {"notice": line, "to": to and (to.pid, to.start)}
             with suppress(OSError):  # it has stopped reading
                 peer.connection.send(msgspec.json.encode(Reply(notice)) + b"\n")
@@ -149,7 +149,7 @@ class Requests:
             changed = {"changed": self.configuration.changed}
             await control.send(peer, Reply(self.status.of_daemon() | changed))
             shell.tell = tell if request.tell_waits else None
-            shell.relay = tell if request.relays else None
+            shell.relay = tell if request.keeps_streams else None
             waits = [
                 asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),
                 asyncio.ensure_future(self.life.ended.wait()),

@@ -1,20 +1,21 @@
-"""Stopping the jobs that run out of memory, telling their owners, and ending runaways."""
+"""Carrying out the verdicts of `core/policy/runaways.py`."""
 
 import asyncio
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
 
-from governor.core import programs, text
-from governor.core.job import KILL_AFTER_S, OUT_OF_MEMORY, Job
-from governor.core.policy.runaways import Runaways, Verb, Verdict
+from governor.core import text
+from governor.core.job import KERNEL_KILLED, KILL_AFTER_S, OOMD_KILLED, OUT_OF_MEMORY, Job
+from governor.core.policy.runaways import Runaways
+from governor.core.policy.verdicts import Verb, Verdict
 from governor.jobs.registry import Registry
 from governor.jobs.spool import log
-from governor.kernel import commands, in_use, proc
-from governor.kernel.job_memory import Sizes
-from governor.server import naming
+from governor.kernel import commands, oom_kills, proc
 from governor.server.notices import Notices
+from governor.server.suspects import Part, Suspects
+from governor.server.targets import Target, name_of
 
 ENDING_POLL_S = 0.01  # the job may go on to its next command, which must be watched too
 
@@ -24,122 +25,172 @@ def warning(name: str, cause: str) -> str:
 
 
 class Enforcer:
-    """Carries out the verdicts of `core/policy/runaways.py`."""
-
     def __init__(
-        self,
-        registry: Registry,
-        runaways: Runaways,
-        sizes: Sizes,
-        notices: Notices,
-        is_left_out: Callable[[proc.Process], bool],
+        self, registry: Registry, runaways: Runaways, suspects: Suspects, notices: Notices
     ) -> None:
         self.registry = registry
         self.runaways = runaways
-        self.sizes = sizes
+        self.suspects = suspects
         self.notices = notices
-        self.is_left_out = is_left_out
+        self.targets: dict[Job, Target] = {}  # of the jobs that are aimed at, or frozen as payers
         self.endings: set[asyncio.Task[None]] = set()
         self.told_to_end: dict[Job, list[proc.Process]] = {}
-        self.spared_for: dict[Job, proc.Process] = {}  # the one that grew, and must not be stopped
+        self.grew: dict[Job, proc.Process] = {}  # a job starts afresh when this command has ended
+        registry.on_end.insert(0, self._ended)  # the estimates and the history need to know why
 
     def carry_out(self, verdict: Verdict) -> None:
-        verb, job, cause = verdict
-        match verb:
+        job, cause = verdict.job, verdict.cause
+        match verdict.verb:
+            case Verb.AIM:
+                self._aim(job, cause)
+            case Verb.WARN:
+                self._warn(job, cause)
             case Verb.STOP:
-                self._stop(job, cause)
+                self.registry.stop_for_memory(job, cause)
             case Verb.RESUME:
-                self.registry.admit(job, "memory has come free")
-            case Verb.LAST_TRY:
-                self.registry.admit(job, "it may need only a little more memory")
+                self.registry.admit(job, "there may be memory for it now")
             case Verb.TELL:
                 self._tell(job, f"{cause} It goes on when other jobs have made room.")
             case Verb.ACCUSE:
-                self._accuse(job, cause)
+                self._accuse(job, cause, verdict.delay)
             case Verb.END | Verb.END_ALL:
-                self.registry.stop_for_memory(job, cause)
-                ending = asyncio.create_task(self._end(job, cause, is_whole=verb is Verb.END_ALL))
-                self.endings.add(ending)
-                ending.add_done_callback(self.endings.discard)
+                self._end(job, cause, is_whole=verdict.verb is Verb.END_ALL)
             case Verb.KILL:
                 self._kill(job)
 
-    def _growers(self, job: Job, processes: list[proc.Process]) -> list[proc.Process]:
-        return commands.growers(processes, lambda pid: self.sizes.growth(job, pid))
-
-    def _name(self, job: Job, process: proc.Process) -> str:
-        if process.pid == job.pid:
-            return f"{job.program} (job {job.pid})"
-        return f"{programs.name_of(naming.named_argv(process))} (in job {job.pid})"
-
-    def _stop(self, job: Job, cause: str) -> None:
-        processes = self.registry.processes_of(job)
-        grower = max(processes, key=lambda each: self.sizes.growth(job, each.pid), default=None)
-        if grower and in_use.is_in_use(grower, proc.ancestors(grower)):
-            self.notices.to_owner(grower, job.uid, warning(self._name(job, grower), cause))
-        elif not (grower and job.heavy and self.is_left_out(grower)):
-            self.registry.stop_for_memory(job, cause)
-            return
-        self.spared_for[job] = grower
-        self.registry.note_in_use(job)
-
-    def review_spared(self) -> None:
-        """Watch a job again once the process that it was spared for has ended."""
-        for job, grower in list(self.spared_for.items()):
-            if job not in self.registry:
-                del self.spared_for[job]
-            elif not proc.find(grower.pid, grower.start) and proc.find(job.pid, job.start):
-                del self.spared_for[job]
+    def review(self) -> None:
+        """Call this after each sample."""
+        for job in self.targets.keys() - self.runaways.aimed - self.runaways.stopped:
+            self._let_go(job)
+        for job, command in list(self.grew.items()):
+            if not proc.find(command.pid, command.start) and proc.find(job.pid, job.start):
+                del self.grew[job]
                 self.registry.note_in_use(job, False)
-                self.runaways.start_afresh(job)
+                if job not in self.told_to_end:
+                    self.runaways.start_afresh(job)
 
-    def _accuse(self, job: Job, cause: str) -> None:
+    def _ended(self, job: Job) -> None:
+        self.grew.pop(job, None)
+        if job in self.targets and job.cgroup and oom_kills.has_oomd_killed(job.cgroup):
+            self._finish(job, f"It had grown to {text.size(job.peak_memory)}. {OOMD_KILLED}")
+        self._let_go(job)
+
+    # Aiming
+
+    def _target(self, job: Job, part: Part) -> Target | None:
+        """Return None if the job has no process left, or has just been hit."""
+        if (target := self.targets.get(job)) and target.part is not part:
+            if not target.is_still(part):
+                self._let_go(job)
+            elif not self._finish_if_hit(job):
+                target.part = part
+        if job not in self.targets and job not in self.told_to_end and part.roots:
+            counter = self.suspects.oom_counter(job)
+            self.targets[job] = Target(job, part, counter, self.notices, lambda: self._let_go(job))
+        return self.targets.get(job)
+
+    def _aim(self, job: Job, cause: str) -> None:
+        before, part = self.targets.get(job), self.suspects.part_of(job)
+        is_new = not (before and before.part is part and before.cause)
+        if not self._finish_if_hit(job) and (target := self._target(job, part)):
+            target.cause = cause
+            if is_new:
+                self.registry.aim_at(job, part.processes)
+
+    def _finish_if_hit(self, job: Job) -> bool:
+        target = self.targets.get(job)
+        if not (target and target.cause and target.was_hit()):
+            return False
+        self._finish(job, f"{target.cause} {KERNEL_KILLED}")
+        return True
+
+    def _let_go(self, job: Job) -> None:
+        if not self._finish_if_hit(job) and (target := self.targets.pop(job, None)):
+            target.close()
+            self.suspects.forget(job)
+            self.registry.lower_aim(job)
+
+    # Telling
+
+    def _warn(self, job: Job, cause: str) -> None:
+        part = self.suspects.part_of(job)
+        for root in part.roots[:1]:
+            if part.is_in_use:
+                self.notices.to_owner(root, job.uid, warning(name_of(job, root), cause))
+            self.grew[job] = root
+            self.registry.note_in_use(job)
+
+    def _accuse(self, job: Job, cause: str, delay: float) -> None:
         self.registry.set_cause(job, cause)
-        delay = self.runaways.delay
         then = f"`governor rm {job.pid}` ends it."
         if delay < math.inf:
             then = f"Otherwise it may be ended in {text.duration(delay)}."
         self._tell(job, f"{cause} It goes on if memory comes free. {then}")
 
     def _tell(self, job: Job, why: str) -> None:
-        for process in self._growers(job, self.registry.processes_of(job))[:1]:
-            self.notices.to_owner(process, job.uid, f"{self._name(job, process)} is frozen. {why}")
+        if target := self._target(job, self.suspects.part_of(job)):
+            self.grew[job] = target.root
+            target.tell(f"is frozen. {why}")
 
-    async def _end(self, job: Job, cause: str, is_whole: bool) -> None:
-        everything = self.registry.processes_of(job)
-        main = [process for process in everything if process.pid == job.pid]
-        roots = main if is_whole else self._growers(job, everything)
-        is_whole = any(root.pid == job.pid for root in roots)
-        for root in roots[:1]:
-            line = f"{self._name(job, root)} is ended: out of memory. {cause}"
-            log.warning("%s", text.printable(line))
-            await self.notices.to_stderr(root, job.uid, line)
-        if job not in self.registry:
-            return
-        doomed = commands.with_descendants(roots + everything if is_whole else roots)
-        self.told_to_end[job] = [each for each in doomed if proc.may_signal(job.uid, each.pid)]
-        self.registry.note_oom_kill(job)
-        if is_whole:
-            self.registry.note_ending(job, OUT_OF_MEMORY)
-        self.registry.set_cause(job, cause)
-        for process in self.told_to_end[job]:
-            proc.send(process.pid, process.start, signal.SIGTERM)
-        self.registry.admit(job, "it is being ended", pin=is_whole)
+    # Ending
+
+    def _end(self, job: Job, cause: str, is_whole: bool) -> None:
+        self.registry.stop_for_memory(job, cause)
+        self.suspects.forget(job)
+        part = self.suspects.part_of(job)
+        if is_whole and (main := proc.find(job.pid, job.start)):
+            part = part._replace(roots=[main])
+        if self._target(job, part):
+            self._finish(job, cause, may_wait=True)
+        elif job not in self.told_to_end:
+            self.runaways.start_afresh(job)
+
+    def _finish(self, job: Job, cause: str, may_wait: bool = False) -> None:
+        """Say why a job's target is ended, and end what there is of it.
+
+        With `may_wait`, it lives until that has been said.
+        """
+        target = self.targets.pop(job)
+        log.warning("%s", text.printable(f"{target.name} is ended: out of memory. {cause}"))
+        target.tell(f"is ended: out of memory. {cause}", is_last=True)
+        said = target.close()
+        is_whole = any(root.pid == job.pid for root in target.part.roots)
+        doomed = self.told_to_end[job] = list(target.part.processes)
+        self.registry.note_oom_kill(job, cause, OUT_OF_MEMORY if is_whole else "")
+        if job in self.registry:
+            self.runaways.note_ending(job)
+            doomed += self.registry.processes_of(job) if is_whole else []
+        ending = asyncio.create_task(self._terminate(job, is_whole, said if may_wait else None))
+        self.endings.add(ending)
+        ending.add_done_callback(self.endings.discard)
+
+    async def _terminate(self, job: Job, is_whole: bool, said: Awaitable[None] | None) -> None:
         try:
+            if said:
+                await said
+            self._signal(job, signal.SIGTERM)
+            if job in self.registry:
+                self.registry.admit(job, "it is being ended", pin=is_whole)
             deadline = time.monotonic() + KILL_AFTER_S
             while self._survivors(job) and time.monotonic() < deadline:
                 await asyncio.sleep(ENDING_POLL_S)
         finally:  # also when the daemon ends
             self._kill(job)
             del self.told_to_end[job]
+            self.suspects.forget(job)
             if job in self.registry:
+                self.registry.lower_aim(job)
                 self.runaways.start_afresh(job)
 
     def _survivors(self, job: Job) -> list[proc.Process]:
         return [each for each in self.told_to_end.get(job, []) if proc.find(each.pid, each.start)]
 
+    def _signal(self, job: Job, number: int) -> None:
+        if alive := self._survivors(job):
+            everything = commands.with_descendants(alive)
+            self.told_to_end[job] = [p for p in everything if proc.may_signal(job.uid, p.pid)]
+            for process in self.told_to_end[job]:
+                proc.send(process.pid, process.start, number)
+
     def _kill(self, job: Job) -> None:
-        alive = self._survivors(job)
-        for process in commands.with_descendants(alive) if alive else ():
-            if proc.may_signal(job.uid, process.pid):
-                proc.send(process.pid, process.start, signal.SIGKILL)
+        self._signal(job, signal.SIGKILL)

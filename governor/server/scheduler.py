@@ -1,5 +1,6 @@
 """Running the policy: when to measure, and carrying out what it decides."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -8,12 +9,14 @@ from governor.core.job import Event, Job
 from governor.core.policy.adaptive import Adaptive
 from governor.core.policy.classic import Classic
 from governor.core.policy.model import Action, Sample
-from governor.core.policy.runaways import Runaways, Verdict
+from governor.core.policy.runaways import Runaways
+from governor.core.policy.verdicts import Verb, Verdict
 from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
 from governor.kernel.sensors import Sensors
 from governor.kernel.timer import Timer
+from governor.server.suspects import Suspects
 
 
 class Scheduler:
@@ -26,7 +29,10 @@ class Scheduler:
         self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
-        self.runaways = Runaways()
+        self.suspects = Suspects(registry, sensors.jobs)
+        self.runaways = Runaways(self.suspects.inspect)
+        sensors.jobs.room = self.runaways.room_for
+        self.measuring: dict[Job, asyncio.Task[None]] = {}
         self.on_verdict: list[Callable[[Verdict], None]] = []
         self.on_sample: list[Callable[[], None]] = []
         registry.on_change.append(self._changed)
@@ -57,6 +63,7 @@ class Scheduler:
                 self.registry.note_oom_kill(job)
         self.policy.remove(job, now)
         self.runaways.remove(job)
+        self.suspects.forget(job)
         self.decide()
 
     def reasons(self, jobs: list[Job]) -> dict[Job, str]:
@@ -93,22 +100,32 @@ class Scheduler:
             case event:
                 raise NotImplementedError(f"a policy cannot ask for {event}")
 
-    def _measure(self, ours: int) -> None:
+    def _measure(self, ours: int, is_exact_for: Job | None = None) -> None:
         self.latest = self.sensors.sample(time.monotonic(), ours)
+        self.latest.is_exact_for = is_exact_for
         self.policy.observe(self.latest)
         if self.paused:  # at the end, the jobs are no longer ours to change
             return
         for job in self.sensors.jobs.absent:
             self.registry.notice_departure(job)
         for verdict in self.runaways.decide(self.latest, self.policy.activity):
+            if verdict.verb is Verb.MEASURE and verdict.job not in self.measuring:
+                self.measuring[verdict.job] = asyncio.create_task(self._measure_exactly(verdict))
             for observer_of_verdicts in self.on_verdict:
                 observer_of_verdicts(verdict)
         for observer in self.on_sample:
             observer()
 
-    def _tick(self) -> None:
+    async def _measure_exactly(self, verdict: Verdict) -> None:
         try:
-            self._measure(ours=1)
+            await self.sensors.jobs.read_exactly(verdict.jobs)
+        finally:
+            del self.measuring[verdict.job]
+        self._tick(is_exact_for=verdict.job)
+
+    def _tick(self, is_exact_for: Job | None = None) -> None:
+        try:
+            self._measure(1, is_exact_for)
         finally:
             self.decide()
 

@@ -21,7 +21,7 @@ class Shell:
     uid: int
     names: tuple[str, ...] = ()  # patterns for the programs that it governs besides compilers
     tell: Callable[[str], None] | None = None
-    relay: Callable[[str, proc.Process], None] | None = None  # it writes to a descendant's stderr
+    relay: Callable[[str | None, proc.Process], None] | None = None  # see `Request.keeps_streams`
     present: set[Job] = field(default_factory=set)
     running: set[Job] = field(default_factory=set)
     waiting: dict[Job, None] = field(default_factory=dict)  # the longest first

@@ -21,6 +21,10 @@ class Line(NamedTuple):
     terminal: terminals.Terminal
 
 
+def _processes(terminal: terminals.Terminal) -> list[proc.Process]:
+    return list(filter(None, map(proc.find, terminal.pids)))
+
+
 class Terminals:
     def __init__(self) -> None:
         self.lines: list[Line] = []
@@ -32,7 +36,7 @@ class Terminals:
             return
         began = time.thread_time()
         lines = [
-            Line(job_memory.read_shared(each.pids).pss, directory, each)
+            Line(job_memory.read_exactly(_processes(each)).size, directory, each)
             for each in terminals.find_all()
             if (directory := proc.working_directory(each.front.pid))
         ]

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from governor.core import programs
 from governor.core.job import CpuPool, Event, Job, State
+from governor.core.trend import Trend
 
 MACHINE = ""  # the memory pool that every job is in; the others are cgroups with a limit
 PAUSED = "the limit is 0"
+SHORT_SHARE = 0.15  # of a pool; with less surely left, the OOM killer could strike at any time
 FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 
 
@@ -32,6 +34,7 @@ class Usage:
     runnable: float = 0.0  # threads that want a CPU at this instant
     cpu: float = 0.0  # seconds used so far
     memory: int = 0  # bytes that cannot be dropped, also in swap, with shared pages counted once
+    trend: Trend = field(default_factory=Trend)  # of that, while it ran and did not stall
     in_io: bool = False  # a thread is in uninterruptible sleep
     typed_at: bool = False
     listens: bool = False  # on a socket
@@ -40,13 +43,18 @@ class Usage:
 
 
 class Headroom(NamedTuple):
-    """How far a pool is from running out, which is what the OOM killer would see."""
+    """How far a pool seems to be from running out. The kernel may yet find more, or less."""
 
     pool: str
     name: str  # for messages
-    left: int  # bytes, until its biggest growing job is stopped
-    margin: int  # bytes beyond those, until smaller jobs are stopped too
-    last_try: int = 0  # the part of the margin that a runaway may take before it is ended
+    size: int
+    used: int  # with swap
+    left: int  # bytes, with swap, until the jobs that grow are frozen
+    surely_left: int  # bytes, without swap and the caches that the kernel may be unable to drop
+    margin: int  # bytes beyond `left` that may be used, where it is we who end a job
+    is_kernels: bool = True  # else it is `memory_limit`
+    pressure: float = 0.0  # the share of recent time in which something waited for its memory
+    thrashes: bool = False  # everything has waited for half of the last 10 s, and swap cannot help
 
     def holds(self, job: Job) -> bool:
         return self.pool in pools_of(job)
@@ -69,6 +77,7 @@ class Sample:
     total_memory: int = 0
     available_memory: int = 0
     free_swap: int = 0
+    is_exact_for: Job | None = None  # the sizes that decide on this job were just read exactly
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,283 +1,287 @@
-"""Which jobs to stop when memory is about to run out, and which of them to end.
+"""What happens to the jobs that grow as a pool of memory runs out.
 
-Only what jobs really hold counts here, never an estimate. A job that grows into the last of the
-memory is stopped. It is a runaway if no other job can finish and make room for it. Before a runaway
-is ended it gets a last try, since it may need only a little more.
+Our figures for the kernel's pools can be wrong either way, so on those we only do what can be
+undone. We aim the OOM killer at the job that pays, freeze it for a while, and then let it run. It
+either fits after all, or the kernel kills it. We end a job ourselves only at a limit that someone
+has set for us, when the pool thrashes, or where the kernel would kill others with it.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple
 
 from governor.core import text
 from governor.core.job import Job, Origin
 from governor.core.policy.activity import Activity
-from governor.core.policy.model import FASTEST_GROWTH, Headroom, Sample, is_patient
+from governor.core.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample, is_patient
+from governor.core.policy.payers import LEAST_GROWTH, Payers, noticeable
+from governor.core.policy.pressure import MEMORY_PRESSURE
+from governor.core.policy.verdicts import Suspect, Verb, Verdict
 
-STEP = 2**20  # bytes; a smaller change of size is noise
-LEAST_GROWTH = 4 * 2**20  # bytes, lately, for a job to count as growing
-GROWTH_FADES_S = 10.0
-STILL_GROWING_S = 2.0  # after its last step
 LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next
-ENOUGH_ROOM = 0.05  # of a stopped job's size; less than that is not worth waiting for
-FAR_BIGGER = 1.5  # times the size of the jobs that it keeps waiting
-HURRIED_S = 3.0  # the delay if smaller jobs have run out too, while others may yet make room
-TELL_AFTER_S = 5.0  # of waiting for other jobs to make room
-FORGIVEN_S = 30.0  # of running, after which a runaway's delay starts afresh
+ENOUGH_ROOM = 0.05  # of a frozen job's size; less than that is not worth waiting for
+LONG_IDLE_S = (
+    4.0  # a job that has idled for this long, and for all of another's life, is not ending
+)
+FAR_BIGGER = 1.5  # times the size of the other jobs that grow
+DELAY_SHARE, LONGEST_DELAY_S = 0.1, 30.0  # of the time that it has run; an agent's timeout is near
+TELL_AFTER_S = 0.5  # of waiting for other jobs to make room
 WAITING_SAMPLE_S = 0.1
-HANDOVER_SAMPLE_S = 0.01  # a job that has just run out may be about to get a runaway's memory
 STEADY_SAMPLE_S = 0.05  # near the end of memory, while nothing grows fast
 SOONEST_S = 0.005
 SAMPLING_SHARE = 0.25  # of one CPU
 
 
-class Verb(Enum):
-    STOP = auto()
-    RESUME = auto()
-    TELL = auto()  # it has waited long for other jobs to make room
-    ACCUSE = auto()  # it is a runaway, and its owner must be told
-    LAST_TRY = auto()
-    END = auto()  # the commands in it that grew
-    END_ALL = auto()  # the whole job
-    KILL = auto()  # it goes on growing after SIGTERM
-
-
-class Verdict(NamedTuple):
-    verb: Verb
-    job: Job
-    cause: str = ""
-
-
 @dataclass(slots=True)
-class Growth:
-    """How a job's size has risen, since it last shrank."""
+class Case:
+    """What has been done about one command. It is accused only once."""
 
-    peak: int = 0
-    read_at: float = 0.0
-    rose_at: float = -math.inf
-    rate: float = 0.0  # bytes a second
-    recent: float = 0.0  # bytes; they fade only while memory is not short
-    accused_for: float | None = None  # seconds, as a runaway
+    stopped_at_size: float = -math.inf
     is_told: bool = False
-    is_on_last_try: bool = False
+    delay_left: float | None = None  # seconds; None until it is accused
+
+    @property
+    def has_had_its_delay(self) -> bool:
+        return self.delay_left is not None and self.delay_left <= 0
 
 
-def _noticeable(room: Headroom) -> float:
-    return max(room.margin / 8, LEAST_GROWTH)
+def _cause(job: Job, room: Headroom) -> str:
+    return f"It had grown to {text.size(job.memory)}, and {room.name} was used up."
 
 
 class Runaways:
     """The caller carries out each verdict, and reports the change, before it asks for the next."""
 
-    def __init__(self) -> None:
-        self.delay = math.inf  # before a runaway is ended
-        self.growth: dict[Job, Growth] = {}  # of every started job
+    def __init__(self, inspect: Callable[[Job], Suspect]) -> None:
+        self.inspect = inspect
+        self.delay: float | None = None  # `end_runaway_after`, if someone has set it
+        self.payers = Payers()
+        self.cases: dict[Job, Case] = {}  # of every started job
+        self.aimed: set[Job] = set()  # the caller lowers the aim at any other
         self.stopped: set[Job] = set()
         self.capped: set[Job] = set()  # the jobs with a limit of their own
         self.ending: dict[Job, bool] = {}  # whether each has been killed yet
         self.activity = Activity()
         self.sample = Sample(now=0.0)
         self.rate = 0.0  # of all jobs, at the last sample
-        self.nearest_cap = math.inf  # bytes that some job may still take
+        self.under_cap: dict[Job, int] = {}  # the bytes that each job inside a limit may still take
+        # What the present sample has decided so far.
+        self.to_keep_stopped: set[Job] = set()
+        self.elapsed = 0.0
 
     def update(self, job: Job) -> None:
-        if not job.has_run:
-            return
-        if job not in self.growth:  # an earlier daemon may have measured it, or stopped it
-            self.growth[job] = Growth(job.memory, recent=job.memory if job.out_of_room else 0)
-        for jobs, belongs in ((self.stopped, job.out_of_room), (self.capped, job.max_memory)):
-            (jobs.add if belongs else jobs.discard)(job)
+        if job.has_run:
+            self.cases.setdefault(job, Case())
+            for jobs, belongs in ((self.stopped, job.out_of_room), (self.capped, job.max_memory)):
+                (jobs.add if belongs else jobs.discard)(job)
 
     def remove(self, job: Job) -> None:
-        self.growth.pop(job, None)
+        self.payers.remove(job)
+        self.cases.pop(job, None)
         self.ending.pop(job, None)
-        self.stopped.discard(job)
-        self.capped.discard(job)
+        for jobs in (self.aimed, self.stopped, self.capped):
+            jobs.discard(job)
 
     def start_afresh(self, job: Job) -> None:
         """Forget the past of a job that lives on after the command that grew in it."""
         self.ending.pop(job, None)
-        self.growth[job] = Growth(job.memory)
+        self.cases[job] = Case()
 
-    def is_growing(self, job: Job) -> bool:
-        return self.sample.now - self.growth[job].rose_at < STILL_GROWING_S
+    def note_ending(self, job: Job) -> None:
+        self.ending[job] = False
+        self.cases[job].stopped_at_size = job.memory
 
     def decide(self, sample: Sample, activity: Activity) -> Iterator[Verdict]:
-        elapsed, self.sample, self.activity = sample.now - self.sample.now, sample, activity
-        risen = {job for job in sample.usage if job in self.growth and self._measure(job)}
-        self.rate = self._total_rate()
+        self.elapsed = min(sample.now - self.sample.now, 1.0)
+        self.sample, self.activity = sample, activity
+        self.payers.observe(sample)
+        self.rate = sum(u.trend.rate for job, u in sample.usage.items() if job not in self.stopped)
+        self.aimed, self.to_keep_stopped = set(), set()
+        for job in self.stopped:
+            self.cases[job].stopped_at_size = job.memory
+        for job in [job for job, is_killed in self.ending.items() if not is_killed]:
+            if self._takes_more(job, LEAST_GROWTH):
+                self.ending[job] = True
+                yield Verdict(Verb.KILL, job)
         yield from self._keep_caps()
-        for job in sorted(risen | self.stopped, key=lambda job: (-job.memory, job.rank)):
-            if job in self.ending:
-                if job in risen and not self.ending[job]:
-                    self.ending[job] = True
-                    yield Verdict(Verb.KILL, job)
-            elif not (room := self._full_pool(job)):
-                if job in self.stopped:
-                    yield Verdict(Verb.RESUME, job)
-            elif job not in self.stopped:
-                if not (job.in_use or job.removed or job.terms.exempt):
-                    yield Verdict(Verb.STOP, job, self._cause(job, room))
-            elif self._is_biggest_grower(job, room):
-                yield from self._judge(job, room, min(elapsed, 1.0))
+        for room in filter(self._is_short, sample.headroom):
+            yield from self._share_out(room)
+        for job in self.stopped - self.to_keep_stopped - self.ending.keys():
+            yield Verdict(Verb.RESUME, job)
 
-    # Measuring
+    # Questions
 
-    def _rooms(self, job: Job) -> Iterator[Headroom]:
-        return (room for room in self.sample.headroom if room.holds(job))
+    def room_for(self, job: Job) -> float:
+        """Return the bytes that a job could take at the last sample."""
+        lefts = (room.left for room in self.sample.headroom if room.holds(job))
+        return min([self.under_cap.get(job, math.inf), *lefts])
 
-    def _measure(self, job: Job) -> bool:
-        """Take in a reading, and return whether the job has grown."""
-        growth, now = self.growth[job], self.sample.now
-        rooms = list(self._rooms(job))
-        noticeable = max(map(_noticeable, rooms), default=LEAST_GROWTH)
-        if (drop := growth.peak - job.memory) > 2 * noticeable:
-            growth.peak, growth.recent = job.memory, max(growth.recent - drop, 0)
-        if job in self.stopped:
-            return False
-        was_read_at, growth.read_at = growth.read_at, now
-        if was_read_at <= job.since and (job in self.ending or job.spared_until > job.since):
-            # It has been thawed to handle a signal, and gets a little room for that.
-            growth.peak = max(growth.peak, job.memory + int(noticeable))
-        elif job.heavy and not growth.peak:  # it grew before it was found
-            growth.peak = job.memory
-        elapsed = max(now - max(was_read_at, job.since), 0.001)
-        if now - max(job.since, growth.rose_at if growth.is_on_last_try else 0) > FORGIVEN_S:
-            growth.accused_for = None
-        step = job.memory - growth.peak if job.memory - growth.peak >= STEP else 0
-        growth.rate = max(step / elapsed, growth.rate * math.exp(-elapsed / LOOKAHEAD_S))
-        if all(room.left > 0 for room in rooms):
-            growth.recent *= math.exp(-elapsed / GROWTH_FADES_S)
-            growth.is_on_last_try = False
-        if step:
-            growth.peak, growth.rose_at = job.memory, now
-            growth.recent = min(growth.recent + step, 2 * noticeable)
-        return bool(step)
+    def _ahead(self, job: Job) -> float:
+        """Return what could be taken before a freeze takes effect. A frozen job keeps its rate."""
+        return min(max(self.payers.trends[job].rate, self.rate) * LOOKAHEAD_S, job.memory)
 
-    def _total_rate(self) -> float:
-        return sum(self.growth[job].rate for job in self.activity.awake)
+    def _is_short(self, room: Headroom) -> bool:
+        is_low = room.surely_left - self.rate * LOOKAHEAD_S < SHORT_SHARE * room.size
+        is_waited_for = any(map(room.holds, self.stopped))
+        return is_low or is_waited_for or room.left <= 0 or room.pressure > MEMORY_PRESSURE
 
-    def _keep_caps(self) -> Iterator[Verdict]:
-        sizes: Counter[Job] = Counter()  # each with the jobs inside it
-        for job in self.growth if self.capped else ():
-            for each in (job, *self.activity.around(job)):
-                sizes[each] += job.memory
-        self.nearest_cap = math.inf
-        for job in self.capped - self.ending.keys():
-            size, cap = sizes[job], job.max_memory or 0
-            if size <= cap:
-                self.nearest_cap = min(self.nearest_cap, cap - size)
-            elif not job.removed:
-                cause = f"It used {text.size(size)}, and its limit was {text.size(cap)}."
-                yield self._end(Verb.END_ALL, job, cause)
+    def _takes_more(self, job: Job, allowance: float) -> bool:
+        """Whether a job grows just now. After a thaw it may take a little, as for a signal."""
+        usage, floor = self.sample.usage.get(job), self.cases[job].stopped_at_size
+        return usage is not None and usage.trend.has_risen and job.memory > floor + allowance
 
-    # Stopping
+    def _wants_more(self, job: Job, room: Headroom) -> bool:
+        return job in self.stopped or self._takes_more(job, noticeable(room))
 
-    def _others(self, job: Job, room: Headroom) -> Iterator[Job]:
-        return (each for each in self.growth if each is not job and room.holds(each))
-
-    def _is_biggest_grower(self, job: Job, room: Headroom) -> bool:
-        return not any(
-            (each.memory, each.rank) > (job.memory, job.rank)
-            and (
-                each in self.stopped
-                or each in self.ending
-                or (self.is_growing(each) and self.growth[each].recent >= _noticeable(room))
-            )
-            for each in self._others(job, room)
-        )
-
-    def _may_get_room(self, job: Job, room: Headroom, only_steady: bool = False) -> bool:
+    def _may_get_room(self, job: Job, room: Headroom) -> bool:
         """Whether other jobs are at work, and would make room by finishing."""
-        stuck_with_it = self.activity.family(job)
+        activity, stuck_with_it = self.activity, self.activity.family(job)
+        lately = self.sample.now - max(self.inspect(job).age, LONG_IDLE_S)
         freed = sum(
             each.memory
-            for each in self._others(job, room)
-            if each in self.activity.active
-            and each not in stuck_with_it
+            for each in activity.active - stuck_with_it
+            if room.holds(each)
             and each.origin is not Origin.SERVER
-            and not (only_steady and self.growth[each].rate * LOOKAHEAD_S >= STEP)
+            and activity.running[each].active_at > lately
         )
-        return min(room.left, 0) + freed >= ENOUGH_ROOM * job.memory
+        return freed >= max(ENOUGH_ROOM * job.memory, -room.left)
 
-    def _full_pool(self, job: Job) -> Headroom | None:
-        """Return a pool in which a job must not grow any further.
+    # Limits of one job
 
-        The biggest grower stops first, which leaves the margin to smaller work. It is stopped
-        ahead of time only if it has something to wait for, since else it might just have fitted, or
-        on its last try, when there is nothing left to overshoot into.
-        """
-        growth = self.growth[job]
-        ahead = min(max(growth.rate, self.rate) * LOOKAHEAD_S, job.memory)
-        for room in self._rooms(job):
-            if room.left > ahead or growth.recent < _noticeable(room):
-                continue
-            is_biggest = self._is_biggest_grower(job, room)
-            if not is_biggest:
-                is_full = room.left + room.margin <= ahead
-            elif growth.is_on_last_try and job.memory > room.margin:
-                is_full = room.left + room.last_try <= ahead
-            else:
-                left = room.left + (0 if job.memory > room.margin else room.margin)
-                is_full = left <= (ahead if self._may_get_room(job, room, only_steady=True) else 0)
-            if is_full:
-                return room
-        return None
+    def _keep_caps(self) -> Iterator[Verdict]:
+        inside: dict[Job, list[Job]] = {job: [] for job in self.capped - self.ending.keys()}
+        for job in self.cases if inside else ():
+            for outer in inside.keys() & {job, *self.activity.around(job)}:
+                inside[outer].append(job)
+        self.under_cap = {}
+        for job, jobs in inside.items():
+            size, cap = sum(each.memory for each in jobs), job.max_memory or 0
+            for each in jobs:
+                self.under_cap[each] = min(cap - size, self.under_cap.get(each, cap))
+            if size > cap and not job.removed:
+                cause = f"It used {text.size(size)}, and its limit was {text.size(cap)}."
+                yield self._end(Verdict(Verb.END_ALL, job, cause, jobs=jobs))
 
-    # Ending
+    def _end(self, ending: Verdict, is_sure: bool = False) -> Verdict:
+        if not (is_sure or self.sample.is_exact_for is ending.job):
+            return ending._replace(verb=Verb.MEASURE)
+        self.note_ending(ending.job)
+        return ending
 
-    def _judge(self, job: Job, room: Headroom, elapsed: float) -> Iterator[Verdict]:
-        others = list(self._others(job, room))
-        if not self.ending.keys().isdisjoint(others):
+    # Pools
+
+    def _share_out(self, room: Headroom) -> Iterator[Verdict]:
+        if not (growers := self.payers.growers(room)):
             return
-        # These have really run out too. Without governor, the OOM killer would strike now.
-        victims = sum(each.memory for each in others if each in self.stopped and not each.batch)
-        is_to_blame = 0 < FAR_BIGGER * victims <= job.memory >= max(j.memory for j in others)
-        may_get_room = self._may_get_room(job, room)
-        growth, cause = self.growth[job], self._cause(job, room)
-        if may_get_room and not is_to_blame:
-            if not growth.is_told and self.sample.now - job.since >= TELL_AFTER_S:
-                growth.is_told = True
-                yield Verdict(Verb.TELL, job, cause)
+        payer, *others = growers
+        suspect = self.inspect(payer)
+        if not suspect.is_ours:
+            if room.left <= 0 and not payer.in_use and self._wants_more(payer, room):
+                yield Verdict(Verb.WARN, payer, _cause(payer, room))
             return
-        if growth.accused_for is None:
-            growth.accused_for = 0.0
-            yield Verdict(Verb.ACCUSE, job, cause)
+        if room.is_kernels and room.pool not in suspect.dies_with_others:
+            self.aimed.add(payer)
+            yield Verdict(Verb.AIM, payer, _cause(payer, room))
+        if payer.removed or any(map(room.holds, self.ending)):
+            return
+        is_pushed = False
+        for job in others[::-1]:  # so the biggest is the one that is left running
+            if room.left <= self._ahead(job) and self._wants_more(job, room):
+                if self._must_wait(job, growers, room):
+                    yield from self._stop(job, room)
+                else:
+                    is_pushed = True
+        yield from self._judge(payer, room, is_pushed)
+
+    def _must_wait(self, job: Job, growers: list[Job], room: Headroom) -> bool:
+        """Whether a job that does not pay is frozen too. If not, the payer may be ended for it."""
+        payer, suspect = growers[0], self.inspect(job)
+        if not (suspect.is_ours and suspect.may_stop) or job.removed:
+            return False
+        if self.delay == math.inf:
+            return True
+        is_plainly_to_blame = payer.memory >= FAR_BIGGER * sum(j.memory for j in growers[1:])
+        if is_plainly_to_blame and not is_patient(job):
+            return False
+        is_given_time = self.delay is not None and not self.cases[payer].has_had_its_delay
+        return (is_given_time and payer in self.stopped) or self._may_get_room(job, room)
+
+    def _stop(self, job: Job, room: Headroom) -> Iterator[Verdict]:
+        self.to_keep_stopped.add(job)
+        if job not in self.stopped:
+            yield Verdict(Verb.STOP, job, _cause(job, room))
+
+    def _judge(self, job: Job, room: Headroom, is_pushed: bool) -> Iterator[Verdict]:
+        """Decide on the payer. It `is_pushed` if other jobs go on growing at the end of memory."""
+        wants_more, ahead = self._wants_more(job, room), self._ahead(job)
+        if not (wants_more or is_pushed) or (room.left > ahead and not room.thrashes):
+            return
+        may_stop, may_get_room = self.inspect(job).may_stop, self._may_get_room(job, room)
+        dies_with_others = room.is_kernels and job not in self.aimed
+        # It is frozen ahead of time only for a reason, since it might just have fitted.
+        is_full = room.left <= (ahead if may_get_room or dies_with_others else 0)
+        has_time = may_get_room or not self.cases[job].has_had_its_delay
+        waits = wants_more and is_full and may_stop and has_time
+        runs_on, cause = wants_more and not waits, _cause(job, room)
+
+        if self.delay == math.inf:
+            is_ended = False
+        elif room.thrashes and runs_on and job not in self.stopped:
+            is_ended, cause = True, f"{cause} Everything had stalled for seconds."
+        elif room.is_kernels:
+            is_near = room.left + room.margin <= ahead
+            is_ended = dies_with_others and is_near and (runs_on or is_pushed)
+        elif runs_on:
+            is_ended = room.left < 0 and not may_get_room
         else:
-            growth.accused_for += elapsed
-        if growth.accused_for >= self.delay:
-            growth.is_on_last_try = True
-            is_over = is_to_blame or self._full_pool(job)
-            yield self._end(Verb.END, job, cause) if is_over else Verdict(Verb.LAST_TRY, job)
-        elif is_to_blame and self.delay < math.inf:
-            if may_get_room and (is_patient(job) or growth.accused_for < HURRIED_S):
-                return
-            cause += " Smaller jobs could not go on."
-            yield self._end(Verb.END, job, cause)
+            is_ended = is_pushed and room.left + room.margin < 0
+            cause += " Smaller jobs could not go on." * is_ended
 
-    def _end(self, verb: Verb, job: Job, cause: str) -> Verdict:
-        self.ending[job] = False
-        return Verdict(verb, job, cause)
+        if is_ended:
+            self.to_keep_stopped.add(job)
+            yield self._end(Verdict(Verb.END, job, cause), is_sure=room.is_kernels)
+        elif waits:
+            yield from self._stop(job, room)
+            yield from self._tell(job, cause) if may_get_room else self._accuse(job, cause)
 
-    def _cause(self, job: Job, room: Headroom) -> str:
-        return f"It had grown to {text.size(job.memory)}, and {room.name} was used up."
+    def _tell(self, job: Job, cause: str) -> Iterator[Verdict]:
+        case = self.cases[job]
+        if not case.is_told and self.sample.now - job.since >= TELL_AFTER_S:
+            case.is_told = True
+            yield Verdict(Verb.TELL, job, cause)
+
+    def _accuse(self, job: Job, cause: str) -> Iterator[Verdict]:
+        case = self.cases[job]
+        if case.delay_left is not None:
+            case.delay_left -= self.elapsed
+            return
+        own_delay = min(DELAY_SHARE * self.inspect(job).age, LONGEST_DELAY_S)
+        case.delay_left = own_delay if self.delay is None else self.delay
+        yield Verdict(Verb.ACCUSE, job, cause, case.delay_left)
+
+    # Sampling
+
+    def _distance(self, room: Headroom) -> float:
+        """Return the bytes that can be taken before we may have something new to decide."""
+        if room.left > 0:
+            until_short = room.surely_left - SHORT_SHARE * room.size
+            return room.left if until_short < 0 else min(room.left, room.surely_left)
+        is_left_to_kernel = (
+            room.is_kernels and not self.stopped and any(map(room.holds, self.aimed))
+        )
+        return math.inf if is_left_to_kernel else room.left + room.margin
 
     def next_sample(self) -> float | None:
         """Say when to decide again: several times before the memory that is left can be gone."""
-        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending else []
-        is_new = any(job.since >= self.sample.now for job in self.stopped)
-        if is_new or (self.stopped and self.ending):
-            periods.append(HANDOVER_SAMPLE_S)
+        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending or self.aimed else []
+        delays = (self.cases[job].delay_left for job in self.stopped)
+        periods += [max(each, SOONEST_S) for each in delays if each and each > 0]
         if self.activity.running:
-            rooms = self.sample.headroom
-            lefts = (room.left if room.left > 0 else room.left + room.margin for room in rooms)
-            left = max(min([self.nearest_cap, *lefts]), 0)
+            distances = [*self.under_cap.values(), *map(self._distance, self.sample.headroom)]
+            left = max(min(distances, default=math.inf), 0)
             if self.activity.awake:
                 periods.append(max(left / FASTEST_GROWTH / 4, STEADY_SAMPLE_S))
-            if rate := max(self.rate, self._total_rate()):
-                periods.append(max((left + LEAST_GROWTH) / rate / 4, SOONEST_S))
+            if self.rate:
+                periods.append(max((left + LEAST_GROWTH) / self.rate / 4, SOONEST_S))
         period = max(min(periods, default=math.inf), self.sample.cost / SAMPLING_SHARE)
         return self.sample.now + period if period < math.inf else None
