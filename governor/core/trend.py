@@ -30,12 +30,12 @@ class Trend:
         self.has_risen = False  # at the last reading
 
     def note(self, size: int, clock: float) -> None:
-        elapsed, self.clock = max(clock - self.clock, 0.001), clock
+        elapsed, self.clock = clock - self.clock, clock
         step = size - self.sizes[-1]
         self.has_risen = step >= STEP
         self.rate *= math.exp(-elapsed / RATE_FADES_S)
         if self.has_risen:
-            self.rate = min(max(self.rate, step / elapsed), MAX_RATE)
+            self.rate = min(max(self.rate, step / max(elapsed, 0.001)), MAX_RATE)
             self.times.append(clock)
             self.sizes.append(size)
         elif step <= -STEP:
@@ -67,13 +67,21 @@ class Trend:
         a span holds far more of its gain than the later.
         """
         found = Growth(self.gain(span := SHORTEST_SPAN_S), span)
-        later, slack = found.size, max(PAUSE_SHARE * self.sizes[-1], STEP)
+        later = found.size
         while span <= self.clock - self.times[0]:
             span *= 2
             whole = self.gain(span)
-            if later + slack < whole / 4:
+            if later + self._slack() < whole / 4:
                 break
             if later >= whole / 4 and whole > found.size:
                 found = Growth(whole, span)
             later = whole
         return found
+
+    def keeps_its_pace(self) -> bool:
+        """Whether the time since its last rise is no more than a pause, at its present pace."""
+        size, seconds = self.present_growth()
+        return size / seconds * (self.clock - self.times[-1]) <= self._slack()
+
+    def _slack(self) -> float:
+        return max(PAUSE_SHARE * self.sizes[-1], STEP)

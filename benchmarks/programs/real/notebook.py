@@ -1,5 +1,7 @@
 """A Jupyter kernel loads data in one cell, and works on it in the next ones."""
 
+import os
+import signal
 import time
 
 from jupyter_client.manager import KernelManager
@@ -13,10 +15,12 @@ CELLS = [
 
 manager = KernelManager(transport="ipc", ip="kernel")
 manager.start_kernel()
+signal.signal(signal.SIGCHLD, lambda *_: os._exit(1))  # the kernel has died
 client = manager.client()
 client.start_channels()
 client.wait_for_ready(timeout=120)
 for cell in CELLS:
     assert client.execute_interactive(cell, timeout=20)["content"]["status"] == "ok"
     time.sleep(0.5)
+signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 manager.shutdown_kernel(now=True)

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from governor.core.estimates import Estimates, Run
+from governor.core.estimates import Estimates
 from governor.core.job import Job, State
 from governor.core.policy.activity import GROWING_ABOVE, Activity
 from governor.core.policy.ledger import Resource
@@ -32,7 +32,6 @@ LAG_S = 0.02  # a job has grown for about this long since it was read
 class Footprint:
     """How a started job's memory has grown. Times are seconds of running."""
 
-    known: Run | None
     size: int = 0
     found_at: int = 0  # the size of a heavy job at its first reading
     taught: int | None = None  # the size that it has added to its program's estimate
@@ -98,7 +97,7 @@ class Claims(Resource):
 
     def update(self, job: Job, now: float) -> None:
         if job.has_run and job not in self.started:
-            self.started[job] = Footprint(self.estimates.of(job))
+            self.started[job] = Footprint()
             self.claiming.add(job)
         self._forget(job)
         if job.has_run and job.stated_memory and job.batch:
@@ -169,7 +168,7 @@ class Claims(Resource):
             footprint.growing = False
             if footprint.taught is None:
                 footprint.taught = self.estimates.learn_size(job)
-        known = footprint.known
+        known = self.estimates.of(job)
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
         if footprint.growing or before_peak or size < (job.stated_memory or 0):
             self.claiming.add(job)
@@ -197,7 +196,7 @@ class Claims(Resource):
 
     def known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
-        known = self.started[job].known if job in self.started else self.estimates.of(job)
+        known = self.estimates.of(job)  # another run of it may have ended since it started
         peak = job.stated_memory or (known.memory * MARGIN if known else None)
         return peak if peak is not None and job.peak_memory <= peak else None
 
@@ -211,7 +210,7 @@ class Claims(Resource):
         size = self.size(job)
         if (peak := self.known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
-        footprint = self.started.get(job) or Footprint(None)
+        footprint = self.started.get(job) or Footprint()
         # A frozen job's claim must not shrink because smaller jobs have been served after it.
         is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
         peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from governor.core import text
-from governor.core.job import Job, Origin
+from governor.core.job import Job, Origin, State
 from governor.core.policy.activity import Activity
 from governor.core.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample, is_patient
 from governor.core.policy.payers import LEAST_GROWTH, Payers, noticeable
@@ -146,6 +146,11 @@ class Runaways:
         )
         return freed >= max(ENOUGH_ROOM * job.memory, -room.left)
 
+    def _held_by_frozen(self, job: Job, room: Headroom) -> int:
+        """Our own limit bends for this memory, or jobs that take turns could not finish."""
+        others = (each for each in self.payers.jobs_in(room) if each is not job)
+        return sum(each.memory for each in others if each.state is State.FROZEN)
+
     # Limits of one job
 
     def _keep_caps(self) -> Iterator[Verdict]:
@@ -200,8 +205,10 @@ class Runaways:
             return False
         if self.delay == math.inf:
             return True
-        is_plainly_to_blame = payer.memory >= FAR_BIGGER * sum(j.memory for j in growers[1:])
-        if is_plainly_to_blame and not is_patient(job):
+        others_at_the_end = sum(each.memory for each in growers[1:]) + max(room.left, 0)
+        is_far_bigger = payer.memory >= FAR_BIGGER * others_at_the_end
+        is_unfinished = payer in self.stopped or self.payers.trends[payer].keeps_its_pace()
+        if is_far_bigger and is_unfinished and not is_patient(job):
             return False
         is_given_time = self.delay is not None and not self.cases[payer].has_had_its_delay
         return (is_given_time and payer in self.stopped) or self._may_get_room(job, room)
@@ -217,6 +224,8 @@ class Runaways:
         if not (wants_more or is_pushed) or (room.left > ahead and not room.thrashes):
             return
         may_stop, may_get_room = self.inspect(job).may_stop, self._may_get_room(job, room)
+        if not (room.is_kernels or may_get_room or is_pushed):
+            room = room._replace(left=room.left + min(self._held_by_frozen(job, room), room.margin))
         dies_with_others = room.is_kernels and job not in self.aimed
         # It is frozen ahead of time only for a reason, since it might just have fitted.
         is_full = room.left <= (ahead if may_get_room or dies_with_others else 0)
@@ -281,7 +290,8 @@ class Runaways:
             left = max(min(distances, default=math.inf), 0)
             if self.activity.awake:
                 periods.append(max(left / FASTEST_GROWTH / 4, STEADY_SAMPLE_S))
-            if self.rate:
-                periods.append(max((left + LEAST_GROWTH) / self.rate / 4, SOONEST_S))
+            trends = filter(None, map(self.payers.trends.get, self.activity.awake))
+            if rate := max(self.rate, sum(each.rate for each in trends)):  # one may be just thawed
+                periods.append(max((left + LEAST_GROWTH) / rate / 4, SOONEST_S))
         period = max(min(periods, default=math.inf), self.sample.cost / SAMPLING_SHARE)
         return self.sample.now + period if period < math.inf else None
