@@ -279,6 +279,7 @@ class Registry:
     def lower_aim(self, job: Job) -> None:
         if job.aim:
             oom_score.give_back(job)
+            job.aim = None
             if job in self:
                 self.record(job)
             if job.state is State.RUNNING:
@@ -409,7 +410,7 @@ class Registry:
             self.unfreeze(job)
         if job.nice:
             niceness.give_back(job, self._processes.glance(job))
-        oom_score.give_back(job)
+        self.lower_aim(job)
         self._processes.forget(job)
         if job.exit_status is not None:
             self._processes.table.remove(job.pid)

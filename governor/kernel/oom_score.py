@@ -77,4 +77,3 @@ def give_back(job: Job) -> None:
         if line[0] in earlier or is_heir:
             found.append((*line[0], earlier[source] if source else aim.scores[0][2]))
     _write(found)
-    job.aim = None

@@ -32,7 +32,6 @@ class Reading(NamedTuple):
     used: int  # bytes, with page cache, as `memory.high` counts them
     swapped: int
     taken_back: int  # from swap, so far
-    hits: int  # how often it has met its limit
 
 
 def _read(directory: str) -> Reading | None:
@@ -43,7 +42,6 @@ def _read(directory: str) -> Reading | None:
         int(used),
         int(files.read(f"{directory}/memory.swap.current") or 0),
         stats.get(b"workingset_refault_anon", 0) * PAGE_SIZE,
-        cgroup_limits.table(f"{directory}/memory.events").get(b"high", 0),
     )
 
 

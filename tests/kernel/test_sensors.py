@@ -53,6 +53,16 @@ def test_the_zfs_cache_above_its_minimum_counts_as_free(fake_proc):
     assert sample.available_memory == 600 * 1024 + 8000
 
 
+def test_the_hosts_zfs_cache_is_not_a_containers(fake_proc):
+    """As under LXC, where meminfo is the container's own, on another file system."""
+    (fake_proc / "spl/kstat/zfs").mkdir(parents=True)
+    (fake_proc / "spl/kstat/zfs/arcstats").write_text(f"c_min 4 0\nsize 4 {2**50}\n")
+    (fake_proc / "meminfo").unlink()
+    (fake_proc / "meminfo").symlink_to("/proc/meminfo")
+    memory = headroom.read(fake_proc)
+    assert 0 < memory.available <= memory.total
+
+
 @pytest.mark.parametrize(
     ("device", "stored", "taken", "usable"),
     [("sda2", 0, 0, 1000), ("zram0", 0, 0, 1000), ("zram0", 936, 250, 750), ("zram0", 936, 999, 1)],
@@ -99,7 +109,8 @@ def test_a_v2_cgroups_limits_are_read(tmp_path):
     }.items():
         (tmp_path / name).write_text(content)
     assert cgroup_limits.cpu_quota(tmp_path) == 1.5
-    assert cgroup_limits.memory(str(tmp_path)) == (400, 950 - 400, None)
+    memory = cgroup_limits.memory(str(tmp_path))
+    assert (memory.used, memory.free, memory.hard_limit) == (400, 950 - 400, None)
 
 
 def test_the_limit_defaults_to_the_cpus_that_affinity_allows(plain):

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import accumulate
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,19 @@ def test_after_a_big_run_tiny_jobs_of_the_program_all_run_together(machine):
     jobs = [start_python(machine, "import time; time.sleep(999)", n) for n in range(16)]
     until(lambda: len(machine.in_state("running")) == len(jobs))
     assert max(job["waited"] for job in machine.jobs().values()) < 5
+
+
+@pytest.mark.parametrize("known_by", ["program", "command"])
+def test_jobs_that_begin_with_a_short_sleep_still_take_turns(machine, known_by):
+    free = psutil.virtual_memory().available // MIB
+    machine.start_daemon(config=f"memory_reserve = '{free - 800}M'")  # nothing enforces this room
+    note = "open('log', 'a').write('{} ')".format
+    work = f"time.sleep(0.2)\n{note(1)}{GROW}sum(range(10**7))\ndel held\n{note(-1)}"
+    script = f"import time; {work}"
+    assert machine.finish(start_python(machine, script, 300, 0)) == [0]
+    jobs = [start_python(machine, script, 300, n * (known_by == "program")) for n in range(1, 7)]
+    assert machine.finish(*jobs) == [0] * 6
+    assert max(accumulate(map(int, lines(machine.log)))) <= 3  # one may start as another ends
 
 
 def test_a_job_that_holds_memory_and_polls_gets_the_tiny_jobs_that_it_waits_for(machine):

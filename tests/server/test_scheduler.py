@@ -13,7 +13,7 @@ from governor.server.scheduler import Scheduler
 @pytest.mark.parametrize("paused", [False, True])
 def test_a_reading_changes_no_job_once_the_daemon_has_given_them_up(paused):
     registry = Mock(on_change=[], on_end=[])
-    departed = SimpleNamespace(absent=["job"])
+    departed = Mock(absent=["job"])
     sensors = SimpleNamespace(cpus=2, jobs=departed, sample=lambda *_: Sample(now=1.0))
 
     async def read():

@@ -24,7 +24,7 @@ MAX_SHARE_OF_POOL = 0.8  # for a claim that is not known, so that small jobs can
 HORIZON_S = 30.0  # a job claims no more than it would take in this time, at its pace
 NEGLIGIBLE_SHARE = 0.01  # of a pool
 SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
-SETTLED_IDLE_S = 0.5  # the same for an idle job, unless it grew for a shorter time than that
+SETTLED_IDLE_S = 0.5  # a job that idles this long without growing has shown its size
 LAG_S = 0.02  # a job has grown for about this long since it was read
 
 
@@ -161,7 +161,7 @@ class Claims(Resource):
         self.by_size.put(job, (-size, job.pid))
         footprint.rate = max(rate, footprint.rate / 2)
         is_at_work = job in self.activity.awake or ran - footprint.rose_at < SETTLED_IDLE_S / 2
-        patience = SETTLED_BUSY_S if is_at_work else min(footprint.grew_at, SETTLED_IDLE_S)
+        patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S
         if size > footprint.grown_to * 1.05:
             footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
         elif footprint.growing and ran - footprint.grew_at >= patience:

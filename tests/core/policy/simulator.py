@@ -163,7 +163,7 @@ class Simulation:
         usage = {}
         for job in [*self.awake, *itertools.islice(sleepers, SLEEPERS_PER_SAMPLE)]:
             work, build = self.jobs[job]
-            usage[job] = Usage(work.threads, work.done, work.resident, work.stalls)
+            usage[job] = Usage(work.threads, work.done, work.resident, in_io=work.stalls)
             usage[job].listens, usage[job].cpu_pool = work.listens, build.cpu_pool
             job.peak_memory, job.cpu = max(job.peak_memory, work.resident), work.done
             self.started[job] = self.started.pop(job)

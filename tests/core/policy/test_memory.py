@@ -29,12 +29,12 @@ def overlap(first, second):
 def test_tiny_jobs_run_together_after_a_big_run_of_their_program():
     tiny = Build([python(linger=1) for _ in range(16)])
     after_a_big_run().add(tiny).run()
-    assert max(map(waited, tiny.works)) < 0.2
+    assert max(map(waited, tiny.works)) < 0.7  # until the first is seen to stay tiny
 
 
 def test_a_tiny_server_does_not_hold_up_its_client():
     run, client = after_a_big_run(), python()
-    run.add(Build([python(linger=100)]), Build([client], at=run.now + 0.5)).run(until=10)
+    run.add(Build([python(linger=100)]), Build([client], at=run.now + 0.7)).run(until=10)
     assert waited(client) == 0
 
 
@@ -99,6 +99,13 @@ def test_when_nothing_makes_progress_something_starts_within_ten_seconds(polls):
 def test_a_program_not_yet_seen_stays_within_memory(memory, size):
     run = Simulation(8, [Build(works(16, 2, memory=int(size * GIB)))], memory=memory * GIB).run()
     assert run.peak_memory <= memory * GIB
+
+
+@pytest.mark.parametrize("sleep", [0.05, 0.2, 0.4])
+def test_jobs_that_begin_with_a_short_sleep_keep_their_programs_size(sleep):
+    run = Simulation(100, [Build([python(1, memory=GIB)])], 2.5 * GIB / 0.95).run()
+    run.add(Build([python(1, memory=GIB, sleep=sleep) for _ in range(6)])).run()
+    assert run.peak_memory <= 2.5 * GIB
 
 
 def test_jobs_that_outgrow_their_programs_past_are_kept_within_memory():

@@ -103,7 +103,7 @@ def test_only_the_biggest_few_reserve_that_much():
         (1, holding(106), 3, False),
         (1, holding(100, **ASLEEP), 0.4, False),
         (1, holding(100, **ASLEEP), 0.5, True),
-        (0.125, holding(100, **ASLEEP), 0.125, True),
+        (0.125, holding(100, **ASLEEP), 0.25, False),
         (1, holding(100, in_io=True, **ASLEEP), 1, False),
     ],
 )
