@@ -71,7 +71,9 @@ def test_the_hosts_zfs_cache_is_not_a_containers(fake_proc):
 def test_swap_counts_for_the_memory_that_it_would_free(tmp_path, device, stored, taken, usable):
     root, stats = tmp_path / "proc", tmp_path / "sys/block/zram0"
     root.mkdir(), stats.mkdir(parents=True)
-    (root / "meminfo").write_text(f"MemTotal: 9 kB\nSwapFree: {1000 << 10} kB\n")
+    (root / "meminfo").write_text(
+        f"MemTotal: 9 kB\nSwapTotal: {1500 << 10} kB\nSwapFree: {1000 << 10} kB\n"
+    )
     (root / "swaps").write_text(f"Filename\n/dev/{device} partition\t{1500 << 10}\t{500 << 10}\t9")
     (stats / "mm_stat").write_text(f"{stored << 20} 1 {taken << 20} 0 0")
     assert headroom.read(root).swap == pytest.approx(usable << 20, abs=2)

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from governor.core.estimates import Estimates
+from governor.core.estimates import Estimates, Run
 from governor.core.job import Job, State
 from governor.core.policy.activity import GROWING_ABOVE, Activity
 from governor.core.policy.ledger import Resource
@@ -32,6 +32,7 @@ LAG_S = 0.02  # a job has grown for about this long since it was read
 class Footprint:
     """How a started job's memory has grown. Times are seconds of running."""
 
+    known: Run | None = None  # of its command, when it was last let run
     size: int = 0
     found_at: int = 0  # the size of a heavy job at its first reading
     taught: int | None = None  # the size that it has added to its program's estimate
@@ -99,6 +100,8 @@ class Claims(Resource):
         if job.has_run and job not in self.started:
             self.started[job] = Footprint()
             self.claiming.add(job)
+        if job.has_run:
+            self.started[job].known = self.estimates.of(job)
         self._forget(job)
         if job.has_run and job.stated_memory and job.batch:
             self.keepers.add(job)
@@ -168,7 +171,7 @@ class Claims(Resource):
             footprint.growing = False
             if footprint.taught is None:
                 footprint.taught = self.estimates.learn_size(job)
-        known = self.estimates.of(job)
+        known = footprint.known
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
         if footprint.growing or before_peak or size < (job.stated_memory or 0):
             self.claiming.add(job)
@@ -196,7 +199,8 @@ class Claims(Resource):
 
     def known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
-        known = self.estimates.of(job)  # another run of it may have ended since it started
+        # A running job keeps to what it was let run on. A frozen one learns from runs that end.
+        known = self.started[job].known if job.state is State.RUNNING else self.estimates.of(job)
         peak = job.stated_memory or (known.memory * MARGIN if known else None)
         return peak if peak is not None and job.peak_memory <= peak else None
 

@@ -36,7 +36,8 @@ class Memory(Claims):
     def _shortage(self, job: Job, room: Room) -> tuple[float, float] | None:
         """Return what a job needs and what is free, if it must wait."""
         claim, family = self.claim(job, room), self.activity.family(job)
-        if job.has_run and not is_patient(job):
+        is_checked_as_new = job.state is State.FROZEN and not claim.is_unknown
+        if job.has_run and not (is_patient(job) or is_checked_as_new):
             return self._shortage_in_a_crowd(job, room, claim, family)
         shortage = self._shortage_beside(job, room, claim, family, None)
         if shortage and (passed := self._may_pass(job, room, claim)):
@@ -89,7 +90,10 @@ class Memory(Claims):
         biggest = self._biggest_grower(job, room)
         if biggest is None or (is_patient(biggest) and is_patient(job)):
             return None
-        return biggest if not claim.is_unknown or self._is_within_free_share(job, room) else None
+        if claim.is_unknown:
+            return biggest if self._is_within_free_share(job, room) else None
+        is_twin = self.estimates.of(job) and biggest.command == job.command  # so it is no leak
+        return None if is_twin else biggest
 
     def _shortage_beside(
         self, job: Job, room: Room, claim: Claim, family: set[Job], passed: Job | None
