@@ -151,7 +151,7 @@ class Guest:
             f"cp -r {shlex.quote(str(PROGRAMS))} {WORK}/programs; chmod -R a+rX {WORK}/programs\n"
             f"export PROGRAMS={WORK}/programs HOME={WORK} PATH={shlex.quote(str(commands))}:$PATH\n"
             "echo +memory >/sys/fs/cgroup/cgroup.subtree_control\n"
-            "chown nobody /sys/fs/cgroup /sys/fs/cgroup/cgroup.procs; ulimit -l unlimited\n"
+            "chown nobody /sys/fs/cgroup /sys/fs/cgroup/cgroup.procs\n"
             'user() { setsid -w setpriv --reuid nobody --regid nogroup --clear-groups "$@"; }'
         )
 

@@ -53,7 +53,7 @@ CASES: dict[str, Callable[[str, str], float | None]] = {
         in_a_guest, f"{GROW} 812 150 0", before=f"{SWAP_ON}; sysctl -q vm.swappiness=0"
     ),
     "860 MiB with swap, under `mlockall`": partial(
-        in_a_guest, f"{FITS}/locked.py 860 150", before=SWAP_ON
+        in_a_guest, f"{FITS}/locked.py 860 150", before=f"{SWAP_ON}; ulimit -l unlimited"
     ),
     "350 MiB after a million lookups, in 512 MiB": partial(
         in_a_cgroup, f"{FITS}/lookups.py 1000000 350", 512

@@ -21,7 +21,7 @@ from governor.jobs.history import History
 from governor.jobs.patrol import Patrol
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool
-from governor.kernel import proc, systemd
+from governor.kernel import own_code, proc, systemd
 from governor.kernel.job_processes import JobProcesses
 from governor.kernel.placement import Placements
 from governor.kernel.process_table import ProcessTable
@@ -223,6 +223,7 @@ class Daemon:
         self.heavy.start()
         await self.watcher.start()
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
+        own_code.lock()
         self.life.ready.set()
         systemd.notify("READY=1")
         systemd.feed_watchdog(asyncio.get_running_loop())

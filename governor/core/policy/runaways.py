@@ -282,7 +282,7 @@ class Runaways:
 
     def next_sample(self) -> float | None:
         """Say when to decide again: several times before the memory that is left can be gone."""
-        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending or self.aimed else []
+        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending else []
         delays = (self.cases[job].delay_left for job in self.stopped)
         periods += [max(each, SOONEST_S) for each in delays if each and each > 0]
         if self.activity.running:
