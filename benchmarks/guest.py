@@ -151,8 +151,9 @@ class Guest:
             f"cp -r {shlex.quote(str(PROGRAMS))} {WORK}/programs; chmod -R a+rX {WORK}/programs\n"
             f"export PROGRAMS={WORK}/programs HOME={WORK} PATH={shlex.quote(str(commands))}:$PATH\n"
             "echo +memory >/sys/fs/cgroup/cgroup.subtree_control\n"
-            "chown nobody /sys/fs/cgroup /sys/fs/cgroup/cgroup.procs\n"
-            'user() { setsid -w setpriv --reuid nobody --regid nogroup --clear-groups "$@"; }'
+            "chown nobody /sys/fs/cgroup /sys/fs/cgroup/cgroup.procs; chmod u+w /sys/fs/cgroup\n"
+            "set -o pipefail; user() {\n"
+            'setsid -w setpriv --reuid nobody --regid nogroup --clear-groups "$@" 2>&1 | cat; }'
         )
 
     def shrink_to(self, mebibytes: int) -> None:

@@ -141,14 +141,14 @@ class Enforcer:
         if is_whole and (main := proc.find(job.pid, job.start)):
             part = part._replace(roots=[main])
         if self._target(job, part):
-            self._finish(job, cause, may_wait=True)
+            self._finish(job, cause, may_wait=job in self.registry.paused)
         elif job not in self.told_to_end:
             self.runaways.start_afresh(job)
 
     def _finish(self, job: Job, cause: str, may_wait: bool = False) -> None:
         """Say why a job's target is ended, and end what there is of it.
 
-        With `may_wait`, it lives until that has been said.
+        With `may_wait`, it stays frozen until that has been said.
         """
         target = self.targets.pop(job)
         log.warning("%s", text.printable(f"{target.name} is ended: out of memory. {cause}"))

@@ -43,10 +43,17 @@ class Target:
         self.is_build_step = programs.is_build_step(job.program)
         self.stderr: Stderr | None = None
         if not self.is_build_step:
-            self.stderr = notices.open_stderr(root, job.uid)
+            self.stderr = notices.open_stderr(self._way_to_stderr(), job.uid)
         self.handle = proc.open_handle(root.pid, root.start)
         if self.handle is not None:
             asyncio.get_running_loop().add_reader(self.handle, on_exit)
+
+    def _way_to_stderr(self) -> proc.Process:
+        """One that cannot be frozen may die at any moment, so go through the shell above it."""
+        above = () if self.part.facts.may_stop else self.ancestors[:1]
+        return next(
+            (each for each in above if proc.link(each.pid, "fd/2") == self.stream), self.root
+        )
 
     def is_still(self, part: Part) -> bool:
         """Whether it is the part that grows. We must not keep a stream open that it has closed."""

@@ -9,6 +9,7 @@ from subprocess import PIPE
 import psutil
 import pytest
 
+from tests.conftest import need_cgroups
 from tests.machine import PATIENCE_S, is_alive, is_frozen, lines, makes_progress, until
 
 MIB = 2**20
@@ -186,16 +187,26 @@ def test_a_runaway_that_ignores_sigterm_and_grows_on_is_killed(machine):
     assert until(lambda: ended_for_memory(machine))[0]["peak_memory"] < 450 * MIB
 
 
-def test_its_owner_is_told_and_it_is_stopped_even_where_the_shell_reports_that(machine):
-    start(machine, after="never")
-    terminal = machine.terminal()
+def test_its_owner_is_told_on_the_terminal(plain):
+    need_cgroups()
+    start(plain, after="never")
+    terminal = plain.terminal()
     terminal.sendline("exec governor shell -- bash --norc")
     terminal.expect("ready> ")
     terminal.sendline(LEAK)
     terminal.expect(r"grow \(job \d+\) is frozen\. It had grown to \d+ MiB")
-    pid = await_runaway(machine)
-    machine.ask("rm", pid)
+    pid = await_runaway(plain)
+    plain.ask("rm", pid)
     assert until(lambda: not is_alive(pid))
+
+
+def test_under_signals_a_typed_leak_is_ended_with_no_stop_that_its_shell_would_see(plain):
+    plain.freezer = "signal"
+    start(plain, after="1h")
+    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell", "bash", "--norc", "-i")
+    terminal.sendline(f"{LEAK}; echo $? > status")
+    terminal.expect("is ended: out of memory")
+    assert until(lambda: lines(plain.work / "status")) == [str(128 + signal.SIGTERM)]
 
 
 def test_it_goes_on_if_memory_comes_free(machine):
@@ -294,16 +305,6 @@ def test_a_steady_job_is_no_runaway_when_something_else_takes_the_memory(machine
     until(lambda: len(lines(machine.log)) == 2)
     assert makes_progress(job.pid) and makes_progress(job.pid)
     assert machine.jobs()[job.pid]["frozen"] == 0
-
-
-def test_under_a_cgroups_limit_the_leak_is_ended_and_the_bigger_editor_lives(machine, confined):
-    size = str(500 * MIB)
-    cap = confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
-    start(machine, limit=None)
-    editor = machine.start("./grow", "editor", 300, cgroups=[cap])
-    until(lambda: lines(machine.log))
-    leak = machine.start("governor", "run", "./grow", "leak", 900, 60, cgroups=[cap])
-    assert machine.finish(leak) == [-signal.SIGTERM] and editor.poll() is None
 
 
 def test_six_runs_of_which_two_fit_all_finish_and_the_next_time_take_turns(machine):

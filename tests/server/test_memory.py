@@ -155,7 +155,7 @@ def test_jobs_that_grow_far_past_their_estimate_finish_one_at_a_time(machine, ca
 
 
 @pytest.mark.parametrize("how", ["run", "shell", "submit"])
-def test_the_oom_killers_choice_is_left_to_it(plain, how):
+def test_with_memory_to_spare_the_oom_killers_choice_is_left_to_it(plain, how):
     plain.start_daemon()
     plain.start("governor", how, "sh", "-c", BURN)
     [pid] = until(lambda: [pid for pid, job in plain.jobs().items() if job["cpu"] > 0.2])
