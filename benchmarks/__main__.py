@@ -1,6 +1,6 @@
 """Runs every benchmark, one after another.
 
-Options go to `benchmarks.storms`, and `--freezer` to `harm`, `leaks` and `memory` as well.
+Options go to `benchmarks.storms`, and `--freezer` to the others that take it.
 """
 
 from functools import partial
@@ -15,12 +15,14 @@ from benchmarks import (
     memory,
     overflow,
     overhead,
+    real_programs,
     refusal,
     report,
     running,
     scale,
     shell,
     storms,
+    tight_fits,
     watch,
 )
 
@@ -37,6 +39,8 @@ BENCHMARKS = (
     harm,
     leaks,
     memory,
+    tight_fits,
+    real_programs,
     running,
     batch,
     scale,
@@ -48,7 +52,7 @@ def main(argv: list[str]) -> None:
     args = storms.parse(argv)
     markdown = ["--markdown"] if args.markdown else []
     with_freezer = [*markdown, "--freezer", args.freezer]
-    options = {storms: argv, harm: with_freezer, leaks: with_freezer, memory: with_freezer}
+    options = {storms: argv} | dict.fromkeys((harm, leaks, memory, tight_fits), with_freezer)
     report.run_all({b.__name__: partial(b.main, options.get(b, markdown)) for b in BENCHMARKS})
 
 

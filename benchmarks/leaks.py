@@ -2,7 +2,8 @@
 
 beside a leak  A tool grows to 300 MiB and then computes for a second. Its time is given over its
                time alone, in the same governed shell. A leak that keeps growing has reached
-               400 MiB when the tool starts. A frozen one has taken all the room.
+               400 MiB when the tool starts. A frozen one has taken all the room, and is set
+               to stay frozen for 30 s.
 all finish     The jobs of a scene start together, in one governed shell, and are not known
                beforehand. The second round has the first one's estimates.
 """
@@ -58,7 +59,8 @@ def timed(product: Governor, script: str) -> float:
 
 
 def beside_a_leak(freezer: str, kind: str, rate: int, frozen: bool) -> float:
-    with sandbox(freezer) as box, (product := Governor(box)).daemon(config=CONFIG):
+    config = CONFIG + "\nend_runaway_after = '30s'" * frozen
+    with sandbox(freezer) as box, (product := Governor(box)).daemon(config=config):
         alone = timed(product, f"{TOOL} first")
         head_start = LIMIT_MIB - 100 if frozen else HEAD_START_MIB
         (box.path / "leak.py").write_text(LEAK.format(cap=LEAK_CAP_MIB, head_start=head_start))

@@ -41,6 +41,13 @@ def in_a_cgroup(
         return place.time(f"{prefix} {line}" if peer == "governor" else line)
 
 
+def typed_under_signals(line: str, peer: str, freezer: str) -> float | None:
+    """The line's job does not fit under `memory_limit` until a busy one has ended."""
+    typed = shlex.quote(line.format(f"{GROW} 260 200 0 && touch next"))
+    both = f"{GROW} 220 999 4 & sleep 1; {FITS}/typed.py {typed}"
+    return in_a_cgroup(both, 4096, peer, "signal", config="memory_limit = '400M'")
+
+
 CAPPED = "governor run --max-memory 1G"
 CASES: dict[str, Callable[[str, str], float | None]] = {
     "600 MiB after freeing most of 500 MiB of huge pages": partial(
@@ -65,6 +72,8 @@ CASES: dict[str, Callable[[str, str], float | None]] = {
     "1,500 MiB are freed lazily, with `--max-memory 1G`": partial(
         in_a_cgroup, f"{FITS}/lazy_free.py 150 10", 4096, prefix=CAPPED
     ),
+    "under signals, a typed `job && next`": partial(typed_under_signals, "{}"),
+    "the same, with `& disown; exit`": partial(typed_under_signals, "({}) & disown; exit"),
     'three `go build -p 4`, with `memory_limit = "1000M"`': partial(
         in_a_cgroup, f"{REAL}/go_builds.py 3 4 48000", 8192, config="memory_limit = '1000M'"
     ),

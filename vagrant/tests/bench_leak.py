@@ -44,3 +44,19 @@ def test_leak(guest, no_root_daemon, swap, capsys, peer):
         print(
             f"\n{peer}: {figures}, the leak lived {seconds:.0f} s, also died: {died or 'nothing'}"
         )
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+@pytest.mark.parametrize("peer", ["nothing", "governor"])
+def test_swapping(guest, no_root_daemon, swap, capsys, peer, passes):
+    """A job that is bigger than the memory, but fits with swap, under systemd-oomd."""
+    terminal = guest.log_in()
+    terminal.enter_app_scope("terminal")
+    guest.start_stock_oomd(terminal.uid)
+    if peer == "governor":
+        terminal.enter_governed_shell()
+    began, swapped = time.monotonic(), guest.count("/proc/vmstat", "pswpout")
+    status, _ = terminal.attempt(f"python3 {PROGRAMS}/leak.py 2000 200 {passes}", 3 * WAIT_S)
+    seconds, pages = time.monotonic() - began, guest.count("/proc/vmstat", "pswpout") - swapped
+    with capsys.disabled():
+        print(f"\n{peer}, {passes} passes: status {status}, {seconds:.0f} s, {pages} pages to swap")

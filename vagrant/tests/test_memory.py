@@ -42,17 +42,33 @@ def test_with_swap_a_job_that_is_frozen_for_memory_is_paged_out(guest, swap):
     login.run(f"touch go; wait {pids[0]} && wait {pids[1]}")
 
 
-def test_a_leak_is_ended_before_the_oom_killer_takes_a_larger_editor(guest):
-    guest.configure(end_runaway_after="2s")
+def test_the_oom_killer_takes_a_leak_and_not_a_larger_editor(guest):
     editor = guest.log_in().start_editor(guest.mib("/proc/meminfo", "MemTotal") * 3 // 5)
     login = guest.log_in()
-    kills = guest.count("/proc/vmstat", "oom_kill")
 
     job = login.start(f"{LEAK} 1500 60")
-    assert login.attempt(f"wait {job}")[0] == 128 + 15
-    assert guest.is_alive(editor) and guest.count("/proc/vmstat", "oom_kill") == kills
+    assert login.attempt(f"wait {job}")[0] == 128 + 9
+    assert guest.is_alive(editor)
     assert "is frozen. It had grown to" in login.screen()
     assert until(lambda: guest.outcomes().get(job), "the job's history") == "out of memory"
+
+
+@pytest.mark.parametrize("with_oomd", [False, True])
+@pytest.mark.parametrize("limits", [(), ("MemoryMax=800M",)], ids=["in the tree", "in its scope"])
+def test_a_leak_dies_without_the_terminal_that_a_kill_would_stop(
+    guest, no_root_daemon, request, limits, with_oomd
+):
+    terminal = guest.log_in()
+    if with_oomd:
+        request.getfixturevalue("swap")
+        guest.start_stock_oomd(terminal.uid)
+    terminal.enter_app_scope("terminal", *limits)
+    terminal.enter_governed_shell()
+    server = terminal.start_editor(30)
+    assert terminal.attempt(f"{LEAK} 4000 60", 3 * WAIT_S)[0] in (128 + 9, 128 + 15)
+    until(lambda: "is ended: out of memory" in terminal.screen(), "the reason")
+    terminal.run("systemctl --user is-active terminal.scope")
+    assert guest.is_alive(server)
 
 
 def test_a_job_that_needs_nearly_all_the_memory_finishes(guest):
@@ -62,9 +78,8 @@ def test_a_job_that_needs_nearly_all_the_memory_finishes(guest):
 
 
 def test_a_leak_swaps_out_its_own_pages_and_not_the_editors(guest, swap):
-    guest.configure(end_runaway_after="2s")
     editor = guest.log_in().start_editor(300)
-    assert guest.log_in().attempt(f"{LEAK} 4000 60", 3 * WAIT_S)[0] == 128 + 15
+    assert guest.log_in().attempt(f"{LEAK} 4000 60", 3 * WAIT_S)[0] == 128 + 9
     assert guest.mib(f"/proc/{editor}/status", "VmSwap") < 10
 
 
@@ -80,6 +95,16 @@ def test_a_job_that_swaps_finishes_beside_systemd_oomd(guest, request, kind):
     swapped = guest.count("/proc/vmstat", "pswpout")
     terminal.run(f"{LEAK} {size} 200 2", 3 * WAIT_S)
     assert guest.count("/proc/vmstat", "pswpout") > swapped
+
+
+def test_a_job_bigger_than_the_memory_does_not_fill_the_swap_for_systemd_oomd(
+    guest, no_root_daemon, swap
+):
+    terminal = guest.log_in()
+    terminal.enter_app_scope("terminal")
+    guest.start_stock_oomd(terminal.uid)
+    terminal.enter_governed_shell()
+    terminal.run(f"{LEAK} 2000 200 2", 3 * WAIT_S)
 
 
 def start_work_beside(guest, terminal, daemon: str) -> tuple[int, int]:
