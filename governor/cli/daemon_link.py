@@ -60,6 +60,8 @@ class ShellLink(Link):
                 streams.write(os.dup(stream), process, line)
             else:
                 os.close(opened.pop()[0])
+                if not opened:
+                    del self.streams[to[0]]
 
     def _await_daemon(self) -> Client | None:
         """Keep trying until the shell ends. Meanwhile the jobs run ungoverned."""

@@ -149,7 +149,7 @@ class Guardian:
         grace = self.outlive_daemon()
         recovery.restore_priorities(self.pulse.lowered)
         for job in self.noted.values():
-            oom_score.give_back(job)
+            oom_score.give_back(job, self.noted.values())
         replaced = self.is_replaced(grace)
         recorded: list[Job] = []
         try:

@@ -278,7 +278,7 @@ class Registry:
 
     def lower_aim(self, job: Job) -> None:
         if job.aim:
-            oom_score.give_back(job)
+            oom_score.give_back(job, self.jobs.values())
             job.aim = None
             if job in self:
                 self.record(job)

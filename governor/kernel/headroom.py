@@ -21,7 +21,8 @@ MARGIN_SHARE = 2 / 3  # of what is kept, for a job that the kernel could not kil
 OVER_LIMIT_SHARE = 0.25  # of `memory_limit`, for the jobs that run while others are frozen
 ZRAM_BENEFIT = 2**26  # bytes that are assumed to compress to nothing, until zram has been used
 LEAST_SWAP = 2**22  # bytes; with less, swap is full
-THRASHING_SHARE = 0.5  # of the last 10 s; jobs that fit can stall for a second or two
+THRASHING_S = 10.0  # the span of the kernel's `avg10`
+THRASHING_SHARE = 0.5  # of that span; jobs that fit can stall for a second or two
 
 
 class Figures(NamedTuple):
@@ -84,9 +85,13 @@ def _of_kernel(
     )
 
 
-def of_machine(memory: Figures, root: Path, recent_pressure: float) -> Headroom:
+def of_machine(
+    memory: Figures, root: Path, recent_pressure: float, without_swap_for: float
+) -> Headroom:
+    """Stalls from swapping, perhaps at our own `memory.high`, are no sign of thrashing."""
     stalls = f"{root}/pressure/memory"
-    return _of_kernel(MACHINE, "the machine's memory", memory, stalls, recent_pressure)
+    room = _of_kernel(MACHINE, "the machine's memory", memory, stalls, recent_pressure)
+    return room._replace(thrashes=room.thrashes and without_swap_for >= THRASHING_S)
 
 
 def of_cgroup(directory: str, inside: cgroup_limits.Memory, swap: int) -> Headroom | None:

@@ -76,6 +76,7 @@ class Exact(NamedTuple):
     own: dict[Key, int] = {}  # noqa: RUF012  (what each process's exit would free)
     ended_at: float = 0.0
     cost: float = 0.0  # CPU seconds
+    their_cpu: float = 0.0  # the seconds that the processes had used before it
 
 
 def read_exactly(processes: list[proc.Process]) -> Exact:
@@ -107,8 +108,8 @@ def read_exactly(processes: list[proc.Process]) -> Exact:
         largest = max(largest, 0 if old.is_fork else min(old.held, new.held) - lazy)
     if len(before) > 1 and before != after:
         size = max(size, largest)
-    cost = time.thread_time() - began
-    return Exact(size, largest, shared, unsure, quick, own, time.monotonic(), cost)
+    cost, their_cpu = time.thread_time() - began, sum(each.cpu for each in processes)
+    return Exact(size, largest, shared, unsure, quick, own, time.monotonic(), cost, their_cpu)
 
 
 class Charged(NamedTuple):
@@ -146,6 +147,8 @@ class Gauge:
         if self.reading and self.reading.done():
             self._take_in(self.reading.result(), quick)
         size, doubt = self._estimate(quick)
+        if sum(each.cpu for each in processes) != self.exact.their_cpu:  # else they have slept
+            doubt += self.exact.unsure
         self.is_unsure = bool(self.reading) or doubt > max(
             LEAST_DOUBT, min(DOUBT_SHARE * size, room)
         )
@@ -165,7 +168,7 @@ class Gauge:
         """Return the size, and by how much that may be wrong."""
         exact = self.exact
         size = exact.size + max(most_shared(quick) - most_shared(exact.quick), 0)
-        doubt = float(exact.unsure)
+        doubt = 0.0
         has_forks = any(each.is_fork for each in quick.values())
         for key, new in quick.items():
             old = exact.quick.get(key)
@@ -174,9 +177,7 @@ class Gauge:
             doubt += LAZY_SHARE * abs(step) + abs(new.shared - (old.shared if old else 0))
             if not old:
                 doubt += new.private - step
-            elif (
-                has_forks
-            ):  # a write to a page that it shares makes a copy, and no sign but a fault
+            elif has_forks:  # a write to a shared page makes a copy, with no sign but a fault
                 doubt += min(max(new.faulted - old.faulted - max(step, 0), 0), new.private)
         for key in exact.quick.keys() - quick.keys():
             freed = exact.own.get(key, 0)

@@ -11,7 +11,7 @@ from itertools import islice
 
 from governor.core.job import Job, State
 from governor.core.policy.model import Usage
-from governor.core.trend import Trend
+from governor.core.trend import SHORTEST_SPAN_S, Trend
 from governor.kernel import job_cgroups, job_memory, proc, sockets, terminal
 from governor.kernel.job_memory import Gauge
 from governor.kernel.job_processes import JobProcesses
@@ -46,6 +46,7 @@ class Meter:
     trend: Trend = field(default_factory=Trend)
     parts: dict[int, Trend] = field(default_factory=dict)  # of each process, on the same clock
     ran: float = 0.0  # seconds, at the last reading
+    grew_unseen: bool = False  # so what it holds at its first reading is not present growth
 
 
 class JobUsage:
@@ -77,6 +78,7 @@ class JobUsage:
     def _new_meter(self, job: Job, now: float) -> Meter:
         meter = Meter(self.placements.cgroups(job.pid, now), now, now)
         meter.ran = job.time_in(State.RUNNING, now)
+        meter.grew_unseen = meter.ran > SHORTEST_SPAN_S and not job.out_of_room  # after a restart
         if earlier := self.earlier_trend(job.pid):
             meter.trend, meter.parts[job.pid] = copy.deepcopy(earlier), copy.deepcopy(earlier)
         return meter
@@ -162,6 +164,9 @@ class JobUsage:
             in_files = max(charged.shared - mapped, 0) if charged else 0
             size += in_files
         job.memory, job.peak_memory = size, max(job.peak_memory, size)
+        if meter.grew_unseen:
+            meter.trend, meter.grew_unseen = Trend(size), False
+            meter.parts = {pid: Trend(each.made + each.shared) for (pid, _), each in quick.items()}
         parts, meter.parts = meter.parts, {}
         for (pid, _), each in quick.items():
             part = meter.parts[pid] = parts.get(pid) or Trend(0, meter.trend.clock)

@@ -28,21 +28,21 @@ class OomKills:
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
-        self.sizes: dict[str, dict[Job, int]] = {}  # by counter
+        self.sizes: dict[str, dict[Job, tuple[bool, int]]] = {}  # by counter; aimed at, and size
         self.suspected_at: dict[Job, float] = {}
 
     def note(self, job: Job, counter: str, size: int) -> None:
         if counter not in self.sizes and size >= WORTH_WATCHING:
             self.counts[counter], self.sizes[counter] = count(counter), {}
         if size >= WORTH_WATCHING or job in self.sizes.get(counter, ()):
-            self.sizes[counter][job] = size
+            self.sizes[counter][job] = bool(job.aim), size
 
     def check(self, now: float) -> None:
         """Call this before noting new sizes, which a victim's would no longer show."""
         for counter, sizes in self.sizes.items():
             before, self.counts[counter] = self.counts[counter], count(counter)
             if kills := max(self.counts[counter] - before, 0):
-                biggest = sorted(sizes, key=lambda job: (not job.aim, -sizes[job]))[:kills]
+                biggest = sorted(sizes, key=sizes.__getitem__)[-kills:]
                 self.suspected_at |= dict.fromkeys(biggest, now)
 
     def took(self, job: Job, counter: str, now: float) -> bool:

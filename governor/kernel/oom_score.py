@@ -1,19 +1,21 @@
 """Aiming the OOM killer at some processes, and undoing that. earlyoom follows the same score."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
-from governor.core.job import Job
+from governor.core.job import Aim, Job
 from governor.kernel import proc
+from governor.kernel.job_cgroups import MAX_PASSES
 from governor.shim import files
 
 AIMED = 997  # nearly the highest `oom_score_adj`, and so unusual that we know it for ours
 UNKILLABLE = -1000
 CAPABILITY_VERSION_3, CAP_SYS_RESOURCE = 0x20080522, 24
 
+Key = tuple[int, int]  # a pid and its start
 Score = tuple[int, int, int]  # a pid, its start, and its `oom_score_adj`
 
 _libc = ctypes.CDLL(None)
@@ -63,17 +65,34 @@ def raise_for(scores: list[Score]) -> None:
     _write([(pid, start, AIMED) for pid, start, _ in scores])
 
 
-def give_back(job: Job) -> None:
-    """Undo a job's aim, also for what has inherited it and may since have left the job."""
+def _earlier_score(process: proc.Process, job: Job, aim: Aim, others: set[Key]) -> int | None:
+    """Return the score that a process would have without this aim, or None if it is not from it."""
+    earlier = {(pid, start): score for pid, start, score in aim.scores}
+    is_younger = process.start >= aim.since
+    for each in (process, *(proc.ancestors(process) if is_younger else ())):
+        if (key := (each.pid, each.start)) in earlier or key in others:
+            return earlier.get(key)
+    owner = proc.credentials(process.pid)  # an orphan is known only by its age and its owner
+    return aim.scores[0][2] if is_younger and owner and owner.real == job.uid else None
+
+
+def give_back(job: Job, among: Iterable[Job] = ()) -> None:
+    """Undo a job's aim, also for what has inherited it and may since have left the job.
+
+    The aims of the other jobs `among` those given stay.
+    """
     if (aim := job.aim) is None:
         return
-    earlier = {(pid, start): score for pid, start, score in aim.scores}
-    found = []
-    for process in filter(None, (proc.find(p) for p in psutil.pids() if _read(p) == AIMED)):
-        line = [(each.pid, each.start) for each in (process, *proc.ancestors(process))]
-        source = next((each for each in line if each in earlier), None)
-        # An orphan is known only by its age and its owner.
-        is_heir = process.start >= aim.since and (source or proc.may_signal(job.uid, process.pid))
-        if line[0] in earlier or is_heir:
-            found.append((*line[0], earlier[source] if source else aim.scores[0][2]))
-    _write(found)
+    others = {score[:2] for each in among if each.aim for score in each.aim.scores}
+    seen: set[int] = set()
+    for _ in range(MAX_PASSES):  # one may fork before it is written to
+        fresh = {pid for pid in psutil.pids() if pid not in seen and _read(pid) == AIMED}
+        found = [
+            (process.pid, process.start, score)
+            for process in filter(None, map(proc.find, fresh))
+            if (score := _earlier_score(process, job, aim, others)) is not None
+        ]
+        if not found:
+            return
+        _write(found)
+        seen |= fresh

@@ -110,6 +110,7 @@ class Sensors:
         self.memory_cgroups = placements.memory
         self.pools: dict[str, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
+        self.had_swap_at = -math.inf
         self.settings = Settings()
 
     def missing(self) -> dict[str, str]:
@@ -160,8 +161,11 @@ class Sensors:
         sample.free_swap = memory.swap
         sample.reserve = self.settings.memory_reserve.of(memory.total)
         sample.free[MACHINE] = memory.available - sample.reserve
+        if memory.swap >= headroom.LEAST_SWAP:
+            self.had_swap_at = sample.now
         if self.settings.policy == "adaptive":  # `classic` keeps only to limits that are set
-            sample.headroom.append(headroom.of_machine(memory, self.root, sample.memory_pressure))
+            stalls = sample.memory_pressure, sample.now - self.had_swap_at
+            sample.headroom.append(headroom.of_machine(memory, self.root, *stalls))
         if limit := self._under_limit(memory, sample.now):
             sample.headroom.append(limit)
             if limit.left < sample.free[MACHINE]:

@@ -28,6 +28,17 @@ class Part(NamedTuple):
     facts: Suspect
     due: float  # when it must be read again
 
+    def around(self, some: list[proc.Process]) -> "Part":
+        """Leave out the commands that have none of these processes."""
+        root_of = {root.pid: root.pid for root in self.roots}
+        for process in self.processes:  # parents come first
+            root_of.setdefault(process.pid, root_of.get(process.parent, process.pid))
+        kept = {root_of[each.pid] for each in some}
+        return self._replace(
+            roots=[each for each in self.roots if each.pid in kept],
+            processes=[each for each in self.processes if root_of[each.pid] in kept],
+        )
+
 
 class Suspects:
     def __init__(self, registry: Registry, usage: JobUsage) -> None:

@@ -84,7 +84,10 @@ class Swapping:
             self.lift(list(self.limits))
             return
         for job, usage in sample.usage.items():
-            is_growing = usage.trend.gain(GROWING_S) > 0 and job.memory >= kept
+            if job.memory < kept:  # as when a script has gone on to its next step
+                self.lift(self.limits.keys() & {job})
+                continue
+            is_growing = usage.trend.gain(GROWING_S) > 0
             is_wanted = job in self.limits or (is_growing and sample.free_swap >= LEAST_SWAP)
             if is_wanted and job.cgroup and job not in self.given_up:
                 self._adjust(job, job.cgroup, sample, int(sample.available_memory - kept))

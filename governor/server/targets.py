@@ -60,16 +60,19 @@ class Target:
         is_root = any(each.pid == self.root.pid for each in part.roots)
         return is_root and proc.link(self.root.pid, "fd/2") == self.stream
 
-    def has_ended(self) -> bool:
-        return not proc.find(self.root.pid, self.root.start)
-
     def was_hit(self) -> bool:
-        """Whether the OOM killer has struck since the last call, and a big process has died."""
+        """Whether the OOM killer has struck since the last call, and a big process has died.
+
+        If so, only the commands that have lost one are still the target.
+        """
         before, self.kills = self.kills, oom_kills.count(self.counter)
         if self.kills <= before:
             return False
         biggest = max(each.rss for each in self.part.processes)
-        return any(_is_killed(each) for each in self.part.processes if 2 * each.rss >= biggest)
+        victims = [p for p in self.part.processes if 2 * p.rss >= biggest and _is_killed(p)]
+        if victims:
+            self.part = self.part.around(victims)
+        return bool(victims)
 
     def tell(self, news: str, is_last: bool = False) -> None:
         """Write to its stderr and to its owner. A cache would keep a living compiler's stderr."""

@@ -44,6 +44,19 @@ def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
     assert readings == [0.2, 0.5, 0]
 
 
+def test_stalls_from_swapping_are_not_taken_for_thrashing_once_swap_is_full(fake_proc):
+    (fake_proc / "pressure").mkdir()
+    line = "avg10=80.00 avg60=0.00 avg300=0.00 total=1\n"
+    (fake_proc / "pressure/memory").write_text(f"some {line}full {line}")
+    (fake_proc / "swaps").touch()
+    sensors, found = Sensors(JobProcesses(), Placements(), fake_proc), []
+    for now, swap in ((100, 99999), (101, 0), (109, 0), (111, 0)):
+        figures = f"MemTotal: 9000 kB\nMemAvailable: 900 kB\nSwapFree: {swap} kB\n"
+        (fake_proc / "meminfo").write_text(figures)
+        found.append(sensors.sample(now).headroom[0].thrashes)
+    assert found == [False, False, False, True]
+
+
 def test_the_zfs_cache_above_its_minimum_counts_as_free(fake_proc):
     (fake_proc / "spl/kstat/zfs").mkdir(parents=True)
     (fake_proc / "spl/kstat/zfs/arcstats").write_text(

@@ -56,6 +56,25 @@ def test_what_is_left_of_a_leak_is_ended_once_the_kernel_has_killed_a_part(machi
     until(lambda: not any(is_alive(int(pid)) for pid in lines(machine.work / "leak.pid")))
 
 
+def test_commands_that_grow_beside_the_kernels_victim_in_one_job_live(machine, cap):
+    start(machine, "end_runaway_after = 0")
+    let_end(machine, "a", "b", "c")
+    each = "".join(f"./grow {name} 200 100 & " for name in "abc")
+    machine.governor("run", "sh", "-c", f"{each}wait", **cap)
+    assert len(lines(machine.log)) == 2
+
+
+def test_after_a_restart_a_steady_job_is_not_taken_to_have_just_grown(machine, cap):
+    start(machine)
+    steady = machine.start("governor", "run", "./grow", "steady", 330, 200, **cap)
+    until(lambda: lines(machine.log))
+    leak = machine.start("governor", "run", "--memory", "1M", "./grow", "leak", 900, 60, **cap)
+    until(lambda: size_of(leak.pid) > 30 * MIB)
+    machine.kill_daemon()
+    start(machine)
+    assert machine.finish(leak) == [-signal.SIGKILL] and steady.poll() is None
+
+
 def test_the_reason_reaches_stderr_while_the_leak_is_still_frozen(machine, cap):
     start(machine, "end_runaway_after = 'never'")
     above = shell(machine, "./grow leak 900", stderr=PIPE, text=True, **cap)

@@ -104,7 +104,7 @@ def test_a_job_bigger_than_the_memory_does_not_fill_the_swap_for_systemd_oomd(
     terminal.enter_app_scope("terminal")
     guest.start_stock_oomd(terminal.uid)
     terminal.enter_governed_shell()
-    terminal.run(f"{LEAK} 2000 200 2", 3 * WAIT_S)
+    terminal.run(f"{LEAK} 2000 200 1", 3 * WAIT_S)
 
 
 def start_work_beside(guest, terminal, daemon: str) -> tuple[int, int]:

@@ -64,6 +64,8 @@ class Runaways:
         self.activity = Activity()
         self.sample = Sample(now=0.0)
         self.rate = 0.0  # of all jobs, at the last sample
+        self.risen: set[Job] = set()  # at the last sample
+        self.risen_before_reading: set[Job] = set()  # when an exact one was last asked for
         self.under_cap: dict[Job, int] = {}  # the bytes that each job inside a limit may still take
         # What the present sample has decided so far.
         self.to_keep_stopped: set[Job] = set()
@@ -96,6 +98,9 @@ class Runaways:
         self.sample, self.activity = sample, activity
         self.payers.observe(sample)
         self.rate = sum(u.trend.rate for job, u in sample.usage.items() if job not in self.stopped)
+        self.risen = {job for job, usage in sample.usage.items() if usage.trend.has_risen}
+        if sample.is_exact_for:  # it comes too soon after the last one to show a slow rise
+            self.risen |= self.risen_before_reading & sample.usage.keys()
         self.aimed, self.to_keep_stopped = set(), set()
         for job in self.stopped:
             self.cases[job].stopped_at_size = job.memory
@@ -127,8 +132,7 @@ class Runaways:
 
     def _takes_more(self, job: Job, allowance: float) -> bool:
         """Whether a job grows just now. After a thaw it may take a little, as for a signal."""
-        usage, floor = self.sample.usage.get(job), self.cases[job].stopped_at_size
-        return usage is not None and usage.trend.has_risen and job.memory > floor + allowance
+        return job in self.risen and job.memory > self.cases[job].stopped_at_size + allowance
 
     def _wants_more(self, job: Job, room: Headroom) -> bool:
         return job in self.stopped or self._takes_more(job, noticeable(room))
@@ -169,6 +173,7 @@ class Runaways:
 
     def _end(self, ending: Verdict, is_sure: bool = False) -> Verdict:
         if not (is_sure or self.sample.is_exact_for is ending.job):
+            self.risen_before_reading = self.risen
             return ending._replace(verb=Verb.MEASURE)
         self.note_ending(ending.job)
         return ending
@@ -187,7 +192,8 @@ class Runaways:
         if room.is_kernels and room.pool not in suspect.dies_with_others:
             self.aimed.add(payer)
             yield Verdict(Verb.AIM, payer, _cause(payer, room))
-        if payer.removed or any(map(room.holds, self.ending)):
+        if payer.removed or payer in self.ending:  # the others wait to see what that frees
+            self.to_keep_stopped.update(filter(room.holds, self.stopped))
             return
         is_pushed = False
         for job in others[::-1]:  # so the biggest is the one that is left running
@@ -233,7 +239,7 @@ class Runaways:
         waits = wants_more and is_full and may_stop and has_time
         runs_on, cause = wants_more and not waits, _cause(job, room)
 
-        if self.delay == math.inf:
+        if self.delay == math.inf or any(map(room.holds, self.ending)):
             is_ended = False
         elif room.thrashes and runs_on and job not in self.stopped:
             is_ended, cause = True, f"{cause} Everything had stalled for seconds."
@@ -282,7 +288,7 @@ class Runaways:
 
     def next_sample(self) -> float | None:
         """Say when to decide again: several times before the memory that is left can be gone."""
-        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending else []
+        periods = [WAITING_SAMPLE_S] if self.stopped or self.ending or self.aimed else []
         delays = (self.cases[job].delay_left for job in self.stopped)
         periods += [max(each, SOONEST_S) for each in delays if each and each > 0]
         if self.activity.running:

@@ -58,7 +58,9 @@ class Brink(Desk):
                 usage["trend"].note(usage["memory"], usage["trend"].clock + 0.1)
             self.read(0.1)
             self.judge()
-            if self.unconfirmed:
+            if self.unconfirmed:  # the exact reading comes at once
+                for usage in self.policy.sample.usage.values():
+                    usage.trend.note(usage.memory, usage.trend.clock + 0.001)
                 self.judge()
 
     def judge(self):
@@ -173,6 +175,21 @@ def test_at_our_own_limit_it_is_ended_after_an_exact_reading_and_killed_if_it_gr
     desk.wait(9)
     assert desk.said(leak) == ["STOP", "ACCUSE", "RESUME", "MEASURE", "END", "KILL"]
     assert (Verb.AIM, leak) not in desk.verdicts
+
+
+@pytest.mark.parametrize("rate", [2, 20, 80])
+def test_a_leak_that_cannot_be_frozen_is_ended_at_our_limit_however_slow(rate):
+    desk = Brink(**OURS)
+    desk.until(desk.start(900, rate, facts={"may_stop": False}), "END")
+    assert desk.left() > -20 * MIB
+
+
+def test_a_runaway_stays_frozen_while_another_job_is_being_ended():
+    desk = Brink(math.inf)
+    leak = stopped_leak(desk)
+    desk.until(desk.start(2, asked_max_memory=MIB), "END_ALL")
+    desk.wait(5)
+    assert "RESUME" not in desk.said(leak)
 
 
 def test_a_jobs_own_limit_counts_the_jobs_inside_it():
