@@ -71,8 +71,6 @@ class Enforcer:
 
     def _ended(self, job: Job) -> None:
         self.grew.pop(job, None)
-        if job in self.targets and job.cgroup and oom_kills.has_oomd_killed(job.cgroup):
-            self._finish(job, f"It had grown to {text.size(job.peak_memory)}. {OOMD_KILLED}")
         self._let_go(job)
 
     # Aiming
@@ -99,9 +97,12 @@ class Enforcer:
 
     def _finish_if_hit(self, job: Job) -> bool:
         target = self.targets.get(job)
-        if not (target and target.cause and target.was_hit()):
+        if target and target.cause and target.was_hit():
+            self._finish(job, f"{target.cause} {KERNEL_KILLED}")
+        elif target and job.cgroup and oom_kills.has_oomd_killed(job.cgroup):
+            self._finish(job, f"It had grown to {text.size(job.peak_memory)}. {OOMD_KILLED}")
+        else:
             return False
-        self._finish(job, f"{target.cause} {KERNEL_KILLED}")
         return True
 
     def _let_go(self, job: Job) -> None:

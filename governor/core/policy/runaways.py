@@ -18,11 +18,9 @@ from governor.core.policy.payers import LEAST_GROWTH, Payers, noticeable
 from governor.core.policy.pressure import MEMORY_PRESSURE
 from governor.core.policy.verdicts import Suspect, Verb, Verdict
 
-LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next
+LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next, if readings are cheap
 ENOUGH_ROOM = 0.05  # of a frozen job's size; less than that is not worth waiting for
-LONG_IDLE_S = (
-    4.0  # a job that has idled for this long, and for all of another's life, is not ending
-)
+LONG_IDLE_S = 4.0  # a job that has idled this long, and for all of another's life, is not ending
 FAR_BIGGER = 1.5  # times the size of the other jobs that grow
 DELAY_SHARE, LONGEST_DELAY_S = 0.1, 30.0  # of the time that it has run; an agent's timeout is near
 TELL_AFTER_S = 0.5  # of waiting for other jobs to make room
@@ -123,7 +121,8 @@ class Runaways:
 
     def _ahead(self, job: Job) -> float:
         """Return what could be taken before a freeze takes effect. A frozen job keeps its rate."""
-        return min(max(self.payers.trends[job].rate, self.rate) * LOOKAHEAD_S, job.memory)
+        seconds = LOOKAHEAD_S + self.sample.cost / SAMPLING_SHARE
+        return min(max(self.payers.trends[job].rate, self.rate) * seconds, job.memory)
 
     def _is_short(self, room: Headroom) -> bool:
         is_low = room.surely_left - self.rate * LOOKAHEAD_S < SHORT_SHARE * room.size

@@ -166,6 +166,13 @@ def test_where_the_kernel_would_kill_others_with_it_we_end_it_in_time(may_stop):
     assert (Verb.AIM, leak) not in desk.verdicts and desk.left() >= -(MARGIN + 10) * MIB
 
 
+def test_where_readings_are_slow_it_is_ended_that_much_earlier():
+    desk = Brink()
+    desk.machine["cost"] = 0.25
+    desk.until(desk.start(100, 100, facts=SHARED_FATE), "END")
+    assert desk.left() > 0
+
+
 # Our own limits
 
 
