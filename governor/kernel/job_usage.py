@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from governor.core.job import Job, State
+from governor.core.policy.activity import STARVED_BELOW
 from governor.core.policy.model import Usage
 from governor.core.trend import SHORTEST_SPAN_S, Trend
 from governor.kernel import job_cgroups, job_memory, proc, sockets, terminal
@@ -26,7 +27,8 @@ IDLE_THREAD_PAUSE_S = 0.02
 BUSY_ABOVE = 0.25  # CPUs
 LISTENING_KEPT_S = 5.0
 OUTSIDE_SHARE = 0.02  # of a CPU, for reading the governed processes that are in no job
-LEAST_UNSTALLED = 0.05  # of the time; a trend's clock never quite stops for memory pressure
+LEAST_UNSTALLED = 0.05  # of the time; a trend's clock never quite stops while its job runs
+STARVED_S = 0.05  # CPU time is counted in ticks, so a shorter span cannot show that a job got none
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Meter:
     trend: Trend = field(default_factory=Trend)
     parts: dict[int, Trend] = field(default_factory=dict)  # of each process, on the same clock
     ran: float = 0.0  # seconds, at the last reading
+    clock: float = 0.0  # for the trends; it leaves out the time in which the job was held up
     grew_unseen: bool = False  # so what it holds at its first reading is not present growth
 
 
@@ -81,6 +84,7 @@ class JobUsage:
         meter.grew_unseen = meter.ran > SHORTEST_SPAN_S and not job.out_of_room  # after a restart
         if earlier := self.earlier_trend(job.pid):
             meter.trend, meter.parts[job.pid] = copy.deepcopy(earlier), copy.deepcopy(earlier)
+            meter.clock = earlier.clock
         return meter
 
     def forget(self, job: Job, now: float) -> bool:
@@ -133,13 +137,13 @@ class JobUsage:
     def _read(self, job: Job, now: float, unstalled: float) -> Usage:
         meter, before = self.meters[job], job.cpu
         ran = job.time_in(State.RUNNING, now)
-        clock, meter.ran = meter.trend.clock + (ran - meter.ran) * unstalled, ran
+        meter.clock, meter.ran = meter.trend.clock + (ran - meter.ran) * unstalled, ran
         if job.cgroup:
             self._count_cpu(job, [])
         is_quiet = not (meter.usage.runnable or meter.usage.in_io or meter.gauge.is_unsure)
         if not (job.cgroup and job.cpu == before and is_quiet and meter.usage.memory):
-            meter.usage = self._usage(job, meter, before, now, clock)
-        meter.trend.note(meter.usage.memory, clock)
+            meter.usage = self._usage(job, meter, before, now)
+        meter.trend.note(meter.usage.memory, meter.clock)
         meter.read_at = now
         self.set_running(job, False, now)
         if meter.usage.runnable or meter.usage.in_io or job.cpu != before:
@@ -150,9 +154,7 @@ class JobUsage:
             self.asleep[job] = None
         return meter.usage
 
-    def _measure(
-        self, job: Job, meter: Meter, processes: list[proc.Process], clock: float | None = None
-    ) -> int:
+    def _measure(self, job: Job, meter: Meter, processes: list[proc.Process]) -> int:
         quick = job_memory.read_quickly(processes)
         charged = job_memory.charged_to(job.cgroup) if job.cgroup else None
         # A cgroup is not charged for what was held before the move, which for a shim is nothing.
@@ -171,7 +173,7 @@ class JobUsage:
         for (pid, _), each in quick.items():
             part = meter.parts[pid] = parts.get(pid) or Trend(0, meter.trend.clock)
             written = min(proc.written(pid), in_files) if in_files > job_memory.LEAST_DOUBT else 0
-            part.note(each.made + each.shared + written, clock or meter.trend.clock)
+            part.note(each.made + each.shared + written, meter.clock)
         return size
 
     def gains(self, job: Job) -> dict[int, int]:
@@ -188,15 +190,18 @@ class JobUsage:
         self.total_cpu += seconds - job.cpu
         job.cpu = seconds
 
-    def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float, clock: float) -> Usage:
+    def _usage(self, job: Job, meter: Meter, cpu_before: float, now: float) -> Usage:
         processes = self.processes.of(job)
         main = next((process for process in processes if process.pid == job.pid), None)
         if main is None:
             self.absent.append(job)
         if not job.cgroup:
             self._count_cpu(job, processes)
-        is_busy = job.cpu - cpu_before > BUSY_ABOVE * (now - meter.read_at)
-        states = self._states(meter, processes, is_busy, now)
+        used, elapsed = job.cpu - cpu_before, now - meter.read_at
+        states = self._states(meter, processes, used > BUSY_ABOVE * elapsed, now)
+        wanted_cpu = meter.usage.runnable and "R" in states and elapsed >= STARVED_S
+        if wanted_cpu and used < STARVED_BELOW * elapsed:  # a leak that starves has not stopped
+            meter.clock = meter.trend.clock + (meter.clock - meter.trend.clock) * LEAST_UNSTALLED
         rss = sum(process.rss for process in processes)  # a slow leak takes no measurable CPU time
         is_same = job.cpu == cpu_before and rss == meter.rss and "R" not in states
         if job in self.asleep and main and is_same:
@@ -205,7 +210,7 @@ class JobUsage:
 
         # Until its exec a job is a shim, whose size says nothing of the program.
         is_program = job.launched and not (main and main.image == job.first_image)
-        memory = self._measure(job, meter, processes, clock) if is_program else 0
+        memory = self._measure(job, meter, processes) if is_program else 0
         self.oom_kills.note(job, meter.cgroups.oom_counter, memory)
         listens = meter.usage.listens
         # It matters only to a job that could be frozen for a CPU.

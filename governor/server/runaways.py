@@ -154,14 +154,17 @@ class Enforcer:
         target = self.targets.pop(job)
         log.warning("%s", text.printable(f"{target.name} is ended: out of memory. {cause}"))
         target.tell(f"is ended: out of memory. {cause}", is_last=True)
-        said = target.close()
+        writing = target.close()
+        said = writing if may_wait else None
         is_whole = any(root.pid == job.pid for root in target.part.roots)
         doomed = self.told_to_end[job] = list(target.part.processes)
         self.registry.note_oom_kill(job, cause, OUT_OF_MEMORY if is_whole else "")
         if job in self.registry:
             self.runaways.note_ending(job)
             doomed += self.registry.processes_of(job) if is_whole else []
-        ending = asyncio.create_task(self._terminate(job, is_whole, said if may_wait else None))
+        if not said:  # it may be about to take the last memory
+            self._signal(job, signal.SIGTERM)
+        ending = asyncio.create_task(self._terminate(job, is_whole, said))
         self.endings.add(ending)
         ending.add_done_callback(self.endings.discard)
 
@@ -169,7 +172,7 @@ class Enforcer:
         try:
             if said:
                 await said
-            self._signal(job, signal.SIGTERM)
+                self._signal(job, signal.SIGTERM)
             if job in self.registry:
                 self.registry.admit(job, "it is being ended", pin=is_whole)
             deadline = time.monotonic() + KILL_AFTER_S

@@ -1,17 +1,20 @@
 import json
 import os
+import time
 
 import pytest
 
+from governor.core.job import Job, State
 from governor.core.policy.model import MACHINE
 from governor.core.settings import Settings
 from governor.core.values import Amount
-from governor.kernel import cgroup_limits, headroom
+from governor.kernel import cgroup_limits, headroom, proc
 from governor.kernel.job_processes import JobProcesses
+from governor.kernel.job_usage import JobUsage
 from governor.kernel.placement import Placements
 from governor.kernel.sensors import Sensors
 from tests.conftest import need, need_root
-from tests.machine import BURN, until
+from tests.machine import BURN, lines, until
 
 
 @pytest.fixture
@@ -35,11 +38,11 @@ def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
     sensors = Sensors(JobProcesses(), Placements(), fake_proc)
     readings = []
     for now, total in ((100, 0), (101, 500_000), (102, 500_000)):
-        lines = (
+        rows = (
             f"{kind} avg10=20.00 avg60=0.00 avg300=0.00 total={total}\n"
             for kind in ("some", "full")
         )
-        (fake_proc / "pressure/io").write_text("".join(lines))
+        (fake_proc / "pressure/io").write_text("".join(rows))
         readings.append(sensors.sample(now).io_pressure)
     assert readings == [0.2, 0.5, 0]
 
@@ -126,6 +129,22 @@ def test_a_v2_cgroups_limits_are_read(tmp_path):
     assert cgroup_limits.cpu_quota(tmp_path) == 1.5
     memory = cgroup_limits.memory(str(tmp_path))
     assert (memory.used, memory.free, memory.hard_limit) == (400, 950 - 400, None)
+
+
+def test_time_in_which_a_job_is_starved_of_cpu_does_not_count_as_a_pause_in_its_growth(plain):
+    def pin():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    script = f"({BURN}) & chrt --idle 0 sh -c 'echo $$ > log; {BURN}'"
+    plain.start("sh", "-c", script, before=pin)
+    starved, began = proc.find(int(until(lambda: lines(plain.log))[0])), time.monotonic()
+    order = {"build": 1, "seniority": (1, 1), "since": began, "state": State.RUNNING}
+    job = Job(pid=starved.pid, start=starved.start, uid=os.getuid(), argv=["sh"], **order)
+    usage = JobUsage(JobProcesses(), Placements())
+    usage.processes.track(job)
+    usage.set_running(job, True, began)
+    readings = [usage.read(began + tenths / 10, stalled=0)[job] for tenths in range(1, 21)]
+    assert readings[-1].trend.clock < 0.5
 
 
 def test_the_limit_defaults_to_the_cpus_that_affinity_allows(plain):
