@@ -49,6 +49,8 @@ class Memory(Claims):
     ) -> tuple[float, float] | None:
         """A job that may have a deadline waits only where else none of the growers could finish."""
         footprint = self.started[job]
+        if footprint.size <= min(room.negligible, TINY_JOB):  # a bigger one may be waiting for it
+            return None
         ahead = sum(
             other.growth
             for each, other in room.claims.items()

@@ -400,6 +400,14 @@ def test_that_part_is_for_all_of_them_together():
     assert running(*jobs) == [False] * 3
 
 
+def test_a_tiny_job_is_not_frozen_with_them_since_one_may_be_waiting_for_it():
+    desk = beside_a_leak()
+    server = desk.run(holding(395), program="server")
+    client = desk.run(holding(2), program="client")
+    desk.read(2)
+    assert running(server, client) == [False, True]
+
+
 def test_such_a_job_is_thawed_once_it_has_room_to_grow_or_nothing_to_wait_for():
     desk = beside_a_leak()
     job = desk.run(holding(390), program="app")
