@@ -51,18 +51,33 @@ class Memory(Claims):
         footprint = self.started[job]
         if footprint.size <= min(room.negligible, TINY_JOB):  # a bigger one may be waiting for it
             return None
+        if not claim.is_unknown:
+            return self._shortage_among_twins(job, room, claim, family)
         ahead = sum(
             other.growth
             for each, other in room.claims.items()
             if each not in family and not (other.is_unknown and self._outruns(footprint, each))
         )
         need = min(claim.growth, footprint.rate * REACTION_S)
-        if not claim.is_unknown or need <= room.free + room.leeway - ahead:
+        if need <= room.free + room.leeway - ahead:
             return None
         is_crowded = ahead > room.negligible and not self._is_within_free_share(job, room)
         # Once it is frozen, it is not thawed only to run into the end of memory.
         is_early = job.state is State.FROZEN and need > room.free + room.leeway
         must_wait = is_crowded or (is_early and self._has_rival(job, family, room, need))
+        return (claim.growth, room.free - ahead) if must_wait else None
+
+    def _are_twins(self, job: Job, other: Job) -> bool:
+        """Whether both are runs of one command, whose size is known by now."""
+        return job.command == other.command and self.estimates.of(job) is not None
+
+    def _shortage_among_twins(
+        self, job: Job, room: Room, claim: Claim, family: set[Job]
+    ) -> tuple[float, float] | None:
+        """These may have started together before their size was known."""
+        twins = (each for each in room.claims.keys() - family if self._are_twins(job, each))
+        ahead = sum(room.claims[each].growth for each in twins)
+        must_wait = ahead > room.negligible and claim.growth > room.free - ahead
         return (claim.growth, room.free - ahead) if must_wait else None
 
     def _outruns(self, footprint: Footprint, other: Job) -> bool:
@@ -94,8 +109,7 @@ class Memory(Claims):
             return None
         if claim.is_unknown:
             return biggest if self._is_within_free_share(job, room) else None
-        is_twin = self.estimates.of(job) and biggest.command == job.command  # so it is no leak
-        return None if is_twin else biggest
+        return None if self._are_twins(job, biggest) else biggest  # a twin is no leak
 
     def _shortage_beside(
         self, job: Job, room: Room, claim: Claim, family: set[Job], passed: Job | None

@@ -408,6 +408,14 @@ def test_a_tiny_job_is_not_frozen_with_them_since_one_may_be_waiting_for_it():
     assert running(server, client) == [False, True]
 
 
+def test_runs_of_a_command_take_turns_if_they_are_thawed_together_once_its_size_is_known():
+    desk = room_of(1000)
+    desk.know("suite", 500 * MIB)
+    jobs = [desk.run(holding(size), program="app", command="suite") for size in (200, 150, 100)]
+    desk.read(1)
+    assert running(*jobs) == [True, False, False]
+
+
 def test_such_a_job_is_thawed_once_it_has_room_to_grow_or_nothing_to_wait_for():
     desk = beside_a_leak()
     job = desk.run(holding(390), program="app")
