@@ -1,7 +1,10 @@
 """Finding, joining and removing cgroups."""
 
 import os
+import time
 from pathlib import Path
+
+EXIT_S = 10.0
 
 
 def cgroup_of(pid: int, controller: str = "") -> Path | None:
@@ -30,5 +33,9 @@ def join(cgroup: Path) -> None:
 
 
 def remove(top: Path) -> None:
+    """A killed process stays in its cgroup until all its threads have ended."""
+    deadline = time.monotonic() + EXIT_S
     for directory, _, _ in os.walk(top, topdown=False):
+        while Path(directory, "cgroup.procs").read_text() and time.monotonic() < deadline:
+            time.sleep(0.01)
         os.rmdir(directory)

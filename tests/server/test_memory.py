@@ -56,8 +56,7 @@ def test_after_a_big_run_tiny_jobs_of_the_program_all_run_together(machine):
 
 @pytest.mark.parametrize("known_by", ["program", "command"])
 def test_jobs_that_begin_with_a_short_sleep_still_take_turns(machine, known_by):
-    free = psutil.virtual_memory().available // MIB
-    machine.start_daemon(config=f"memory_reserve = '{free - 800}M'")  # nothing enforces this room
+    start_with_room(machine, 800)
     note = "open('log', 'a').write('{} ')".format
     work = f"time.sleep(0.2)\n{note(1)}{GROW}sum(range(10**7))\ndel held\n{note(-1)}"
     script = f"import time; {work}"
