@@ -140,3 +140,14 @@ def confined(plain):
 
     for top in made:
         until(lambda top=top: is_removed(top))
+
+
+@pytest.fixture
+def memory_cgroup(confined):
+    """Makes a cgroup that may use so many MiB."""
+
+    def limited_to(mebibytes):
+        size = str(mebibytes * 2**20)
+        return confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
+
+    return limited_to

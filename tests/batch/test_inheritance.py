@@ -111,8 +111,8 @@ def test_a_submit_from_another_pid_namespace_is_refused_with_the_cause(plain, qu
     assert "another pid namespace" in plain.run(*command, status=1).stderr
 
 
-def test_a_job_has_the_cgroup_limits_of_its_submission_or_fails(plain, queue, confined):
-    small = confined(b"memory", ("memory.limit_in_bytes", "500M"), ("memory.max", "500M"))
+def test_a_job_has_the_cgroup_limits_of_its_submission_or_fails(plain, queue, memory_cgroup):
+    small = memory_cgroup(500)
     plain.start_daemon()
     queue.submit(f"cat /proc/self/cgroup; {GATE}", cgroups=[small])
     queue.submit("true", "--after", "b1", cgroups=[small])

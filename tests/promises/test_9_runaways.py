@@ -268,9 +268,9 @@ def test_a_job_that_needs_nearly_all_the_memory_finishes(machine):
     machine.governor("shell", "./grow", "big", 385, 10**6)
 
 
-def test_a_job_that_needs_99_percent_of_its_cgroups_limit_finishes(plain, confined):
+def test_a_job_that_needs_99_percent_of_its_cgroups_limit_finishes(plain, memory_cgroup):
     size = 2000 * MIB
-    cap = confined(b"memory", ("memory.limit_in_bytes", str(size)), ("memory.max", str(size)))
+    cap = memory_cgroup(size // MIB)
     start(plain, limit=None, after="0s")
     fill = (
         "import psutil, time; held = [b'x' * 1800 * 2**20]\n"
@@ -293,9 +293,8 @@ def test_a_job_waits_for_one_that_can_finish_instead_of_being_ended(machine):
     assert machine.finish(first, second) == [0, 0]
 
 
-def test_a_steady_job_is_no_runaway_when_something_else_takes_the_memory(machine, confined):
-    size = str(600 * MIB)
-    cap = confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
+def test_a_steady_job_is_no_runaway_when_something_else_takes_the_memory(machine, memory_cgroup):
+    cap = memory_cgroup(600)
     start(machine, limit=None, after="0s")
     job = machine.start(
         "governor", "run", "./grow", "steady", 200, env={"BUSY": "1"}, cgroups=[cap]

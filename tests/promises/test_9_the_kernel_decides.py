@@ -21,9 +21,8 @@ from tests.promises.test_9_runaways import (
 
 
 @pytest.fixture
-def cap(confined):
-    size = str(512 * MIB)
-    return {"cgroups": [confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))]}
+def cap(memory_cgroup):
+    return {"cgroups": [memory_cgroup(512)]}
 
 
 def start(machine, config=""):

@@ -186,9 +186,8 @@ def test_what_is_not_in_a_governed_shell_is_left_alone(plain, how):
     assert running(plain) == ["second"]
 
 
-def test_heavy_jobs_are_kept_within_memory(machine, confined):
-    size = str(900 * 2**20)
-    cap = confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
+def test_heavy_jobs_are_kept_within_memory(machine, memory_cgroup):
+    cap = memory_cgroup(900)
     machine.start_daemon()
     grow = "held = []\nfor _ in range(50): held.append(b'x' * 10 * 2**20); sum(range(10**6))"
     python_script(machine, "big", f"{grow}\n{MARK}")

@@ -1,6 +1,7 @@
 """Memory, with real processes. `memory_limit` or a cgroup sets the room."""
 
 import json
+import shlex
 import subprocess
 from itertools import accumulate
 from pathlib import Path
@@ -41,9 +42,8 @@ def run_until_measured(machine, script, size):
 
 
 @pytest.fixture
-def cap(confined):
-    size = str(400 * MIB)
-    return confined(b"memory", ("memory.limit_in_bytes", size), ("memory.max", size))
+def cap(memory_cgroup):
+    return memory_cgroup(400)
 
 
 def test_after_a_big_run_tiny_jobs_of_the_program_all_run_together(machine):
@@ -172,9 +172,9 @@ def test_history_says_so_if_the_oom_killer_takes_a_job(machine, cap):
 
 def test_a_build_that_the_oom_killer_ends_finishes_governed(machine, cap):
     need_programs("make")
-    hog = machine.script(
-        "bin/hog", "exec python -c 'import time; x = b\"x\" * 220 * 2**20; time.sleep(0.5)'"
-    )
+    # In one piece, huge pages could fill so small a limit between two readings.
+    grow = shlex.quote(f"{GROW}time.sleep(0.5)")
+    hog = machine.script("bin/hog", f"exec python -c {grow} 220")
     machine.env["PATH"] += f":{hog.parent}"
     (machine.work / "Makefile").write_text("all: a b c d\na b c d:\n\thog\n")
     assert "Killed" in machine.run("make", "-j4", cgroups=[cap], status=2).stderr

@@ -48,6 +48,11 @@ class Footprint:
         """Its average rate of growth."""
         return (self.size - self.found_at) / max(self.read_at, 0.001)
 
+    @property
+    def speed(self) -> float:
+        """The rate to expect. At any one reading it may have been waiting for a CPU."""
+        return max(self.rate, self.pace)
+
 
 class Claim(NamedTuple):
     growth: float = 0.0  # the bytes that a job has yet to take, on the evidence
@@ -219,5 +224,5 @@ class Claims(Resource):
         is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
         peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
         peak = max(min(peak, MAX_SHARE_OF_POOL * room.capacity), job.peak_memory * MARGIN)
-        growth = min(peak - size, max(footprint.rate, footprint.pace) * HORIZON_S)
+        growth = min(peak - size, footprint.speed * HORIZON_S)
         return Claim(growth, max(self.guess(job, room) - size - growth, 0.0), is_unknown=True)

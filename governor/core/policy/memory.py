@@ -13,7 +13,7 @@ from governor.core import text
 from governor.core.job import Job, State
 from governor.core.policy.claims import NO_CLAIM, Claim, Claims, Footprint, Room
 from governor.core.policy.ledger import Obstacle
-from governor.core.policy.model import is_patient, pools_of
+from governor.core.policy.model import FASTEST_GROWTH, is_patient, pools_of
 
 FREE_SHARE = 0.3  # of a pool, for all smaller growing jobs; the biggest can still have two thirds
 FAR_FASTER = 4  # times another job's rate of growth
@@ -58,7 +58,7 @@ class Memory(Claims):
             for each, other in room.claims.items()
             if each not in family and not (other.is_unknown and self._outruns(footprint, each))
         )
-        need = min(claim.growth, footprint.rate * REACTION_S)
+        need = min(claim.growth, self._overshoot(job))
         if need <= room.free + room.leeway - ahead:
             return None
         is_crowded = ahead > room.negligible and not self._is_within_free_share(job, room)
@@ -66,6 +66,11 @@ class Memory(Claims):
         is_early = job.state is State.FROZEN and need > room.free + room.leeway
         must_wait = is_crowded or (is_early and self._has_rival(job, family, room, need))
         return (claim.growth, room.free - ahead) if must_wait else None
+
+    def _overshoot(self, job: Job) -> float:
+        """Return what a job may take before a freeze stops it. A frozen one's rate is not known."""
+        rate = FASTEST_GROWTH if job.state is State.FROZEN else self.started[job].rate
+        return rate * REACTION_S
 
     def _are_twins(self, job: Job, other: Job) -> bool:
         """Whether both are runs of one command, whose size is known by now."""
@@ -83,7 +88,7 @@ class Memory(Claims):
     def _outruns(self, footprint: Footprint, other: Job) -> bool:
         """Whether a job grows so much faster than another that it is better off finishing first."""
         slower = self.started.get(other)
-        return slower is not None and footprint.pace > FAR_FASTER * max(slower.pace, slower.rate)
+        return slower is not None and footprint.pace > FAR_FASTER * slower.speed
 
     def _biggest_grower(self, job: Job, room: Room) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
@@ -99,7 +104,7 @@ class Memory(Claims):
             if room.pool in pools_of(each) and self.known_peak(each) is None
         )
         if biggest and job.has_run:  # if both grow fast, a later freeze would come too late
-            held += min(self.started[job].rate, self.started[biggest].rate) * REACTION_S
+            held += min(self.started[job].rate, self.started[biggest].speed) * REACTION_S
         return held <= FREE_SHARE * room.capacity
 
     def _may_pass(self, job: Job, room: Room, claim: Claim) -> Job | None:
@@ -127,7 +132,7 @@ class Memory(Claims):
                 if room.frozen:  # it must not take what the frozen one needs
                     spare = min(spare, room.negligible)
             elif is_first:  # it may go on until memory is really short
-                need = min(need, self.started[job].rate * REACTION_S)
+                need = min(need, self._overshoot(job))
             if passed:
                 family = family | {passed}
         is_tiny = (self.known_peak(job) or job.peak_memory or need) <= TINY_JOB

@@ -94,10 +94,10 @@ class Rules:
         return obstacle is None
 
     def _share_out_memory(self, now: float) -> Iterator[Action]:
-        """Give memory to the started jobs that grow, the biggest first, and freeze the rest."""
+        """Give memory to the started jobs that grow, the highest peak first. Freeze the rest."""
         memory = self.memory
         frozen = (job for job in self.queue.frozen if self._has_its_cpu(job, now))
-        for job in sorted([*memory.unserved, *frozen], key=lambda j: (-memory.size(j), j.rank)):
+        for job in sorted([*memory.unserved, *frozen], key=lambda j: (-j.peak_memory, j.rank)):
             if job not in memory.unserved:
                 if self._fits_without_a_cpu(job, now):
                     yield Action(job, Event.ADMIT, "it fits in memory now")

@@ -426,6 +426,28 @@ def test_such_a_job_is_thawed_once_it_has_room_to_grow_or_nothing_to_wait_for():
     assert running(job) == [True]
 
 
+def test_a_frozen_job_is_not_thawed_into_the_last_memory_for_having_grown_slowly():
+    desk = room_of(1000)
+    desk.estimates.programs[1, "app"] = [1]
+    settled(desk, 850)
+    job = desk.run(holding(60), program="app")
+    desk.read(1)
+    desk.apply(job, Event.PREEMPT)
+    desk.read()
+    assert running(job) == [False]
+
+
+def test_a_job_that_gives_back_its_memory_as_it_ends_is_not_frozen_for_a_newcomer():
+    desk = room_of(1000)
+    desk.know("suite", 600 * MIB)
+    ending = desk.run(holding(600), command="suite")
+    desk.read()
+    desk.usage[ending] = holding(2)
+    desk.run(holding(20), command="suite")
+    desk.read()
+    assert running(ending) == [True]
+
+
 def test_a_slow_leak_keeps_nothing_from_a_job_that_fits():
     desk = room_of(1000)
     desk.estimates.programs[1, "app"] = [1]
