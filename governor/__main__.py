@@ -16,7 +16,7 @@ def _import_msgspec_quickly() -> None:
 
 def _command() -> object:
     if sys.argv[1:2] == ["submit"]:
-        from governor.cli import quick_submit
+        from governor.cli.batch import quick_submit
 
         if arguments := quick_submit.parse(sys.argv[2:]):
             return quick_submit.queue_jobs(**arguments)
@@ -34,7 +34,7 @@ def main() -> None:
         run(skip=2)
 
     if sys.argv[1:2] == ["runner"] and len(sys.argv) in (2, 4):  # not for users to type
-        from governor.cli.runner import main as run_batch_jobs
+        from governor.cli.batch.runner import main as run_batch_jobs
 
         run_batch_jobs(*sys.argv[2:])
         return
@@ -42,8 +42,9 @@ def main() -> None:
     gc.disable()  # importing makes many objects, and no garbage
     _import_msgspec_quickly()
 
-    from governor.cli import launcher, running
-    from governor.jobs import api
+    from governor.api import api
+    from governor.cli import running
+    from governor.cli.setup import launcher
 
     launcher.harden()
     sys.stdout = sys.stdout or io.TextIOWrapper(io.BytesIO())  # it is None if it was closed

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-from governor.batch.directory import Directory
+from governor.api import api
+from governor.api.api import Request
+from governor.batch.store.directory import Directory
+from governor.cli.batch.submit import AtOnce
 from governor.cli.common import (
     PRIORITIES,
     Builds,
@@ -24,11 +27,8 @@ from governor.cli.common import (
 )
 from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
-from governor.cli.submit import AtOnce
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api
-from governor.jobs.api import Request
 
 GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
 

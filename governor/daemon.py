@@ -9,50 +9,51 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from governor.api.answer_files import AnswerFiles
+from governor.api.control import Control
+from governor.api.requests import Requests
+from governor.api.shim_requests import ShimRequests
+from governor.api.status import Status
 from governor.config import paths
-from governor.core.estimates import Estimates
 from governor.core.settings import Settings
 from governor.freezer import Freezer
+from governor.gpus.watch import GpuWatch
 from governor.jobs import recovery
 from governor.jobs.background_file import BackgroundFile
-from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.guardian_link import GuardianLink
-from governor.jobs.history import History
+from governor.jobs.intake import Intake
+from governor.jobs.job_processes import JobProcesses
 from governor.jobs.patrol import Patrol
+from governor.jobs.placement import Placements
 from governor.jobs.registry import Registry
+from governor.jobs.scheduler import Scheduler
+from governor.jobs.sensors import Sensors
 from governor.jobs.spool import Spool
-from governor.kernel import own_code, proc, systemd
-from governor.kernel.job_processes import JobProcesses
-from governor.kernel.placement import Placements
-from governor.kernel.process_table import ProcessTable
-from governor.kernel.sensors import Sensors
-from governor.server import startup
-from governor.server.answer_files import AnswerFiles
-from governor.server.configuration import Configuration
-from governor.server.control import Control
-from governor.server.dry_run import Commentary, DryFreezer, DrySpool, harmless
-from governor.server.gpu_watch import GpuWatch
-from governor.server.heavy import HeavyFinder
-from governor.server.heavy_jobs import HeavyJobs
-from governor.server.intake import Intake
-from governor.server.life import Life
-from governor.server.metrics import Metrics
-from governor.server.mover import Mover
-from governor.server.notices import Notices
-from governor.server.overflow import Overflow
-from governor.server.priorities import Priorities
-from governor.server.reports import Reports
-from governor.server.requests import Requests
-from governor.server.runaways import Enforcer
-from governor.server.scheduler import Scheduler
-from governor.server.shells import Shells
-from governor.server.shim_requests import ShimRequests
-from governor.server.status import Status
-from governor.server.swapping import Swapping
-from governor.server.trees import Trees
-from governor.server.upkeep import Upkeep
-from governor.server.waits import Delays, WaitNotices
-from governor.server.watch import Watcher
+from governor.linux import proc
+from governor.linux.process_table import ProcessTable
+from governor.memory.enforcer import Enforcer
+from governor.memory.estimates import Estimates
+from governor.memory.estimates_file import EstimatesFile
+from governor.memory.swapping import Swapping
+from governor.priority.priorities import Priorities
+from governor.report.dry_run import Commentary, DryFreezer, DrySpool, harmless
+from governor.report.history import History
+from governor.report.metrics import Metrics
+from governor.report.notices import Notices
+from governor.report.reports import Reports
+from governor.report.waits import Delays, WaitNotices
+from governor.service import own_code, startup
+from governor.service.configuration import Configuration
+from governor.service.life import Life
+from governor.service.upkeep import Upkeep
+from governor.slurm.overflow import Overflow
+from governor.systemd import systemd
+from governor.systemd.mover import Mover
+from governor.systemd.trees import Trees
+from governor.workspaces.heavy import HeavyFinder
+from governor.workspaces.heavy_jobs import HeavyJobs
+from governor.workspaces.shells import Shells
+from governor.workspaces.watch import Watcher
 
 SAVE_ESTIMATES_AFTER_S = 5.0
 FIRST_SHELL_S = 30.0  # the shell that has started us must have joined by then

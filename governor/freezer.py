@@ -6,9 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from governor.core.job import Job, State
-from governor.kernel import job_cgroups, job_control, proc
-from governor.kernel.job_processes import JobProcesses
-from governor.kernel.page_out import page_out
+from governor.jobs import job_cgroups
+from governor.jobs.job_processes import JobProcesses
+from governor.linux import job_control, proc
+from governor.memory.page_out import page_out
 
 
 class CgroupFreezer:

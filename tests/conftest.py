@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from governor.kernel import cgroup_limits
+from governor.linux import cgroup_limits
 from tests import installation
 from tests.desktop import Desktop
 from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until

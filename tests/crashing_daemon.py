@@ -7,7 +7,7 @@ import socket
 import sys
 
 from governor.__main__ import main
-from governor.kernel import pidfd
+from governor.linux import pidfd
 
 last = int(sys.argv.pop(1))
 steps = itertools.count(1)

@@ -14,8 +14,8 @@ from pathlib import Path
 import pexpect
 import psutil
 
+from governor.api import api
 from governor.core.errors import Problem
-from governor.jobs import api
 from governor.shim import cgroup, files
 
 SLOWNESS = float(os.environ.get("TEST_PATIENCE", "1"))

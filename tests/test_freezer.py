@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from governor.kernel.job_cgroups import pids_in
+from governor.jobs.job_cgroups import pids_in
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 

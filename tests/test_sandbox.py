@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from governor.jobs import answers
-from governor.server.answer_files import LEAST_REST_S, AnswerFiles
+from governor.api import answers
+from governor.api.answer_files import LEAST_REST_S, AnswerFiles
 from tests.conftest import need, need_programs
 from tests.machine import PATIENCE_S, until
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from governor.config import loading
-from governor.core.estimates import Estimates
 from governor.core.job import State
-from governor.jobs.estimates_file import EstimatesFile
 from governor.jobs.spool import decode_record
+from governor.memory.estimates import Estimates
+from governor.memory.estimates_file import EstimatesFile
 from governor.shim import protocol
 from tests import installation
 from tests.batch.conftest import GATE, Queue

@@ -111,7 +111,7 @@ def test_the_shim_imports_nothing_slow(plain):
 
 
 def test_a_user_past_the_job_limit_is_refused_at_once(plain):
-    lowered = "from governor import __main__; from governor.server import intake;"
+    lowered = "from governor import __main__; from governor.jobs import intake;"
     lowered += "intake.MAX_JOBS_PER_USER = 2; __main__.main()"
     plain.start_daemon(limit=0, command=("python", "-c", lowered))
     jobs = [plain.marker(n) for n in range(2)]

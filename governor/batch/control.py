@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable
 from itertools import dropwhile
 
-from governor.batch import database, process_tree, stand_in, store, supervisor
-from governor.batch.attempt import Attempt, Refusal, Start
-from governor.batch.directory import Directory
-from governor.batch.job import PENDING, BatchJob, Result, State
+from governor.api import api
+from governor.batch.run import process_tree, stand_in, supervisor
+from governor.batch.store import database, store
+from governor.batch.store.attempt import Attempt, Refusal, Start
+from governor.batch.store.directory import Directory
+from governor.batch.store.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
 from governor.core.job import KILL_AFTER_S
-from governor.jobs import api, view
-from governor.kernel import proc
+from governor.linux import proc
+from governor.report import view
 
 POLL_S = 0.02
 WITHDRAWAL_S = 2.0  # for a withdrawn job's process to leave the daemon's queue

@@ -6,12 +6,12 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from governor.batch.attempt import Start
-from governor.batch.job import Options
-from governor.batch.store import Store
+from governor.api import api
+from governor.batch.store.attempt import Start
+from governor.batch.store.job import Options
+from governor.batch.store.store import Store
 from governor.core.errors import Problem
 from governor.core.gpu import Ask
-from governor.jobs import api
 from governor.shim import protocol
 
 POLL_S = 0.02
@@ -33,7 +33,7 @@ def _ask_of(options: Options) -> Ask:
 def _refusal_without_daemon(ask: Ask, programs: list[str]) -> str:
     """Judge as the daemon will that is about to be started."""
     from governor.config import loading, paths
-    from governor.kernel import gpu_driver
+    from governor.gpus import gpu_driver
 
     settings = loading.load(paths.default_config(), False, {})
     if settings.may_overflow(programs, os.geteuid(), [os.getegid(), *os.getgroups()]):

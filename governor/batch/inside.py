@@ -3,13 +3,13 @@
 import os
 from contextlib import suppress
 
-from governor.batch.attempt import Start, Waiter
-from governor.batch.groups import Choice
-from governor.batch.job import PENDING, BatchJob, State
-from governor.batch.store import Store
+from governor.api import api
+from governor.batch.store.attempt import Start, Waiter
+from governor.batch.store.groups import Choice
+from governor.batch.store.job import PENDING, BatchJob, State
+from governor.batch.store.store import Store
 from governor.core.errors import Problem
-from governor.jobs import api
-from governor.kernel import proc
+from governor.linux import proc
 
 
 def _job_around(jobs: Store, me: proc.Process) -> BatchJob | None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from governor.batch import gpu_check, store
-from governor.batch.directory import Directory
-from governor.batch.job import BatchJob, State
+from governor.batch import gpu_check
+from governor.batch.store import store
+from governor.batch.store.directory import Directory
+from governor.batch.store.job import BatchJob, State
 
 POLL_S = 0.1
 CHUNK = 2**16  # bytes

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from governor.batch import gpu_check, store
-from governor.batch.context import Context
-from governor.batch.directory import Directory
-from governor.batch.job import ENDED, FAILURES, BatchJob
+from governor.batch import gpu_check
+from governor.batch.store import store
+from governor.batch.store.context import Context
+from governor.batch.store.directory import Directory
+from governor.batch.store.job import ENDED, FAILURES, BatchJob
 from governor.core.errors import Problem
 
 

@@ -3,14 +3,14 @@
 import os
 import time
 
-from governor.batch import store
-from governor.batch.context import Context, find_program
-from governor.batch.directory import START_DAEMON, Directory
-from governor.batch.groups import stored_name
-from governor.batch.job import Submission
-from governor.batch.post import own_key
+from governor.api import api
+from governor.batch.store import store
+from governor.batch.store.context import Context, find_program
+from governor.batch.store.directory import START_DAEMON, Directory
+from governor.batch.store.groups import stored_name
+from governor.batch.store.job import Submission
+from governor.batch.store.post import own_key
 from governor.core.errors import Problem
-from governor.jobs import api
 from governor.shim.program import CannotRun
 
 DAEMON_S = 20.0  # for a daemon to come up; the jobs are safe whether it does or not
@@ -69,7 +69,7 @@ def start(directory: Directory) -> list[str]:
     notes = []
     try:
         if directory.resume(START_DAEMON):
-            from governor.batch import logout
+            from governor.batch.run import logout
 
             if logout.is_fatal():
                 notes.append(logout.ADVICE)

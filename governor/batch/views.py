@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import UNSET, structs
 
-from governor.batch import store
-from governor.batch.directory import Directory
-from governor.batch.job import ENDED, FAILURES, PENDING, BatchJob, Result, State
+from governor.batch.store import store
+from governor.batch.store.directory import Directory
+from governor.batch.store.job import ENDED, FAILURES, PENDING, BatchJob, Result, State
 from governor.core import text
 from governor.core.gpu import GpuUse
-from governor.jobs.view import Ended, Group, Pending, View
-from governor.kernel import users
+from governor.linux import users
+from governor.report.view import Ended, Group, Pending, View
 
 V = TypeVar("V", bound=View)
 

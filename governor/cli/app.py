@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from governor import ctl
-from governor.batch.directory import Directory
+from governor.batch.store.directory import Directory
 from governor.cli import (
-    clean,
     completion,
     daemon,
     doctor,
@@ -18,16 +17,13 @@ from governor.cli import (
     help_command,
     history,
     install,
-    log,
     queue,
-    retry,
     rm,
     shell,
-    submit,
     top,
-    wait,
     wrap,
 )
+from governor.cli.batch import clean, log, retry, submit, wait
 from governor.core.errors import Problem
 
 app = typer.Typer(

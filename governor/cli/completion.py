@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
-from governor.batch.directory import Directory
+from governor.batch.store.directory import Directory
 from governor.core.errors import Problem
-from governor.jobs import view
+from governor.report import view
 
 
 class Shell(StrEnum):

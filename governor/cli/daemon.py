@@ -50,7 +50,7 @@ def daemon(
     """
     from governor.config import loading
     from governor.daemon import serve
-    from governor.kernel import systemd
+    from governor.systemd import systemd
 
     flags = {
         "limit": limit,

@@ -10,11 +10,11 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from governor.api.api import Client, Request
+from governor.api.link import Link
 from governor.core.errors import Problem
 from governor.jobs import recovery
-from governor.jobs.api import Client, Request
-from governor.jobs.link import Link
-from governor.kernel import proc, streams
+from governor.linux import proc, streams
 
 FIRST_PAUSE_S = 0.1
 LONGEST_PAUSE_S = 5.0  # between two attempts to replace the daemon

@@ -11,7 +11,7 @@ def doctor(as_json: Json = False) -> None:
     Example:
       governor doctor
     """
-    from governor.cli import checks
+    from governor.cli.setup import checks
 
     findings = []
     for finding in checks.run():

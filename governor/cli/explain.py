@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from governor.batch.directory import Directory
+from governor.batch.store.directory import Directory
 from governor.cli.common import Json, clock_time, parsed, print_json
 from governor.cli.completion import job_ids
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import view
-from governor.kernel import proc, terminals
+from governor.linux import proc
+from governor.report import view
 from governor.shim import protocol, units
+from governor.workspaces import terminals
 
 if TYPE_CHECKING:
-    from governor.jobs.explanation import Event, Job
+    from governor.report.explanation import Event, Job
 
 LATELY_S = 86400.0
 LINES = 8  # under each heading
@@ -70,7 +71,7 @@ def _print(events: "list[Event]", most: int | None = None) -> None:
 
 
 def _report(events: "list[Event]", since: float, seen: int, place: str) -> None:
-    from governor.jobs.explanation import is_grave
+    from governor.report.explanation import is_grave
 
     if not events:
         ran = f"{text.count(seen, 'job')} ran, and none" if seen else "No job"
@@ -111,7 +112,7 @@ def explain(
     Example:
       governor explain --since 10m
     """
-    from governor.jobs import explanation
+    from governor.report import explanation
 
     queue, history = view.queue(), view.history()
     if since is None:

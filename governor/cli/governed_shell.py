@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from governor.cli import shims
+from governor.api.api import Client, DaemonHangs, Request
 from governor.cli.daemon_link import ShellLink
+from governor.cli.setup import shims
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs.api import Client, DaemonHangs, Request
-from governor.kernel import proc, streams
+from governor.linux import proc, streams
 from governor.shim import exit_status, locate, program, protocol
 
 FORWARDED = {

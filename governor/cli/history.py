@@ -4,12 +4,12 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from governor.batch.directory import Directory
+from governor.batch.store.directory import Directory
 from governor.cli.common import BatchIds, Json, clock_time, print_json, print_table
 from governor.core import text
-from governor.jobs import view
-from governor.jobs.view import Ended
-from governor.kernel import users
+from governor.linux import users
+from governor.report import view
+from governor.report.view import Ended
 
 SUMMED = ("waited", "ran", "frozen", "cpu")
 ROWS = 20
@@ -17,7 +17,7 @@ NOT_FAILURES = ("finished", "ended", "remote", "left alone", "removed", "skipped
 
 
 def _batch_ids(words: list[str]) -> set[str]:
-    from governor.batch import store
+    from governor.batch.store import store
 
     with store.opened(Directory()) as jobs:
         return {f"b{number}" for number in jobs.groups.choose(words).numbers}

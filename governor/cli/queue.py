@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from governor.batch.directory import Directory
+from governor.api import api
+from governor.batch.store.directory import Directory
 from governor.cli.common import Json, print_json, print_table
 from governor.core import text
-from governor.jobs import api, view
+from governor.report import view
 
 if TYPE_CHECKING:
     from governor.batch.views import Queue

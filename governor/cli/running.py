@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from governor.batch import lock_holders
+from governor.batch.store import lock_holders
 from governor.core import text
 from governor.core.errors import Problem
 

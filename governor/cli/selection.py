@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from governor.batch.directory import Directory
+from governor.api import api
+from governor.api.api import Operation, Request
+from governor.batch.store.directory import Directory
 from governor.cli.common import print_json
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api, view
-from governor.jobs.api import Operation, Request
-from governor.kernel import users
+from governor.linux import users
+from governor.report import view
 
 
 class Selection(NamedTuple):
@@ -69,7 +70,7 @@ def _ask_daemon(request: Request) -> Touched:
 
 def _find_names(chosen: Selection, directory: Directory) -> None:
     """Take a number for the name of batch jobs, if it is one and no job has it as its id."""
-    from governor.batch import store
+    from governor.batch.store import store
 
     if unknown := set(chosen.request.ids) - {job.pid for job in view.queue()}:
         with suppress(Problem), store.opened(directory) as jobs:

@@ -2,10 +2,10 @@ from typing import Annotated
 
 import typer
 
+from governor.api import api
 from governor.cli.common import Limit
 from governor.core import values
 from governor.core.errors import Problem
-from governor.jobs import api
 
 
 def shell(

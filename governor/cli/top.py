@@ -1,9 +1,9 @@
 import sys
 
-from governor.batch import lock_holders
-from governor.batch.directory import Directory
+from governor.api import api
+from governor.batch.store import lock_holders
+from governor.batch.store.directory import Directory
 from governor.core.errors import Problem
-from governor.jobs import api
 
 
 def top() -> None:

@@ -26,7 +26,7 @@ def wrap(names: Names, directory: Directory = None) -> None:
     Example:
       governor wrap ffmpeg xz
     """
-    from governor.cli import shims
+    from governor.cli.setup import shims
 
     directory = Path(os.path.abspath(directory or paths.default_shims()))
     shims.wrap([shims.find(name) for name in names], directory, pinned=False)
@@ -46,7 +46,7 @@ def unwrap(names: Names, directory: Directory = None) -> None:
     Example:
       governor unwrap ffmpeg
     """
-    from governor.cli import shims
+    from governor.cli.setup import shims
 
     directory = Path(os.path.abspath(directory or paths.default_shims()))
     shims.unwrap(names, directory)

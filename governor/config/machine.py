@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from governor.kernel import open_file_locks
+from governor.linux import open_file_locks
 from governor.shim import files, locate
 
 FIRST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's own; a container has another

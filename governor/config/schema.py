@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 from governor.core import values
 from governor.core.job import Terms
 from governor.core.settings import Rule, Settings, Slurm
-from governor.kernel import users
+from governor.linux import users
 
 Reader = Callable[[Any], Any]
 

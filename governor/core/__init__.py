@@ -1,1 +1,1 @@
-"""Jobs, settings and policies, with no I/O and no clock."""
+"""What every part shares: jobs, settings and trends, with no I/O and no clock."""

@@ -176,7 +176,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     removed: bool = False
     ended_as: str = ""  # its outcome, if governor is ending it
     cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
-    delay: Delay | None = None  # kept by `server/waits`
+    delay: Delay | None = None  # kept by `report/waits`
     out_of_room: bool = False  # it is frozen since memory has run out, and not by the policy
     aim: Aim | None = None
     in_use: bool = False  # a person has turned out to be using it

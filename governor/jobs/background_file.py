@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from governor.jobs.spool import log
-from governor.kernel.timer import Timer
+from governor.linux.timer import Timer
 
 Write = Callable[[], object]
 

@@ -21,8 +21,9 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.jobs import recovery
 from governor.jobs.spool import Spool, log
-from governor.kernel import oom_score, proc
-from governor.kernel.cpu_groups import Group
+from governor.linux import proc
+from governor.memory import oom_score
+from governor.priority.cpu_groups import Group
 from governor.shim import rescue
 
 MODULE = "governor.jobs.guardian"

@@ -14,8 +14,9 @@ import msgspec
 from governor.core.job import Job
 from governor.jobs.guardian import MIN_HANG_S, MODULE, PING, Note, Pulse
 from governor.jobs.spool import Spool, log
-from governor.kernel import pidfd, proc, systemd
-from governor.kernel.cpu_groups import Group
+from governor.linux import pidfd, proc
+from governor.priority.cpu_groups import Group
+from governor.systemd import systemd
 
 COMMAND = [sys.executable, "-EP", "-m", MODULE]
 GUARDIAN_UNIT = "governor-guardian-"

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from governor.core.job import Job, State
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
+from governor.jobs.job_processes import JobProcesses
 from governor.jobs.registry import Registry
 from governor.jobs.spool import log
-from governor.kernel import file_locks, proc, terminal
-from governor.kernel.job_processes import JobProcesses
-from governor.kernel.timer import Timer
+from governor.linux import file_locks, proc, tty
+from governor.linux.timer import Timer
 
 ROUND_S = 0.5  # signals are promised within a second
 SLOW_CHECKS_PER_ROUND = 32  # jobs take turns at the checks that no promise puts a time on
@@ -125,7 +125,7 @@ class Patrol:
             self._confirm(job)
         elif fresh:
             self._thaw_for_signal(job, CLEAN_UP_S if fresh & ENDING else HANDLE_S)
-        elif _gives_way_to_keys(job) and any(map(terminal.has_input_waiting, processes)):
+        elif _gives_way_to_keys(job) and any(map(tty.has_input_waiting, processes)):
             self.registry.spare(job, "it is being typed at")
         elif job.launched or is_new or job in self.unconfirmed:
             self._confirm(job)

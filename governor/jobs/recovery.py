@@ -10,10 +10,13 @@ from pathlib import Path
 from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.freezer import Freezer
+from governor.jobs import job_cgroups
+from governor.jobs.job_processes import JobProcesses
 from governor.jobs.spool import Spool, log
-from governor.kernel import cpu_groups, job_cgroups, niceness, oom_score, proc
-from governor.kernel.cpu_groups import Group
-from governor.kernel.job_processes import JobProcesses
+from governor.linux import proc
+from governor.memory import oom_score
+from governor.priority import cpu_groups, niceness
+from governor.priority.cpu_groups import Group
 from governor.shim import protocol
 
 LOCK_PATIENCE_S = 10.0  # a guardian holds the lock while it lets jobs go

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 from governor.core.gpu import Grant
 from governor.core.job import KILL_AFTER_S, Aim, Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
-from governor.jobs import recovery
+from governor.jobs import job_cgroups, recovery
+from governor.jobs.exit_events import ExitEvents
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
-from governor.kernel import job_cgroups, niceness, oom_score, proc
-from governor.kernel.exit_events import ExitEvents
+from governor.linux import proc
+from governor.memory import oom_score
+from governor.priority import niceness
 from governor.shim import protocol
 
 # A frozen process has to be polled for signals. Further shims only sleep, which needs no polling.

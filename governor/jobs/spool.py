@@ -19,8 +19,8 @@ import msgspec
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.job import Job, Origin
-from governor.kernel import proc
-from governor.kernel.cpu_groups import Group
+from governor.linux import proc
+from governor.priority.cpu_groups import Group
 from governor.shim import locate
 
 RECORD_VERSION = 2

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from governor.batch.directory import Directory
-from governor.batch.post import own_key
+from governor.batch.store.directory import Directory
+from governor.batch.store.post import own_key
 from tests.machine import until
 
 GATE = "until [ -e go ]; do sleep 0.02; done"  # a job's wait for the test

@@ -6,10 +6,10 @@ import signal
 import sys
 from contextlib import contextmanager
 
-import governor.batch.runner
-from governor.batch.directory import Directory
-from governor.batch.store import Store
-from governor.cli.runner import main
+import governor.batch.run.runner
+from governor.batch.store.directory import Directory
+from governor.batch.store.store import Store
+from governor.cli.batch.runner import main
 
 last, runner = int(sys.argv[1]), os.getpid()
 steps = itertools.count(1)
@@ -33,5 +33,5 @@ ACTS = ("os.mkdir", "os.fork", "os.rmdir", "os.remove")
 sys.addaudithook(lambda event, _: event in ACTS and step())
 os.register_at_fork(after_in_parent=step)
 Store.transaction = stepping
-governor.batch.runner.IDLE_S = 0
+governor.batch.run.runner.IDLE_S = 0
 main(str(Directory().path), "j")

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from governor.batch.clock import Clock
+from governor.batch.run.clock import Clock
 from tests import installation
 from tests.batch.conftest import GATE
 from tests.conftest import need_programs, need_root

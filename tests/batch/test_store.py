@@ -13,15 +13,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from governor.batch import job_file, runner, schema, store
-from governor.batch.attempt import Start
-from governor.batch.context import Context
-from governor.batch.directory import Directory
-from governor.batch.job import ENDED, MOST_LANES, UNSUCCESSFUL, Options, Result, State, Submission
-from governor.batch.lineup import Lineup
-from governor.batch.post import own_key
+from governor.batch import job_file
+from governor.batch.run import runner
+from governor.batch.run.lineup import Lineup
+from governor.batch.store import schema, store
+from governor.batch.store.attempt import Start
+from governor.batch.store.context import Context
+from governor.batch.store.directory import Directory
+from governor.batch.store.job import (
+    ENDED,
+    MOST_LANES,
+    UNSUCCESSFUL,
+    Options,
+    Result,
+    State,
+    Submission,
+)
+from governor.batch.store.post import own_key
 from governor.core.errors import Problem
-from governor.kernel import proc
+from governor.linux import proc
 
 CONTEXT = Context(b"A=1\0", 0o022, 0, [0], {}, [])
 VERSION_1 = Path(__file__).parent.parent / "stored/batch-1.sql"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from governor.cli.explain import read_since
 from governor.core.job import Delay, Rival
-from governor.jobs import explanation
-from governor.jobs.view import Ended
+from governor.report import explanation
+from governor.report.view import Ended
 from tests.machine import BURN, ROOMY, until
 from tests.promises import test_9_runaways as runaways
 

@@ -6,8 +6,8 @@ import typer
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from governor.cli import quick_submit
 from governor.cli.app import app
+from governor.cli.batch import quick_submit
 
 SUBMIT = typer.main.get_command(app).commands["submit"]
 OPTIONS = [name for parameter in SUBMIT.params for name in parameter.opts if name[0] == "-"]

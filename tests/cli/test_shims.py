@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from governor.cli import shims
+from governor.cli.setup import shims
 from governor.core.programs import COMPILER
 from tests.conftest import need_programs
 from tests.machine import lines, until
@@ -81,7 +81,7 @@ def wrap_with(machine, python, name, system="/nonexistent"):
     """Wrap with one Python, on a machine whose own is `system`."""
     packages = {"PYTHONPATH": str(next(machine.prefix.glob("lib/*/site-packages")))}
     code = (
-        "from governor import __main__; from governor.cli import shims; "
+        "from governor import __main__; from governor.cli.setup import shims; "
         f"shims.SYSTEM_PYTHON = shims.Path('{system}'); __main__.main()"
     )
     machine.run(python, "-c", code, "wrap", name, "--dir", machine.shims, env=packages)

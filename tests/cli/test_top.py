@@ -7,7 +7,7 @@ from rich.console import Console
 
 from governor.cli.dashboard import panels
 from governor.cli.dashboard.app import Top
-from governor.jobs import view
+from governor.report import view
 from tests.machine import PATIENCE_S, until
 
 GATE = "until [ -e go ]; do sleep 0.02; done"

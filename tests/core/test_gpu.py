@@ -1,9 +1,8 @@
 import pytest
 
-from governor.core import gpu_peaks
 from governor.core.gpu import AUTO, WHOLE, Ask, Gpu, Grant, Reading
-from governor.core.gpu_peaks import LONG_RUN_S, GpuPeaks
 from governor.core.job import Job, State
+from governor.gpus.peaks import LONG_RUN_S, GpuPeaks
 
 READING = Reading([Gpu(n, f"GPU-{name}", "", 1, 1) for n, name in enumerate(("aa", "ab", "b"))])
 
@@ -28,7 +27,7 @@ def test_the_callers_variable_is_read_as_cuda_reads_it(visible, indices):
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(gpu_peaks, "LEAST_SHARE", 50)
+    monkeypatch.setattr("governor.gpus.peaks.LEAST_SHARE", 50)
 
 
 def job(command="a", group=0, uid=1, **fields):

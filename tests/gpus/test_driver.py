@@ -3,7 +3,7 @@
 import pytest
 
 from governor.core.gpu import Ask
-from governor.kernel import gpu_driver
+from governor.gpus import gpu_driver
 from tests.gpus.conftest import GIB
 
 

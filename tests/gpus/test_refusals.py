@@ -3,12 +3,12 @@
 import psutil
 import pytest
 
-from governor.kernel import gpu_driver
+from governor.gpus import gpu_driver
 from tests.conftest import need
 from tests.machine import until
 
-IMPATIENT = "from governor import __main__; from governor.kernel import gpu_driver;"
-IMPATIENT += "from governor.server import gpu_watch; gpu_watch.RETRY_S = 0.1;"
+IMPATIENT = "from governor import __main__; from governor.gpus import gpu_driver;"
+IMPATIENT += "from governor.gpus import watch as gpu_watch; gpu_watch.RETRY_S = 0.1;"
 IMPATIENT += "gpu_driver.HANG_S = 3; __main__.main()"
 
 
@@ -84,7 +84,7 @@ def test_a_machine_with_no_driver_refuses_and_otherwise_shows_and_loads_nothing(
 
 def helpers(machine):
     children = psutil.Process(machine.daemon.pid).children()
-    return [each for each in children if "governor.kernel.nvml" in each.cmdline()]
+    return [each for each in children if "governor.gpus.nvml" in each.cmdline()]
 
 
 def test_a_driver_that_hangs_holds_up_only_gpu_jobs_and_loses_none(lab, plain):

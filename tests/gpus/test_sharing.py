@@ -2,7 +2,7 @@
 
 import pytest
 
-from governor.kernel import gpu_users
+from governor.gpus import gpu_users
 from tests.conftest import need, need_programs
 from tests.gpus.conftest import GIB, SHOW, STAY
 from tests.machine import lines, until

@@ -2,7 +2,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from governor.cli.dashboard import panels
 from governor.cli.setup import units
-from governor.jobs import view
+from governor.report import view
 from tests.conftest import need_programs
 from tests.gpus.conftest import GIB
 from tests.machine import until

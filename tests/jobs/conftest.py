@@ -11,10 +11,10 @@ import pytest
 from governor.core.job import Job, State
 from governor.freezer import Freezer
 from governor.jobs.guardian import Pulse
+from governor.jobs.job_processes import JobProcesses
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool
-from governor.kernel import proc
-from governor.kernel.job_processes import JobProcesses
+from governor.linux import proc
 from tests.machine import PATIENCE_S, POLL_S
 
 

@@ -4,9 +4,9 @@ import signal
 
 from governor.core.job import State
 from governor.freezer import Freezer
+from governor.jobs.job_processes import JobProcesses
 from governor.jobs.registry import Registry
-from governor.kernel import proc
-from governor.kernel.job_processes import JobProcesses
+from governor.linux import proc
 from tests.jobs.conftest import FakeGuardian, eventually
 from tests.machine import is_stopped
 

@@ -77,7 +77,7 @@ def test_terminate_means_that_the_program_never_runs(plain, answers):
 
 def test_with_a_hung_daemon_a_shell_runs_its_command(plain):
     plain.start_daemon(limit=0).send_signal(signal.SIGSTOP)
-    hasty = "from governor import __main__; from governor.jobs import api;"
+    hasty = "from governor import __main__; from governor.api import api;"
     hasty += "api.TIMEOUT_S = 0.2; __main__.main()"
     result = plain.run("python", "-c", hasty, "shell", "--wrap", "echo", "echo", "hello")
     assert result.stdout == "hello\n" and "running ungoverned" in result.stderr

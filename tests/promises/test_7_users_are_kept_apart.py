@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from governor.jobs import api
+from governor.api import api
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 

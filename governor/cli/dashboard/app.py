@@ -11,15 +11,16 @@ from textual.containers import Horizontal
 from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Static
 
+from governor.api import api
+from governor.api.api import Operation, Request
 from governor.batch import views
-from governor.batch.directory import Directory
+from governor.batch.store.directory import Directory
 from governor.cli.dashboard import panels
-from governor.cli.dashboard.terminals import Terminals
+from governor.cli.dashboard.terminal_panel import Terminals
 from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
-from governor.jobs import api, view
-from governor.jobs.api import Operation, Request
+from governor.report import view
 
 REFRESH_S = 1.0
 LOADS_KEPT = 600

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from governor.api.api import Status
 from governor.cli.common import describe_gpu, describe_memory, memory_parts
 from governor.core import text
-from governor.jobs.api import Status
-from governor.jobs.explanation import short_path
-from governor.jobs.view import Group, Pending
+from governor.report.explanation import short_path
+from governor.report.view import Group, Pending
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 COLOURS = {

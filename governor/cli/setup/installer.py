@@ -12,15 +12,17 @@ from pathlib import Path
 
 import msgspec
 
-from governor.cli import completion, shims
-from governor.cli.setup import at_login, manual, trust, units
+from governor.api import api
+from governor.cli import completion
+from governor.cli.setup import at_login, manual, shims, trust, units
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
 from governor.core.programs import COMPILER, OWN
-from governor.jobs import api, history, recovery
+from governor.jobs import recovery
 from governor.jobs.spool import replace
-from governor.kernel import proc
+from governor.linux import proc
+from governor.report import history
 from governor.shim import locate
 
 SERVICE = "governor.service"

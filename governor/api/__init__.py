@@ -1,0 +1,1 @@
+"""The daemon's sockets: the requests, their clients, and the answers."""

@@ -1,0 +1,166 @@
+"""Answering each operation of the control socket."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from governor.api import actions, control, hindrances
+from governor.api.api import Orders, Reply, Request, Timing
+from governor.api.inner_waits import InnerWaits
+from governor.api.listener import Peer
+from governor.api.status import Status
+from governor.core.errors import Problem
+from governor.jobs.registry import Registry
+from governor.jobs.scheduler import Scheduler
+from governor.linux import proc
+from governor.policy.adaptive import Adaptive
+from governor.report.history import History
+from governor.report.reports import Reports, as_seen_by
+from governor.service.configuration import Configuration
+from governor.service.life import Life
+from governor.systemd.mover import Mover
+from governor.workspaces.shells import Shell, Shells
+
+
+@dataclass
+class Requests:
+    life: Life
+    registry: Registry
+    scheduler: Scheduler
+    reports: Reports
+    history: History
+    shells: Shells
+    configuration: Configuration
+    status: Status
+    mover: Mover
+
+    def __post_init__(self) -> None:
+        self.inner_waits = InnerWaits(self.registry)
+
+    async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        await self.life.ready.wait()
+        if self.life.is_ending:
+            raise Problem("the daemon is stopping; start a new one")
+        loop = asyncio.get_running_loop()
+        match request.operation:
+            case "status":
+                return Reply(await self.status.for_terminal(peer.pid))
+            case "queue":
+                return Reply(self.reports.queue(viewer))
+            case "history":
+                return Reply([as_seen_by(viewer, entry) for entry in self.history.of(request.ids)])
+            case "shell":
+                return await self._keep_shell(request, peer)
+            case "stop":
+                count = len(self.registry.jobs)
+                self.life.end(let_go=True)
+                await self.life.ended.wait()
+                return Reply(count)
+            case "set":
+                given = {key: getattr(request, key) for key in ("limit", "max_time", "interval")}
+                changes = {key: value for key, value in given.items() if value is not None}
+                self.configuration.set(changes)
+            case "reload":
+                await self.configuration.reload()
+            case "backlog":
+                return Reply(self._hear_runner(request, peer))
+            case "gpus":
+                return Reply(self._gpu_refusal(request, peer))
+            case "gpu wait":
+                gpus = self.status.gpus
+                return Reply(gpus.hear_wait(peer.pid, peer.uid, request.gpus, request.ids))
+            case "ending":
+                actions.note_ending(self.registry, request, peer.uid)
+                return Reply()
+            case "lend":
+                self._lend(request, peer)
+            case "timing":
+                for job in filter(None, map(self.registry.jobs.get, request.ids)):
+                    return Reply(Timing(self.inner_waits.of(job.pid), job.terms.time_limit))
+                return Reply(Timing())
+            case "move":
+                loop.call_soon(self.scheduler.decide)
+                return actions.move(self.registry, self.scheduler.policy.order(), request, viewer)
+            case _:
+                return await self._act(request, peer, viewer)
+        return Reply()
+
+    def _gpu_refusal(self, request: Request, peer: Peer) -> str | None:
+        """Tell `submit` why its jobs could never start. None means that it should ask again."""
+        groups = who.groups if (who := proc.credentials(peer.pid)) else [peer.gid]
+        settings = self.configuration.settings
+        if not request.gpus or settings.may_overflow(request.names, peer.uid, groups):
+            return ""
+        reading = self.status.gpus.fresh_reading()
+        return reading.refusal(request.gpus) if reading else None
+
+    def _lend(self, request: Request, peer: Peer) -> None:
+        for job in filter(None, map(self.registry.jobs.get, request.ids)):
+            if job.uid == peer.uid and isinstance(policy := self.scheduler.policy, Adaptive):
+                policy.idlers.note_wait(job, time.monotonic())
+
+    def _hear_runner(self, request: Request, peer: Peer) -> Orders:
+        if request.backlog is None:
+            raise Problem("the request has no backlog")
+        orders = self.reports.backlogs.hear(peer.uid, peer.pid, request.backlog)
+        orders.waiting = hindrances.of_user(peer.uid, self.registry, self.scheduler)
+        return orders
+
+    async def _act(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        """Remove, hold or thaw jobs. An admin's command for whole users includes their backlogs."""
+
+        async def act() -> Reply:
+            asyncio.get_running_loop().call_soon(self.scheduler.decide)
+            return await actions.BY_OPERATION[request.operation](self.registry, request, viewer)
+
+        backlogs = self.reports.backlogs
+        # The admin's own are in a store that the command changes by itself.
+        uids = backlogs.users() - {peer.uid} if viewer is None else set()
+        if request.uid is not None or not request.everything:
+            uids = {uid for uid in uids if uid == request.uid}
+        if not uids:
+            return await act()
+        obeyed = backlogs.order(request.operation, uids)
+        reply = await act()
+        count, problems = await obeyed
+        if request.operation != "thaw":  # a job may have been on its way to us
+            request.ids, request.builds = [], []
+            late = await act()
+            reply.pids += late.pids
+            reply.result = max(reply.result, late.result, len(reply.pids))
+            reply.problems = list(dict.fromkeys(reply.problems + late.problems))
+        return Reply(reply.result + count, reply.problems + problems, reply.pids)
+
+    async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
+        """Serve a governed shell until it half closes its connection to ask for its counts."""
+
+        def tell(line: str | None, to: proc.Process | None = None) -> None:
+            notice = {"notice": line, "to": to and (to.pid, to.start)}
+            with suppress(OSError):  # it has stopped reading
+                peer.connection.send(msgspec.json.encode(Reply(notice)) + b"\n")
+
+        shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
+        self.shells.add(shell)
+        try:
+            await self.mover.prepare(peer.pid)
+            changed = {"changed": self.configuration.changed}
+            await control.send(peer, Reply(self.status.of_daemon() | changed))
+            shell.tell = tell if request.tell_waits else None
+            shell.relay = tell if request.keeps_streams else None
+            waits = [
+                asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),
+                asyncio.ensure_future(self.life.ended.wait()),
+            ]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)
+        finally:
+            self.shells.remove(shell)
+        stopped = self.life.is_ending and self.life.ending.result()
+        if self.life.is_ending:
+            await self.life.ended.wait()
+        return Reply({**shell.counts(), "stopped": stopped})

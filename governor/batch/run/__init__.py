@@ -1,0 +1,1 @@
+"""Running batch jobs: the runner, and a supervisor for each job."""

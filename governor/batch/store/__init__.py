@@ -1,0 +1,1 @@
+"""A user's batch queue on disk."""

@@ -1,0 +1,465 @@
+"""The user's batch jobs. With `dependencies.py`, this is all that changes their state."""
+
+import os
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from itertools import groupby, repeat
+from typing import Any, NamedTuple
+
+import msgspec
+
+from governor.batch.store import database, dependencies, schema
+from governor.batch.store.attempt import Attempt
+from governor.batch.store.context import Context
+from governor.batch.store.database import AMONG, Database
+from governor.batch.store.directory import Directory
+from governor.batch.store.groups import Groups
+from governor.batch.store.job import (
+    ENDED,
+    PENDING,
+    BatchJob,
+    Lane,
+    Options,
+    Result,
+    State,
+    Submission,
+)
+from governor.batch.store.post import own_key
+from governor.core.errors import Problem
+
+DAMAGED = "its record in the store is damaged; submit it again"
+MORE_ROOM = 2  # times what a job had when it ran out of memory
+UNREADABLE = (TypeError, ValueError, msgspec.DecodeError)
+READY = "state = 'queued' AND blocked = 0"
+# Steps through the index from each lane to the next, without reading the jobs in between.
+LANES = """
+    WITH RECURSIVE lanes (found) AS (
+        SELECT min(lane) FROM jobs WHERE state = 'queued' AND blocked = ?1
+        UNION ALL
+        SELECT (SELECT min(lane) FROM jobs WHERE state = 'queued' AND blocked = ?1 AND lane > found)
+        FROM lanes WHERE found IS NOT NULL
+    )
+    SELECT found, jobs.id FROM lanes JOIN jobs ON jobs.id = (
+        SELECT id FROM jobs INDEXED BY jobs_by_lane
+        WHERE state = 'queued' AND blocked = ?1 AND lane = found ORDER BY position LIMIT 1
+    ) ORDER BY position
+"""
+
+
+class Offered(NamedTuple):
+    job: BatchJob
+    context: Context
+    lock: int  # of its attempt; the caller must close it
+
+
+@contextmanager
+def opened(directory: Directory, create: bool = False) -> Iterator["Store"]:
+    """Open the store, and bring it up to date. A user who has none gets an empty one."""
+    with database.connected(directory, create) as connection:
+        schema.bring_up_to_date(connection, directory)
+        store = Store(connection, directory)
+        with suppress(sqlite3.OperationalError):  # on a full disk it can still be read
+            store.settle()
+        yield store
+
+
+def _job(row: Any, read_options: Callable[[bytes], Options]) -> BatchJob:
+    """Make a job of a row. Of a damaged row, only the number and the state are kept."""
+    state, options, result, lane, number, submission, token, submitted, command, *rest = row
+    with suppress(*UNREADABLE):
+        ending = None if state in PENDING else msgspec.json.decode(result, type=Result)
+        known = State(state), read_options(options), ending, Lane.decode(lane)
+        if isinstance(command, bytes) and isinstance(rest[0], bytes):
+            return BatchJob(*known, number, submission, token, float(submitted), command, *rest)
+    known_state = State(state) if state in (*PENDING, *ENDED) else State.FAILED
+    ending = None if state in PENDING else Result(known_state, 0.0, DAMAGED)
+    identity = Lane.decode(""), number, submission, token
+    return BatchJob(known_state, Options(), ending, *identity, 0.0, b"?", b"", is_damaged=True)
+
+
+def _submission(job: BatchJob) -> int:
+    return job.submission
+
+
+class Store:
+    def __init__(self, connection: Database, directory: Directory) -> None:
+        self._database = connection
+        self._run, self._value = connection.run, connection.value
+        self.directory = directory
+        self.groups = Groups(connection)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._database.transaction():
+            yield
+
+    # Questions
+
+    def _select(self, condition: str, *values: object) -> list[BatchJob]:
+        rows = self._run(
+            "SELECT state, options, result, lane, jobs.id, submission, token, submitted, command,"
+            " directory, item, failed_tries, not_before"
+            f" FROM jobs LEFT JOIN submissions ON submissions.id = submission WHERE {condition}",
+            *values,
+        )
+        options = cache(msgspec.json.Decoder(Options).decode)
+        return [_job(row, options) for row in rows]
+
+    def named(self, numbers: Collection[int]) -> list[BatchJob]:
+        jobs = self._select(f"jobs.id {AMONG} ORDER BY jobs.id", list(numbers))
+        for number in sorted(set(numbers) - {job.number for job in jobs}):
+            raise Problem(f"there is no job b{number}; `governor queue` and `history` list them")
+        return jobs
+
+    def in_state(self, *states: State) -> list[BatchJob]:
+        return self._select(f"state {AMONG} ORDER BY position", states)
+
+    def waiting(self, limit: int, first_only: list[str]) -> list[BatchJob]:
+        """Return queued and held jobs in order. Of the names in `first_only`, one job each."""
+        waits = "FROM jobs WHERE state IN ('queued', 'held') AND name"
+        first = (
+            f"SELECT id FROM (SELECT id, position {waits} NOT {AMONG} UNION ALL"
+            f" SELECT id, min(position) {waits} {AMONG} GROUP BY name ORDER BY 2 LIMIT ?)"
+        )
+        return self._select(
+            f"jobs.id IN ({first}) ORDER BY position", first_only, first_only, limit
+        )
+
+    def ended_before(self, when: float) -> list[BatchJob]:
+        return self._select("ended < ?", when)
+
+    def ready(self, limit: int) -> list[BatchJob]:
+        """Return the next jobs that wait for nothing but their turn."""
+        return self._select(f"{READY} ORDER BY position LIMIT ?", limit)
+
+    def lanes(self, blocked: bool = False) -> list[tuple[Lane, int]]:
+        """Return each lane of the queued jobs with the number of its first job, in their order."""
+        return [(Lane.decode(lane), number) for lane, number in self._run(LANES, blocked)]
+
+    def backlog(self) -> int:
+        return int(self._value("SELECT queued FROM backlog") or 0)
+
+    def has_work(self) -> bool:
+        """Whether a job runs, or will start with no further command."""
+        return bool(
+            self._value(
+                f"SELECT EXISTS (SELECT 1 FROM jobs WHERE state = 'offered' OR {READY})"
+                " OR EXISTS (SELECT 1 FROM submissions CROSS JOIN jobs"
+                " INDEXED BY jobs_by_submission ON submission = submissions.id"
+                " WHERE not_before IS NOT NULL AND state = 'queued')"
+            )
+        )
+
+    def unmet(self) -> dict[int, list[int]]:
+        """Return the jobs that each submission comes after, and that have yet to succeed."""
+        unmet: dict[int, list[int]] = {}
+        rows = "SELECT submission, needs FROM dependencies WHERE verdict != 'met' ORDER BY 1, 2"
+        for submission, needs in self._run(rows):
+            unmet.setdefault(submission, []).append(needs)
+        return unmet
+
+    def with_dependents(self, numbers: Collection[int]) -> set[int]:
+        """Return these jobs, and those that come after them at any distance."""
+        return set(
+            self._database.column(
+                "WITH RECURSIVE found (number) AS (SELECT value FROM json_each(?) UNION"
+                " SELECT jobs.id FROM found CROSS JOIN dependencies ON needs = number"
+                " CROSS JOIN jobs USING (submission)) SELECT number FROM found",
+                list(numbers),
+            )
+        )
+
+    def awaited(self, numbers: Collection[int], without: Collection[int]) -> list[BatchJob]:
+        """Return the unended ones of these jobs, or of all, and of those that they come after.
+
+        Of a submission's queued jobs, one stands for the rest.
+        """
+        waits = "+state IN ('queued', 'offered')"  # the `+` makes SQLite search by id
+        earlier = (
+            "FROM sources CROSS JOIN dependencies ON dependencies.submission = source"
+            f" CROSS JOIN jobs ON id = needs WHERE {waits}"
+        )
+        return self._select(
+            "jobs.id IN (WITH RECURSIVE chosen AS (SELECT id, submission, state FROM jobs"
+            f" WHERE {waits} AND id NOT {AMONG} AND {'id' if numbers else 'id NOT'} {AMONG}),"
+            " sources (source) AS"
+            f" (SELECT submission FROM chosen UNION SELECT jobs.submission {earlier})"
+            " SELECT min(id) FROM"
+            f" (SELECT * FROM chosen UNION ALL SELECT id, jobs.submission, state {earlier})"
+            " GROUP BY submission, (state = 'offered') * id)",
+            *(list(without), list(numbers)),
+        )
+
+    def counts(
+        self, numbers: Collection[int] = (), without: Collection[int] = ()
+    ) -> Counter[State]:
+        """Count these jobs by state. With none, count all since the oldest pending one came."""
+        if numbers:
+            condition, values = f"id {AMONG}", list[object]([list(numbers)])
+        else:
+            since = self._value(f"SELECT min(submitted) FROM jobs WHERE state {AMONG}", PENDING)
+            since = since or self._value("SELECT max(submitted) FROM jobs")
+            condition, values = "(ended IS NULL OR ended >= ?)", [since]
+        counts: Counter[State] = Counter()
+        for state, count in self._run(
+            f"SELECT state, count(*) FROM jobs WHERE {condition} AND id NOT {AMONG} GROUP BY 1",
+            *(*values, list(without)),
+        ):
+            counts[State(state) if state in (*PENDING, *ENDED) else State.FAILED] += count
+        return counts
+
+    def context(self, job: BatchJob) -> Context | None:
+        """Return what a job inherits, or None if its record is damaged."""
+        stored = self._value("SELECT context FROM submissions WHERE id = ?", job.submission)
+        with suppress(*UNREADABLE):
+            return None if job.is_damaged else msgspec.json.decode(stored, type=Context)
+        return None
+
+    def attempt(self, job: BatchJob) -> Attempt:
+        return Attempt(self.directory, job.label)
+
+    # Changes that are transactions of their own
+
+    def submit(self, wanted: Submission, context: Context) -> range:
+        """Queue all of the commands or none, and return their numbers."""
+        encode, post, name = msgspec.json.encode, own_key(), wanted.options.name or ""
+        lane, commands = Lane.chooser(post, wanted.options), map(b"\0".join, wanted.commands)
+        with self.transaction():
+            needs = self._needed(wanted.after_any, True) | self._needed(wanted.after, False)
+            self.directory.expect_work(post)
+            self._run(
+                "INSERT INTO submissions (directory, options, context, not_before)"
+                " VALUES (?, ?, ?, ?)",
+                *(wanted.directory, encode(wanted.options), encode(context), wanted.not_before),
+            )
+            submission = self._value("SELECT last_insert_rowid()")
+            self._database.run_for_each(
+                "INSERT INTO dependencies (submission, needs, any_end) VALUES (?, ?, ?)",
+                ((submission, *each) for each in needs.items()),
+            )
+            last = self._value("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'") or 0
+            numbers, now = range(last + 1, last + 1 + len(wanted.commands)), time.time()
+            jobs = zip(numbers, commands, wanted.items or repeat(None), strict=False)
+            self._database.run_for_each(
+                "INSERT INTO jobs (id, position, command, lane, item, submission, submitted, name,"
+                " state) VALUES (?1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, 'queued')",
+                (
+                    (number, command, lane(command), item, submission, now, name)
+                    for number, command, item in jobs
+                ),
+            )
+            if needs or wanted.not_before:
+                dependencies.review(self._database, [submission])
+            if wanted.at_once is not None:
+                self.set_at_once(name, wanted.at_once)
+        database.keep_reserve(self.directory)
+        return numbers
+
+    def _needed(self, words: Sequence[str], any_end: bool) -> dict[int, bool]:
+        """Look up the jobs to come after. A word may list several, with commas between them."""
+        lists = (
+            [word] if self.groups.members(word) else word.replace(",", " ").split() or [word]
+            for word in words
+        )
+        choice = self.groups.choose(each for listed in lists for each in listed)
+        kept = f"SELECT id FROM jobs WHERE id {AMONG} AND state != 'removed'"
+        members = self._database.column(kept, list(choice.by_name)) or choice.by_name
+        return dict.fromkeys([*choice.by_id, *members], any_end)
+
+    def release_due(self) -> None:
+        """Unblock the jobs whose time has come."""
+        due = "SELECT id FROM submissions WHERE not_before <= ?"
+        if submissions := self._database.column(due, time.time()):
+            with self.transaction():
+                self._run(f"UPDATE submissions SET not_before = NULL WHERE id {AMONG}", submissions)
+                dependencies.review(self._database, submissions)
+
+    def offer(self, choose: Callable[[], BatchJob | None], most: int) -> list[Offered]:
+        """Give an attempt to each job that `choose` returns, up to `most` of them."""
+        offered: list[Offered] = []
+        try:
+            with self.transaction():
+                while len(offered) < most and (job := choose()):
+                    if (context := self.context(job)) is None:
+                        self.end([job], Result(State.FAILED, time.time(), DAMAGED))
+                        continue
+                    job = msgspec.structs.replace(job, token=os.urandom(4).hex())
+                    offered.append(Offered(job, context, self.attempt(job).create()))
+                    self._run(
+                        "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",
+                        *(job.token, job.number),
+                    )
+        except BaseException:
+            for each in offered:
+                os.close(each.lock)
+            raise
+        return offered
+
+    def settle(self) -> None:
+        """Record the attempts that are over. A job that never started is queued again."""
+        if not any(self.attempt(job).is_over() for job in self.in_state(State.OFFERED)):
+            return
+        with self.transaction():
+            for job in self.in_state(State.OFFERED):
+                attempt = self.attempt(job)
+                # A process whose supervisor has just died may start between the two looks.
+                if attempt.is_over() and not self.withdraw(job) and attempt.is_over():
+                    self._conclude(job, attempt.result())
+        self._delete_old_attempts()
+
+    def _conclude(self, job: BatchJob, result: Result) -> None:
+        if not job.is_tried_again_after(result):
+            self.end([job], result)
+            return
+        lane = job.lane
+        if result.state is State.OUT_OF_MEMORY:
+            more = MORE_ROOM * max(result.peak_memory, lane.memory or 0)
+            lane = lane._replace(memory=min(more, job.options.max_memory or more) or None)
+        self.set_state([job], State.QUEUED)
+        self._run(
+            "UPDATE jobs SET failed_tries = failed_tries + 1, lane = ? WHERE id = ?",
+            *(lane.encode(), job.number),
+        )
+
+    def _delete_old_attempts(self) -> None:
+        """Delete settled attempts. Before the commit, a crash would let their jobs run twice."""
+        with self.transaction():
+            current = {job.label for job in self.in_state(State.OFFERED)}
+            for label in set(os.listdir(self.directory.attempts)) - current:
+                Attempt(self.directory, label).delete()
+
+    def fail_stateless(self) -> None:
+        """End the jobs whose state is damaged, or others could wait for them for ever."""
+        with self.transaction():
+            stateless = self._select(f"state NOT {AMONG}", (*PENDING, *ENDED))
+            self.end(stateless, Result(State.FAILED, time.time(), DAMAGED))
+
+    def forget(self, jobs: list[BatchJob]) -> list[int]:
+        """Delete ended jobs and their output, except those that a remaining job comes after.
+
+        Returns the numbers of those that it has deleted.
+        """
+        with self.transaction():
+            deleted = self._unneeded([job.number for job in jobs])
+            for number in deleted:  # first, since on a full disk the rest needs their space
+                self.directory.output(number).unlink(missing_ok=True)
+            self._run(f"DELETE FROM jobs WHERE id {AMONG}", deleted)
+            for submission in {job.submission for job in jobs}:
+                self._drop_if_empty(submission)
+        return deleted
+
+    def _unneeded(self, numbers: list[int]) -> list[int]:
+        """Pick the jobs that have ended, and that only others of those come after."""
+        ended = f"SELECT id, submission FROM jobs WHERE id {AMONG} AND state NOT {AMONG}"
+        dependents = "SELECT submission FROM dependencies WHERE needs = ?"
+        size = cache(partial(self._value, "SELECT count(*) FROM jobs WHERE submission = ?"))
+        picked: list[int] = []
+        gone: Counter[int] = Counter()  # by submission
+        # Newest first, since a job can only come after an older one.
+        for number, submission in self._run(f"{ended} ORDER BY id DESC", numbers, PENDING):
+            if all(gone[each] == size(each) for each in self._database.column(dependents, number)):
+                picked.append(number)
+                gone[submission] += 1
+        return picked[::-1]
+
+    # Changes inside the caller's transaction
+
+    def _drop_if_empty(self, submission: int) -> None:
+        if not self._value("SELECT 1 FROM jobs WHERE submission = ? LIMIT 1", submission):
+            self._run("DELETE FROM submissions WHERE id = ?", submission)
+            self._run("DELETE FROM dependencies WHERE submission = ?", submission)
+
+    def set_at_once(self, name: str, at_once: int) -> None:
+        """Limit the jobs of a name, or with 0 lift the limit. Those that have started go on."""
+        self.groups.set_places(name, at_once)
+        offered = [job for job in self.in_state(State.OFFERED) if job.lane.name == name]
+        excess = len(offered) - at_once if at_once else 0
+        for job in reversed(offered):
+            if excess > 0 and self.withdraw(job):
+                excess -= 1
+
+    def set_state(self, jobs: list[BatchJob], state: State) -> None:
+        """Queue or hold jobs that have no attempt."""
+        for post in {job.lane.post for job in jobs}:
+            self.directory.expect_work(post)
+        self._run(
+            "UPDATE jobs SET state = ?, token = NULL, ended = NULL, result = NULL"
+            f" WHERE id {AMONG}",
+            *(state.value, [job.number for job in jobs]),
+        )
+
+    def release(self, jobs: list[BatchJob]) -> None:
+        """Queue held jobs. Those that come after a failure are skipped now."""
+        self.set_state(jobs, State.QUEUED)
+        dependencies.review(self._database, list({job.submission for job in jobs}))
+
+    def withdraw(self, job: BatchJob) -> bool:
+        """Take a job back from the daemon, if it has not started. Returns whether it now waits."""
+        if job.state is not State.OFFERED:
+            return job.state in PENDING
+        if withdrawn := self.attempt(job).withdraw():
+            self.set_state([job], State.QUEUED)
+        return withdrawn
+
+    def end(self, jobs: Iterable[BatchJob], result: Result) -> None:
+        numbers = [job.number for job in jobs]
+        self._run(
+            f"UPDATE jobs SET state = ?, token = NULL, ended = ?, result = ? WHERE id {AMONG}",
+            *(result.state.value, result.ended, msgspec.json.encode(result), numbers),
+        )
+        dependencies.follow(self._database, numbers)
+
+    def retry(self, jobs: list[BatchJob], here: Context, changes: Mapping[str, Any] = {}) -> None:
+        """Queue ended jobs again, with changed options and the sandbox and cgroups of `here`."""
+        post, now, submissions = own_key(), time.time(), []
+        for _, grouped in groupby(sorted(jobs, key=_submission), _submission):
+            siblings = list(grouped)
+            options = msgspec.structs.replace(siblings[0].options, **changes).checked()
+            submissions.append(new := self._copy_submission(siblings[0], options, here))
+            lane = Lane.chooser(post, options)
+            self._database.run_for_each(
+                "UPDATE jobs SET submission = ?, submitted = ?, lane = ?, failed_tries = 0,"
+                " state = 'queued', ended = NULL, result = NULL WHERE id = ?",
+                ((new, now, lane(job.command), job.number) for job in siblings),
+            )
+            self._drop_if_empty(siblings[0].submission)
+            self.directory.expect_work(post)
+        dependencies.follow(self._database, [job.number for job in jobs])
+        dependencies.review(self._database, submissions)
+
+    def _copy_submission(self, job: BatchJob, options: Options, here: Context) -> int:
+        """Make a submission like a job's own, whose other jobs are to stay as they are."""
+        if context := self.context(job):
+            context.limits, context.restrictions = here.limits, here.restrictions
+        self._run(
+            "INSERT INTO submissions (directory, options, context) VALUES (?, ?, ?)",
+            *(job.directory, msgspec.json.encode(options), msgspec.json.encode(context)),
+        )
+        new: int = self._value("SELECT last_insert_rowid()")
+        self._run(
+            "INSERT INTO dependencies (submission, needs, any_end)"
+            " SELECT ?, needs, any_end FROM dependencies WHERE submission = ?",
+            *(new, job.submission),
+        )
+        return new
+
+    def put_first(self, numbers: list[int]) -> None:
+        """Put these jobs ahead of all others, in this order."""
+        first = self._database.value("SELECT min(position) FROM jobs")
+        self._database.run_for_each(
+            "UPDATE jobs SET position = ? WHERE id = ?", enumerate(numbers, first - len(numbers))
+        )
+
+    def reorder(self, jobs: list[BatchJob]) -> None:
+        """Put jobs in this order, in the positions that they have between them."""
+        numbers = [job.number for job in jobs]
+        old = dict(self._run(f"SELECT id, position FROM jobs WHERE id {AMONG}", numbers))
+        new = zip(sorted(old.values()), numbers, strict=True)
+        self._database.run_for_each(
+            "UPDATE jobs SET position = ? WHERE id = ?",
+            ((position, number) for position, number in new if old[number] != position),
+        )

@@ -1,0 +1,1 @@
+"""Reading the GPUs, and giving them to jobs."""

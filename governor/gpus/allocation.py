@@ -1,0 +1,224 @@
+"""The GPUs: which jobs have them, and which waiting jobs may have them next.
+
+A job has its GPUs from its start to its end, also while it is frozen or has yet to use them. The
+queue sets a waiting job aside until it has an offer here, so that it holds up no other job.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from governor.core import text
+from governor.core.gpu import FRESH_S, WHOLE, Ask, Gpu, Grant, Reading
+from governor.core.job import Job
+from governor.gpus.fit import Room
+from governor.gpus.peaks import MARGIN, GpuPeaks
+from governor.policy.ledger import Obstacle, Resource
+from governor.policy.line import Line
+from governor.policy.model import is_waiting
+
+MAX_TRIED_PER_USER = 32  # bounds the cost of a decision
+UNREAD = "it waits for the GPU driver to answer"
+
+
+def _position(job: Job) -> float:
+    return math.inf if job.slot.position is None else job.slot.position
+
+
+class Gpus(Resource):
+    """`on_change` is told of each waiting job that begins or ceases to fit, or to have an offer.
+
+    Only a job that fits waits for a place under `at_once`, and only one that `has_place` gets an
+    offer. So a job never keeps one of the two from others while it waits for the other.
+    """
+
+    def __init__(self, on_change: Callable[[Job], None], has_place: Callable[[Job], bool]) -> None:
+        self.on_change = on_change
+        self.has_place = has_place
+        self.reading = Reading(problem=UNREAD)
+        self.peaks = GpuPeaks()
+        self.holders: dict[int, Job] = {}  # by pid
+        self.waiting: defaultdict[int, Line[Job]] = defaultdict(Line)  # by user
+        self.served_at: dict[int, float] = {}  # when each user was last given a GPU
+        self.fitting: set[Job] = set()
+        self.offers: dict[Job, Grant] = {}
+        self.kept: dict[str, Job] = {}  # by UUID: no later job is given it
+        self.has_changed = False
+
+    def fits(self, job: Job) -> bool:
+        return not job.lacks_gpus or job in self.fitting
+
+    def allows(self, job: Job) -> bool:
+        return not job.lacks_gpus or job in self.offers
+
+    # The account
+
+    def see(self, reading: Reading, peaks: GpuPeaks) -> None:
+        self.reading, self.peaks, self.has_changed = reading, peaks, True
+
+    def update(self, job: Job, now: float) -> None:
+        if ask := job.gpu_ask:
+            self.remove(job, now)
+            if job.gpus:
+                self.holders[job.pid] = job
+                self.served_at[job.uid] = max(self.served_at.get(job.uid, 0.0), job.gpus.since)
+            elif job.lacks_gpus and is_waiting(job):
+                self.waiting[job.uid].put(job, (not ask.lenders, _position(job), job.rank))
+
+    def remove(self, job: Job, now: float) -> None:
+        if job.gpu_ask:
+            self.holders.pop(job.pid, None)
+            self.waiting[job.uid].discard(job)
+            self.fitting.discard(job)
+            self.offers.pop(job, None)
+            self.has_changed = True
+
+    def take(self, job: Job) -> Grant | None:
+        """Return a job's offer, which then lapses."""
+        if offer := self.offers.pop(job, None):
+            self.has_changed = True
+            self.on_change(job)
+        return offer
+
+    def rooms(self) -> dict[str, Room]:
+        rooms = {gpu.uuid: Room(gpu, {}) for gpu in self.reading.gpus}
+        held = {pid: job.gpus for pid, job in self.holders.items() if job.gpus}
+        for pid, grant in (self.reading.orphans | held).items():
+            for uuid in rooms.keys() & grant.uuids:
+                rooms[uuid].grants[pid] = grant
+        return rooms
+
+    # Who is next
+
+    def hand_out(self, now: float) -> None:
+        """Make the offers afresh, if anything has changed. Each decision begins with this."""
+        is_fresh = now - self.reading.at <= FRESH_S
+        if not (self.has_changed or (self.fitting and not is_fresh)):
+            return
+        self.has_changed = False
+        rooms, offered_before, untried = self.rooms(), set(self.offers), set(self.fitting)
+        self.offers, self.kept = {}, {}
+        for job, ask in self._in_fair_order(rooms) if is_fresh else ():
+            untried.discard(job)
+            chosen = self._choose(job, ask, rooms)
+            self._set_fitting(job, bool(chosen))
+            if not chosen:
+                self._keep_for(job, ask, rooms)
+            elif self.has_place(job):
+                gpus = sorted((room.gpu.index, room.gpu.uuid) for room in chosen)
+                indices, uuids = zip(*gpus, strict=True)
+                self.offers[job] = Grant(uuids, indices, self.peaks.share(job), now)
+                for room in chosen:
+                    room.grants[job.pid] = self.offers[job]
+        for job in untried:
+            self._set_fitting(job, False)
+        for job in offered_before ^ self.offers.keys():
+            self.on_change(job)
+
+    def _set_fitting(self, job: Job, fits: bool) -> None:
+        if fits != (job in self.fitting):
+            self.fitting ^= {job}
+            self.on_change(job)
+
+    def _in_fair_order(self, rooms: dict[str, Room]) -> Iterator[tuple[Job, Ask]]:
+        """The user with the least goes next, and among equals the one served longest ago."""
+        held: defaultdict[int, float] = defaultdict(float)
+
+        def count(job: Job, grant: Grant | None) -> None:
+            for uuid in rooms.keys() & grant.uuids if grant else ():
+                total = rooms[uuid].gpu.total  # 0 once it has been put in MIG mode
+                part = grant.share / total if grant and grant.share and total else 1.0
+                held[job.uid] += part / job.terms.weight
+
+        def turn(uid: int) -> tuple[float, ...]:
+            job = lines[uid][-1]
+            return _position(job), held[uid], self.served_at.get(uid, 0.0), *job.rank
+
+        for job in self.holders.values():
+            count(job, job.gpus)
+        lines = {
+            uid: list(islice(line, MAX_TRIED_PER_USER))[::-1]
+            for uid, line in self.waiting.items()
+            if line
+        }
+        while lines:
+            job = lines[min(lines, key=turn)].pop()
+            if not lines[job.uid]:
+                del lines[job.uid]
+            assert job.gpu_ask
+            yield job, job.gpu_ask
+            count(job, self.offers.get(job))
+
+    def _suitable(self, ask: Ask, share: int) -> list[Gpu]:
+        """Leave out the GPUs that an estimate's peak would not fit on, unless it fits too few."""
+        usable = [gpu for gpu in self.reading.allowed(ask) if not gpu.unusable]
+        large = [gpu for gpu in usable if gpu.total * MARGIN >= share]
+        return large if len(large) >= ask.count else usable
+
+    def _open_to(self, ask: Ask, share: int, rooms: dict[str, Room]) -> list[Room]:
+        """Nothing is kept from a job inside another, whose end the keeper may be waiting for."""
+        suitable = self._suitable(ask, share)
+        return [rooms[gpu.uuid] for gpu in suitable if ask.lenders or gpu.uuid not in self.kept]
+
+    def _choose(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> list[Room]:
+        """A share goes on the fullest GPU that it fits, which leaves others whole."""
+        share = self.peaks.share(job)
+        fitting = [room for room in self._open_to(ask, share, rooms) if room.fits(ask, share)]
+        fitting.sort(key=lambda room: room.spare(ask), reverse=share == WHOLE)
+        if share != WHOLE:  # an estimate may be too large for an idle GPU, and still be tried there
+            fitting.sort(key=lambda room: room.spare(ask) < share)
+        return fitting[: ask.count] if len(fitting) >= ask.count else []
+
+    def could_start(self, job: Job, rooms: dict[str, Room]) -> bool:
+        """Whether a job would fit in these rooms, if none were kept for another."""
+        assert job.gpu_ask
+        ask, share = job.gpu_ask, self.peaks.share(job)
+        suitable = self._suitable(ask, share)
+        return sum(rooms[gpu.uuid].fits(ask, share) for gpu in suitable) >= ask.count
+
+    def _keep_for(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> None:
+        """Keep GPUs for a job once only jobs that have passed it are in its way.
+
+        Until then they could stand idle for as long as an older job or a stranger runs.
+        """
+
+        def passers(room: Room) -> list[int]:
+            return [pid for pid, grant in room.grants.items() if grant.since >= job.waiting_since]
+
+        share = self.peaks.share(job)
+        candidates = self._open_to(ask, share, rooms)
+        wanted = [room for room in candidates if room.fits(ask, share, passers(room))]
+        if len(wanted) >= ask.count:
+            wanted.sort(key=lambda room: (len(room.grants), room.gpu.index))
+            self.kept |= {room.gpu.uuid: job for room in wanted[: ask.count]}
+
+    # Why a job waits
+
+    def obstacle(self, job: Job, now: float) -> Obstacle | None:
+        ask = job.gpu_ask
+        if not ask or self.allows(job) or (job in self.fitting and not self.has_place(job)):
+            return None
+        if cause := self.reading.refusal(ask) or (
+            UNREAD if now - self.reading.at > FRESH_S else ""
+        ):
+            return Obstacle(self, cause)
+        every, share = self.rooms(), self.peaks.share(job)
+        rooms = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
+        free = [room for room in rooms if room.fits(ask, share)]
+        if len(free) >= ask.count:
+            return Obstacle(self, "the free GPUs are kept for a job ahead of it")
+        needs = text.count(ask.count, "GPU")
+        if share == WHOLE:
+            reason = f"needs {needs}, {len(free)} free"
+        else:
+            spare = sorted(room.spare(ask) for room in rooms)[-ask.count]
+            reason = f"needs {text.size(share)} on {needs}, {text.size(spare)} free"
+        if taken := sum(
+            room.gpu.promised is not None or (room.gpu.has_strangers and not room.grants)
+            for room in rooms
+        ):
+            reason += f"; other work uses {taken}"
+        pids = Counter(pid for room in rooms for pid in room.grants if pid not in ask.lenders)
+        rivals = [self.holders[pid] for pid, _ in pids.most_common() if pid in self.holders]
+        return Obstacle(self, reason, in_the_way=tuple(rivals[:3]))

@@ -1,0 +1,282 @@
+"""Making a job of a process, whether it is a shim that asks or a program that was caught.
+
+All that we know of it comes from the kernel, except a shim's arguments.
+"""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from governor.core import programs
+from governor.core.job import BATCH_TERMINAL, HEAVY_ORIGINS, Job, Origin, State
+from governor.core.settings import Settings
+from governor.jobs import job_cgroups
+from governor.jobs.placement import Placements
+from governor.jobs.registry import Registry
+from governor.jobs.scheduler import Scheduler
+from governor.jobs.spool import Spool, log
+from governor.linux import job_control, launchers, proc
+from governor.memory import estimates
+from governor.shim import cgroup, protocol
+from governor.systemd.mover import Mover
+from governor.workspaces import commands, naming, terminals
+
+MAX_JOBS_PER_USER = 10_000
+ANCESTORS_KEPT_S = 1.0
+LATE_CPU_S = 0.25  # a program that is caught after this much work has started, and does not wait
+MAX_PROGRAM = 300  # characters, from the end of its path
+MAX_ARGUMENTS = 1000
+
+
+def _for_display(argv: list[bytes]) -> list[str]:
+    """Decode and shorten arguments. Escapes must not multiply what the daemon has to keep."""
+    program = argv[0].decode(errors="backslashreplace")[-MAX_PROGRAM:]
+    if len(argv) == 1:
+        return [program]
+    words = b"\0".join(argv[1 : MAX_ARGUMENTS + 1]).decode(errors="backslashreplace")
+    if len(words) > protocol.MAX_MESSAGE or len(argv) > MAX_ARGUMENTS + 1:
+        words = words[: protocol.MAX_MESSAGE] + "..."
+    return [program, *words.split("\0")]
+
+
+def _is_below(pid: int, job: Job) -> bool:
+    process = proc.find(pid)
+    return not process or any(p.pid == job.pid for p in (process, *proc.ancestors(process)))
+
+
+def _has_only(directory: str, job: Job) -> bool:
+    """Check a cgroup. One with anything else in it could be a whole session under a forged name."""
+    members = set(job_cgroups.pids_in(directory))
+    if members == {job.pid}:
+        return True
+    return job.launched and job.pid in members and all(_is_below(pid, job) for pid in members)
+
+
+class Intake:
+    def __init__(
+        self,
+        spool: Spool,
+        registry: Registry,
+        scheduler: Scheduler,
+        placements: Placements,
+        mover: Mover,
+    ) -> None:
+        self._mover = mover
+        self._placements = placements
+        self._tag = bytes(spool.path)
+        self._registry = registry
+        self._scheduler = scheduler
+        self._settings = Settings()
+        self._warned = False
+        self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
+        self._ancestors_since = 0.0
+        self.moving: dict[int, asyncio.Task[None]] = {}  # by pid: not yet in its cgroup
+
+    def configure(self, settings: Settings) -> None:
+        """Apply new settings, also to the jobs that there are."""
+        old, self._settings = self._settings, settings
+        if old.has_same_terms(settings):
+            return
+        for job in sorted(self._registry.jobs.values(), key=lambda job: job.rank):
+            if who := proc.credentials(job.pid):
+                self._registry.set_terms(
+                    job, self._settings.terms(job.program, job.uid, who.groups)
+                )
+            if job.terms.exempt and job.state is not State.HELD:
+                self._registry.admit(job, "a rule exempts it", pin=True)
+
+    # Describing a process
+
+    def is_over_quota(self, uid: int) -> bool:
+        return self._registry.per_user[uid] >= MAX_JOBS_PER_USER
+
+    def is_taken(self, pid: int) -> bool:
+        return pid in self._registry.jobs or pid in self.moving
+
+    def move_around(self, process: proc.Process) -> "asyncio.Task[None] | None":
+        """Return the move of an ancestor that is becoming a job, if one is under way."""
+        moves = (self.moving.get(ancestor.pid) for ancestor in self.ancestors(process))
+        return next(filter(None, moves), None)
+
+    def may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
+        """Whether a process that has not asked may be made a job."""
+        ancestors = self.ancestors(process)
+        is_ours = any(each.pid == os.getpid() for each in (process, *ancestors))  # as the guardian
+        if process.is_kernel or process.pid == 1 or is_ours:
+            return False
+        if os.geteuid() not in (0, who.effective) or self.is_over_quota(who.effective):
+            return False
+        # On a Slurm node it has had its wait, on the machine that it overflowed from.
+        in_slurm = any(ancestor.name == "slurmstepd" for ancestor in ancestors)
+        return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
+
+    def is_left_out(self, process: proc.Process) -> bool:
+        """Whether a process inside a job has `LOAD=off`, or a rule that exempts it."""
+        who, name = proc.credentials(process.pid), programs.name_of(naming.named_argv(process))
+        is_exempt = who is not None and self._settings.terms(name, who.effective, who.groups).exempt
+        return is_exempt or b"LOAD=off" in proc.environment(process.pid)
+
+    def job_around(self, process: proc.Process) -> Job | None:
+        """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
+        if outer := self._outer(self.ancestors(process)):
+            return outer
+        found = re.search(cgroup.prefix(self._tag) + rb"(\d{1,9})-", proc.cgroups(process.pid))
+        return self._registry.jobs.get(int(found[1])) if found else None
+
+    def ancestors(self, process: proc.Process) -> list[proc.Process]:
+        """Return them from a cache: a build's jobs share them, and reading them is slow."""
+        if time.monotonic() - self._ancestors_since > ANCESTORS_KEPT_S:
+            self._ancestors, self._ancestors_since = {}, time.monotonic()
+        if process.parent not in self._ancestors:
+            self._ancestors[process.parent] = list(proc.ancestors(process))
+        return self._ancestors[process.parent]
+
+    def _outer(self, ancestors: Iterable[proc.Process]) -> Job | None:
+        for ancestor in ancestors:
+            job = self._registry.jobs.get(ancestor.pid)
+            if job and job.start == ancestor.start:
+                return job
+        return None
+
+    def describe(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        request: protocol.Request,
+        origin: Origin,
+    ) -> Job:
+        ancestors = self.ancestors(process)
+        now, directory = time.monotonic(), proc.working_directory(process.pid)
+        cgroups = self._placements.cgroups(process.pid, now)
+        mark = request.shell[:32].decode(errors="replace")
+        is_batch, is_heavy = origin is Origin.BATCH, origin in HEAVY_ORIGINS
+        image = process.image if origin in (Origin.SHIM, Origin.BATCH) else None
+        around = self._outer(ancestors)
+        is_apart = around is None or around.uid != who.effective or (around.heavy and is_heavy)
+        outer = None if is_apart else around
+        session = BATCH_TERMINAL if is_batch else process.session
+        launcher, task = launchers.rank_of(process, ancestors)
+        job = Job(
+            pid=process.pid,
+            start=process.start,
+            uid=who.effective,
+            argv=_for_display(request.argv),
+            origin=origin,
+            outer=outer.pid if outer else None,
+            build=outer.build if outer else job_control.build(process, ancestors),
+            seniority=outer.seniority if outer else (process.start, process.pid),
+            session=outer.session if outer else session,
+            typed_in=terminals.session_of(process, ancestors),
+            is_worker=is_heavy and commands.is_worker(process),
+            since=now,
+            directory=directory,
+            command=estimates.command_key(who.effective, directory, request.argv),
+            shell="" if is_batch else mark,
+            batch=mark if is_batch else None,
+            pools=cgroups.memory_pools,
+            cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
+            pipeline=commands.pipeline(process, ancestors[0]) if ancestors else 0,
+            launcher=launcher,
+            task=task,
+            nice_before=max(process.nice, 0),
+            asked_memory=request.memory or None,
+            asked_max_memory=request.max_memory or None,
+            stated_cpus=request.centi_cpus / 100 or None,
+            has_place=request.has_place,
+            shim_image=image,
+            first_image=image,
+            has_timeout=request.has_timeout,
+        )
+        job.terms = self._settings.terms(job.program, job.uid, who.groups)
+        return job
+
+    def unasked(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        argv: list[bytes],
+        shell: str,
+        origin: Origin,
+    ) -> Job | None:
+        """Describe a process that was caught or found, unless a rule exempts it."""
+        request = protocol.Request(argv, shell.encode(), has_timeout=False, on_terminal=False)
+        job = self.describe(process, who, request, origin)
+        return None if job.terms.exempt else job
+
+    # Taking it in
+
+    def take(
+        self,
+        job: Job,
+        is_wanted: Callable[[], bool],
+        then: Callable[[bool], None],
+    ) -> None:
+        """Give a job its cgroup, register it, and have the policy decide on it.
+
+        A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
+
+        A server's children may be terminals or notebooks, so they stay out of the job.
+        """
+        place = self._mover.begin(job, alone=job.origin is Origin.SERVER)
+        if place is None or isinstance(place, str):
+            self._register(job, place)
+            then(False)
+        else:
+            self.moving[job.pid] = asyncio.create_task(self._move(job, place, is_wanted, then))
+
+    async def _move(
+        self,
+        job: Job,
+        move: Awaitable[str | None],
+        is_wanted: Callable[[], bool],
+        then: Callable[[bool], None],
+    ) -> None:
+        try:
+            directory = await move
+            if is_wanted() and proc.find(job.pid, job.start):
+                self._register(job, directory)
+                then(directory is not None)
+            if directory and not job.cgroup:
+                await self._registry.dissolve(job, directory)
+        finally:
+            del self.moving[job.pid]
+
+    def _register(self, job: Job, directory: str | None) -> None:
+        registry = self._registry
+        may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
+        if directory and may_freeze and _has_only(directory, job):
+            job.cgroup = directory
+        elif self._settings.freezer == "cgroup" and not self._warned:
+            self._warned = True
+            log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
+        if job.launched:
+            self._line_up(job)
+            if job.state is State.QUEUED:
+                registry.settle(job)
+        else:
+            with registry.answering(job):
+                self._line_up(job)
+
+    def _line_up(self, job: Job) -> None:
+        registry = self._registry
+        registry.add(job)
+        job.preemptible = registry.freezer.may_stop(job)
+        processes = registry.processes_of(job) if job.launched else []
+        is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
+        is_found = job.origin in (Origin.HEAVY, Origin.SERVER)
+        outer = registry.jobs.get(job.outer or 0)
+        if outer and outer.removed:
+            registry.remove(job)
+        elif outer and outer.state is State.HELD:
+            registry.hold(job, outer.held_by_owner)
+        elif is_found or (is_late and (job.heavy or self._settings.limit != 0)):
+            registry.admit(job, "it was found while it ran", pin=job.origin is Origin.SERVER)
+        self._scheduler.decide(job)
+
+    def take_back(self, job: Job) -> None:
+        """Queue a job that Slurm did not start, and whose shim is asking again."""
+        with self._registry.answering(job):
+            self._registry.take_back(job)
+            self._scheduler.decide(job)

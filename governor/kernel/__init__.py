@@ -1,1 +1,0 @@
-"""Reading and changing what the kernel knows: /proc, cgroups and events."""

@@ -1,0 +1,247 @@
+"""Hearing of new programs: from the kernel's process connector, from inotify, or by polling."""
+
+import asyncio
+import ctypes
+import errno
+import math
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from governor.linux import proc
+from governor.linux.process_table import ProcessTable, Reader
+from governor.linux.timer import Timer
+
+SUBSCRIBE_S = 2.0  # in a container the kernel never replies
+BATCH_S = 0.005  # the pause after a batch of other events, which bounds their cost
+MAX_BATCH = 2000
+BUFFER_SIZE = 2**22  # bytes
+POLL_S = 0.04
+IDLE_POLL_S = 0.25
+YOUNG_S = 1.0  # a process is looked at again for this long, since its exec follows its fork
+IDLE_AFTER_S = 2.0  # without a fork
+RESCAN_S = 0.25
+RESCAN_SHARE = 0.005  # of one CPU
+RESTING_RESCAN_SHARE = 0.0003
+RESTING_POLL_S = 1.0
+REST_AFTER_S = 10.0  # without a program of interest
+# Every dynamically linked glibc program opens this file as it starts.
+LOADER_CACHE = b"/etc/ld.so.cache"
+IN_ATTRIB, IN_OPEN, IN_DELETE_SELF = 0x4, 0x20, 0x400
+INOTIFY_EVENT = struct.Struct("=4x I 8x")
+
+# linux/netlink.h, connector.h and cn_proc.h
+NLMSG_DONE, CN_IDX_PROC, CN_VAL_PROC, PROC_CN_MCAST_LISTEN, PROC_EVENT_EXEC = 3, 1, 1, 1, 2
+SO_RCVBUFFORCE = 33
+FILTER_REQUEST = struct.Struct("=IHHII IIIIHH II")
+EVENT = struct.Struct("=36x I 12x 4x I")  # what happened, and to which thread group
+
+Heard = Callable[[Iterable[int]], bool]  # whether any was of interest
+
+
+def _subscribe() -> socket.socket:
+    from pyroute2.netlink.connector.cn_proc import ProcEventSocket
+
+    with ProcEventSocket() as source:
+        source.bind()
+        source.control(listen=True)
+        return socket.socket(fileno=os.dup(source.fileno()))
+
+
+def subscribe() -> socket.socket | None:
+    """Open a socket that hears every exec, if the kernel allows that. This call blocks."""
+    import pyroute2  # noqa: F401  (the slow part, which the time-out is not meant for)
+
+    result: Future[socket.socket | None] = Future()
+
+    def attempt() -> None:
+        try:
+            result.set_result(_subscribe())
+        except Exception:  # pyroute2 raises its own kinds, and whatever its parser does
+            result.set_result(None)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        events = result.result(SUBSCRIBE_S)
+    except TimeoutError:
+        return None
+    if events:
+        events.setblocking(False)
+        with suppress(OSError):
+            events.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_SIZE)
+        # From Linux 6.6 this leaves out forks and exits; earlier kernels ignore it.
+        header = FILTER_REQUEST.size, NLMSG_DONE, 0, 0, 0, CN_IDX_PROC, CN_VAL_PROC, 0, 0, 8, 0
+        events.sendto(FILTER_REQUEST.pack(*header, PROC_CN_MCAST_LISTEN, PROC_EVENT_EXEC), (0, 0))
+    return events
+
+
+class Connector:
+    """Reads the kernel's exec events. pyroute2's parser is too slow for 1,000 a second."""
+
+    method = "connector"
+
+    def __init__(
+        self, events: socket.socket, table: ProcessTable, heard: Heard, broken: Callable[[], None]
+    ) -> None:
+        self.table = table
+        self.events = events
+        self.heard = heard
+        self.broken = broken
+        self.loop = asyncio.get_running_loop()
+        self.pause = Timer(self._listen)
+        self.pause.within(0)
+
+    def _listen(self) -> None:
+        self.loop.add_reader(self.events.fileno(), self._drain)
+
+    def _drain(self) -> None:
+        self.loop.remove_reader(self.events.fileno())
+        self.pause.within(BATCH_S)
+        pids: dict[int, None] = {}
+        dropped = False
+        for _ in range(MAX_BATCH):
+            try:
+                message, (sender, _) = self.events.recvfrom(256)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    self.broken()
+                    return
+                dropped = True
+                continue
+            if sender == 0 and len(message) >= EVENT.size:
+                kind, pid = EVENT.unpack_from(message)
+                if kind == PROC_EVENT_EXEC:
+                    pids[pid] = None
+        if self.heard(self.table.all(time.monotonic()) if dropped else pids):
+            self.pause.cancel()  # one match brings more
+            self._listen()
+
+    def close(self) -> None:
+        self.pause.cancel()
+        self.loop.remove_reader(self.events.fileno())
+        self.events.close()
+
+
+class FileOpens:
+    """Tells that a file has been opened: by default the loader's, so a program has started."""
+
+    def __init__(
+        self, path: bytes = LOADER_CACHE, kinds: int = IN_OPEN | IN_ATTRIB | IN_DELETE_SELF
+    ) -> None:
+        self.path, self.kinds = path, kinds
+        self.libc = ctypes.CDLL(None)
+        self.descriptor: int = self.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def watch(self) -> bool:
+        return bool(self.libc.inotify_add_watch(self.descriptor, self.path, self.kinds) >= 0)
+
+    def drain(self) -> bool:
+        """Read the events, and return whether more will come. ldconfig replaces the file."""
+        with suppress(BlockingIOError):
+            events = INOTIFY_EVENT.iter_unpack(os.read(self.descriptor, 2**16))
+            if any(kind != IN_OPEN for (kind,) in events):
+                return self.watch()
+        return True
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+
+class Poller:
+    """Looks for new programs when inotify says so, and polls for the static ones.
+
+    While no process starts, a poll reads only the number of the newest one. Even an idle desktop
+    starts threads and processes, so a poller that `may_rest` does less until one is of interest.
+    """
+
+    def __init__(
+        self,
+        table: ProcessTable,
+        heard: Heard,
+        is_job: Callable[[int], bool],
+        may_rest: Callable[[], bool],
+    ) -> None:
+        self.may_rest = may_rest
+        self.found_at = -math.inf
+        self.rescan_cost = 0.0  # seconds of CPU
+        self.table = table
+        self.reader = Reader(table)
+        self.heard = heard
+        self.is_job = is_job
+        self.loop = asyncio.get_running_loop()
+        self.events = FileOpens()
+        self.method = "inotify" if self.events.watch() else "polling"
+        self.young: dict[int, float] = {}
+        self.heard_at = self.rescanned_at = now = time.monotonic()
+        self.names = {pid: proc.short_name(pid) for pid in self.reader.new(now, scan_every=0)}
+        self.pause, self.timer = Timer(self._listen), Timer(self._poll)
+        self.pause.within(0)
+        self.timer.within(POLL_S)
+
+    def _listen(self) -> None:
+        if self.method == "inotify":
+            self.loop.add_reader(self.events.descriptor, self._started)
+
+    def _started(self) -> None:
+        self.heard_at = time.monotonic()
+        if not self.events.drain():
+            self.method = "polling"
+        self.timer.within(POLL_S)
+        if not self._look(self.heard_at, ()) or self.method == "polling":
+            self.loop.remove_reader(self.events.descriptor)
+            self.pause.within(BATCH_S)
+        if self.heard_at - self.table.forked_at > YOUNG_S:  # so an old process has made this exec
+            self.found_at = self.heard_at
+
+    def _poll(self) -> None:
+        now = time.monotonic()
+        idle_at = max(self.table.forked_at, self.heard_at) + IDLE_AFTER_S
+        rests = self.may_rest() and now > self.found_at + REST_AFTER_S
+        if rests and self.method == "inotify" and not self.young:
+            self.timer.within(RESTING_POLL_S)
+        else:
+            self.timer.within(IDLE_POLL_S if now > idle_at else POLL_S)
+        pause = max(RESCAN_S, self.rescan_cost / (RESTING_RESCAN_SHARE if rests else RESCAN_SHARE))
+        is_early = now < self.rescanned_at + pause
+        if is_early or (self.method == "inotify" and self.rescanned_at > idle_at):
+            self._look(now, ())
+            return
+        began = time.thread_time()
+        pids = self.table.all(now, RESCAN_S)
+        self.names = {pid: name for pid, name in self.names.items() if pid in self.table}
+        self._look(now, pids)  # for an exec that came long after its fork
+        self.rescanned_at, self.rescan_cost = now, time.thread_time() - began
+
+    def _look(self, now: float, older: Iterable[int]) -> bool:
+        """Report the processes that are new, or whose name has changed."""
+        for pid in self.reader.new(now):
+            self.young[pid] = now
+            self.names.pop(pid, None)
+        changed = []
+        for pid in [*self.young, *older]:
+            name = b"" if self.is_job(pid) else proc.short_name(pid)
+            if not name or now - self.young.get(pid, now) > YOUNG_S:
+                self.young.pop(pid, None)
+            if name and self.names.get(pid) != name:
+                if pid in self.young and proc.arguments(pid, 1) == [b""]:
+                    continue  # its exec is still under way
+                self.names[pid] = name
+                changed.append(pid)
+        if is_found := bool(changed) and self.heard(changed):
+            self.found_at = now
+        return is_found
+
+    def close(self) -> None:
+        self.pause.cancel()
+        self.timer.cancel()
+        if self.events.descriptor >= 0:
+            self.loop.remove_reader(self.events.descriptor)
+        self.events.close()

@@ -1,0 +1,80 @@
+"""A process's sockets: whether it listens on one, and what they are connected to."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from governor.linux import proc
+from governor.shim import files
+
+TCP_LISTEN = b"0A"
+UNIX_ACCEPTS = b"00010000"  # __SO_ACCEPTCON
+CONNECTED = b"03"  # in /proc/net/unix
+
+# linux/netlink.h, sock_diag.h and unix_diag.h. pyroute2 takes too long to import.
+NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST = 4, 20, 1
+SHOW_NAME_AND_PEER, NAME, PEER, ANY = 0x5, 0, 2, 2**32 - 1
+REQUEST = struct.Struct("=IHH8x B3x III II")
+REPLY = struct.Struct("=4x H 10x 16x")  # its kind; the attributes follow
+ATTRIBUTE = struct.Struct("=HH")
+
+
+def of(pid: int, descriptors: Iterable[str]) -> set[int]:
+    """Return the inodes of the sockets among these descriptors."""
+    targets = (proc.link(pid, f"fd/{name}") for name in descriptors)
+    return {int(target[8:-1]) for target in targets if target.startswith("socket:[")}
+
+
+def rows(pid: int, *tables: str) -> list[list[bytes]]:
+    """Read tables of the sockets in a process's network namespace."""
+    texts = (files.read(f"/proc/{pid}/net/{table}") for table in tables)
+    # A socket's name may have a line break in it, and leave a short row.
+    found = (line.split() for text in texts for line in text.split(b"\n")[1:])
+    return [row for row in found if row[6:]]
+
+
+class Listeners:
+    """Reads each namespace's tables once, and only for a process that has a socket."""
+
+    def __init__(self) -> None:
+        self.by_namespace: dict[str, set[bytes]] = {}
+
+    def include(self, pid: int) -> bool:
+        inodes = of(pid, proc.entries(f"/proc/{pid}/fd"))
+        if not (inodes and (namespace := proc.link(pid, "ns/net"))):
+            return False
+        if namespace not in self.by_namespace:
+            self.by_namespace[namespace] = {
+                *(row[9] for row in rows(pid, "tcp", "tcp6") if row[3] == TCP_LISTEN),
+                *(row[6] for row in rows(pid, "unix") if row[3] == UNIX_ACCEPTS),
+            }
+        return any(b"%d" % inode in self.by_namespace[namespace] for inode in inodes)
+
+
+def unix_addresses(pid: int, inodes: set[int]) -> Iterator[bytes]:
+    """Yield the names at either end of those that are connected Unix sockets."""
+    with suppress(OSError):  # the process has gone, or a sandbox forbids netlink
+        if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
+            # The kernel answers only for our own namespace, so a sandbox counts as one program.
+            yield from (row[7] for row in rows(pid, "unix") if row[7:] and row[5] == CONNECTED)
+            return
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
+            for inode in inodes:
+                own = _describe(kernel, inode)
+                if PEER in own:
+                    (peer,) = struct.unpack("=I", own[PEER])
+                    yield own.get(NAME) or _describe(kernel, peer).get(NAME, b"")
+
+
+def _describe(kernel: socket.socket, inode: int) -> dict[int, bytes]:
+    header = REQUEST.size, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST
+    kernel.send(REQUEST.pack(*header, socket.AF_UNIX, ANY, inode, SHOW_NAME_AND_PEER, ANY, ANY))
+    reply = kernel.recv(1024, socket.MSG_DONTWAIT)
+    attributes, position = {}, REPLY.size
+    while REPLY.unpack_from(reply) == (SOCK_DIAG_BY_FAMILY,) and position < len(reply):
+        length, kind = ATTRIBUTE.unpack_from(reply, position)
+        attributes[kind] = reply[position + ATTRIBUTE.size : position + length]
+        position += (length + 3) & ~3
+    return attributes

@@ -1,0 +1,228 @@
+"""How much memory each job holds, and what it is expected to grow into.
+
+Freezing frees nothing. So each job that is still growing claims what it may grow into. Each sample
+renews the claims.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from governor.core.job import Job, State
+from governor.memory.estimates import Estimates, Run
+from governor.policy.activity import GROWING_ABOVE, Activity
+from governor.policy.ledger import Resource
+from governor.policy.line import Line
+from governor.policy.model import MACHINE, Sample, pools_of
+
+MARGIN = 1.1  # a peak can fall between two readings
+UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
+GROWTH = 4  # a growing job with no known peak may yet reach this multiple of its size
+MAX_LARGE_CLAIMS = 4  # the margin is enough for the others, since few jobs are huge together
+MAX_SHARE_OF_POOL = 0.8  # for a claim that is not known, so that small jobs can run in the rest
+HORIZON_S = 30.0  # a job claims no more than it would take in this time, at its pace
+NEGLIGIBLE_SHARE = 0.01  # of a pool
+SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
+SETTLED_IDLE_S = 0.5  # a job that idles this long without growing has shown its size
+LAG_S = 0.02  # a job has grown for about this long since it was read
+
+
+@dataclass(slots=True)
+class Footprint:
+    """How a started job's memory has grown. Times are seconds of running."""
+
+    known: Run | None = None  # of its command, when it was last let run
+    size: int = 0
+    found_at: int = 0  # the size of a heavy job at its first reading
+    taught: int | None = None  # the size that it has added to its program's estimate
+    grown_to: int = 0
+    grew_at: float = 0.0  # to `grown_to`
+    rose_at: float = -math.inf  # by any amount
+    read_at: float = 0.0
+    rate: float = 0.0  # of its recent growth, in bytes a second
+    growing: bool = True
+
+    @property
+    def pace(self) -> float:
+        """Its average rate of growth."""
+        return (self.size - self.found_at) / max(self.read_at, 0.001)
+
+    @property
+    def speed(self) -> float:
+        """The rate to expect. At any one reading it may have been waiting for a CPU."""
+        return max(self.rate, self.pace)
+
+
+class Claim(NamedTuple):
+    growth: float = 0.0  # the bytes that a job has yet to take, on the evidence
+    guess: float = 0.0  # what it may take besides, if it has yet to show its size
+    is_unknown: bool = False
+
+
+NO_CLAIM = Claim()
+
+
+class Room:
+    """The memory of one pool, and the claims on it since the last sample."""
+
+    def __init__(self, pool: str, free: int, held: int, reserve: int) -> None:
+        self.pool = pool
+        self.free = free
+        self.capacity = max(free + held, 0)
+        self.negligible = NEGLIGIBLE_SHARE * self.capacity
+        self.leeway = reserve / 2 if pool == MACHINE else 0
+        self.claims: dict[Job, Claim] = {}
+        self.claimed = self.guessed = 0.0
+        self.unknown_claims = 0
+        self.frozen: set[Job] = set()  # the started jobs that have been refused memory
+
+    def put(self, job: Job, claim: Claim) -> None:
+        old = self.claims.pop(job, NO_CLAIM)
+        if claim is not NO_CLAIM:
+            self.claims[job] = claim
+        self.claimed += claim.growth - old.growth
+        self.guessed += claim.guess - old.guess
+        self.unknown_claims += claim.is_unknown - old.is_unknown
+
+
+class Claims(Resource):
+    def __init__(self, activity: Activity, estimates: Estimates) -> None:
+        self.activity = activity
+        self.estimates = estimates
+        self.rooms: dict[str, Room] = {}
+        self.held: Counter[str] = Counter()  # by started jobs, in each pool
+        self.started: dict[Job, Footprint] = {}
+        self.by_size: Line[Job] = Line()  # the same jobs, the biggest first
+        self.claiming: set[Job] = set()  # the started jobs that are expected to grow
+        self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
+        self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
+        self.out_of_room: set[Job] = set()  # those that are stopped because memory has run out
+        # Running jobs that grow, and could be frozen. They claim again only once they are served.
+        self.unserved: set[Job] = set()
+
+    def update(self, job: Job, now: float) -> None:
+        if job.has_run and job not in self.started:
+            self.started[job] = Footprint()
+            self.claiming.add(job)
+        if job.has_run:
+            self.started[job].known = self.estimates.of(job)
+        self._forget(job)
+        if job.has_run and job.stated_memory and job.batch:
+            self.keepers.add(job)
+        if job.out_of_room:
+            self.out_of_room.add(job)
+        self._note_if_unpredictable(job)
+        if job in self.keepers or (job in self.claiming and job.state is State.RUNNING):
+            self.serve(job)
+
+    def remove(self, job: Job, now: float) -> None:
+        self._forget(job)
+        if footprint := self.started.pop(job, None):
+            self.claiming.discard(job)
+            self.by_size.discard(job)
+            for pool in pools_of(job):
+                self.held[pool] -= footprint.size
+            for room in self.rooms_of(job):
+                room.free += footprint.size
+            self.estimates.learn_run(job, job.time_in(State.RUNNING, now), footprint.taught)
+
+    def _forget(self, job: Job) -> None:
+        for jobs in (self.keepers, self.unpredictable, self.unserved, self.out_of_room):
+            jobs.discard(job)
+        for room in self.rooms_of(job):
+            room.put(job, NO_CLAIM)
+
+    def _note_if_unpredictable(self, job: Job) -> None:
+        if job in self.activity.awake and self.known_peak(job) is None:
+            self.unpredictable.add(job)
+        else:
+            self.unpredictable.discard(job)
+
+    def observe(self, sample: Sample) -> None:
+        for job, demand in self.activity.read_in(sample):
+            self._measure(job, demand.usage.memory, sample.now)
+            self._note_if_unpredictable(job)
+        self.rooms = {
+            pool: Room(pool, free, self.held[pool], sample.reserve)
+            for pool, free in sample.free.items()
+        }
+        self.unserved = set()
+        for job in self.claiming:
+            footprint, runs = self.started[job], job in self.activity.running
+            grows = runs and footprint.growing and footprint.size
+            if grows and self.activity.may_freeze(job, sample.now):
+                self.unserved.add(job)
+            elif runs or job in self.keepers:
+                self.serve(job)
+
+    def _measure(self, job: Job, size: int, now: float) -> None:
+        footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
+        for pool in pools_of(job):
+            self.held[pool] += size - footprint.size
+        if job.heavy and not footprint.size:  # it grew before it was found
+            footprint.size = footprint.found_at = size
+        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
+        if size > footprint.size > 0 and rate > GROWING_ABOVE:
+            footprint.rose_at = ran
+        footprint.size, footprint.read_at = size, ran
+        self.by_size.put(job, (-size, job.pid))
+        footprint.rate = max(rate, footprint.rate / 2)
+        is_at_work = job in self.activity.awake or ran - footprint.rose_at < SETTLED_IDLE_S / 2
+        patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S
+        if size > footprint.grown_to * 1.05:
+            footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
+        elif footprint.growing and ran - footprint.grew_at >= patience:
+            footprint.growing = False
+            if footprint.taught is None:
+                footprint.taught = self.estimates.learn_size(job)
+        known = footprint.known
+        before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
+        if footprint.growing or before_peak or size < (job.stated_memory or 0):
+            self.claiming.add(job)
+        else:
+            self.claiming.discard(job)
+
+    def serve(self, job: Job) -> None:
+        """Enter a job's claim in each of its pools."""
+        self.unserved.discard(job)
+        for room in self.rooms_of(job):
+            room.put(job, self.claim(job, room))
+
+    def use(self) -> tuple[int, int]:
+        if (room := self.rooms.get(MACHINE)) is None:
+            return 0, 0
+        return self.held[MACHINE], round(max(min(room.claimed + room.guessed, room.free), 0))
+
+    # What a job is expected to need
+
+    def size(self, job: Job) -> int:
+        return self.started[job].size if job in self.started else 0
+
+    def rooms_of(self, job: Job) -> list[Room]:
+        return [self.rooms[pool] for pool in pools_of(job) if pool in self.rooms]
+
+    def known_peak(self, job: Job) -> float | None:
+        """Return what was stated, or else what the command needed before, unless it is outgrown."""
+        # A running job keeps to what it was let run on. A frozen one learns from runs that end.
+        known = self.started[job].known if job.state is State.RUNNING else self.estimates.of(job)
+        peak = job.stated_memory or (known.memory * MARGIN if known else None)
+        return peak if peak is not None and job.peak_memory <= peak else None
+
+    def guess(self, job: Job, room: Room) -> float:
+        typical = self.estimates.typical_memory(job)
+        if typical is None:
+            return min(UNSEEN_NEED, (1 - MAX_SHARE_OF_POOL) * room.capacity)
+        return min(typical * MARGIN, MAX_SHARE_OF_POOL * room.capacity)
+
+    def claim(self, job: Job, room: Room) -> Claim:
+        size = self.size(job)
+        if (peak := self.known_peak(job)) is not None:
+            return Claim(max(peak - size, 0.0))
+        footprint = self.started.get(job) or Footprint()
+        # A frozen job's claim must not shrink because smaller jobs have been served after it.
+        is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
+        peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
+        peak = max(min(peak, MAX_SHARE_OF_POOL * room.capacity), job.peak_memory * MARGIN)
+        growth = min(peak - size, footprint.speed * HORIZON_S)
+        return Claim(growth, max(self.guess(job, room) - size - growth, 0.0), is_unknown=True)

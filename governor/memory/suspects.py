@@ -1,0 +1,114 @@
+"""Which part of a job has grown, and what may be done to it. This is read only when needed."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from governor.core.job import Job, State
+from governor.jobs.job_usage import JobUsage
+from governor.jobs.registry import Registry
+from governor.linux import proc
+from governor.memory import oom_groups
+from governor.memory.verdicts import Suspect
+from governor.policy.model import MACHINE, pools_of
+from governor.workspaces import commands, in_use
+
+KEPT_S = 0.1
+READING_SHARE = 0.05  # of a CPU, for each job
+POLICY_KEPT_S = 30.0
+
+
+class Part(NamedTuple):
+    """The part of a job that has grown."""
+
+    roots: list[proc.Process]  # the one that has grown most comes first
+    processes: list[proc.Process]  # those, and what they have started inside the job
+    is_in_use: bool
+    facts: Suspect
+    due: float  # when it must be read again
+
+    def around(self, some: list[proc.Process]) -> "Part":
+        """Leave out the commands that have none of these processes."""
+        root_of = {root.pid: root.pid for root in self.roots}
+        for process in self.processes:  # parents come first
+            root_of.setdefault(process.pid, root_of.get(process.parent, process.pid))
+        kept = {root_of[each.pid] for each in some}
+        return self._replace(
+            roots=[each for each in self.roots if each.pid in kept],
+            processes=[each for each in self.processes if root_of[each.pid] in kept],
+        )
+
+
+class Suspects:
+    def __init__(self, registry: Registry, usage: JobUsage) -> None:
+        self.registry = registry
+        self.usage = usage
+        self.is_left_out: Callable[[proc.Process], bool] = lambda process: False
+        self.parts: dict[Job, Part] = {}
+        self.policies: dict[str, tuple[float, asyncio.Future[bool]]] = {}  # by unit, and when asked
+        self.asker = ThreadPoolExecutor(1)  # of its own, since a user can stall their manager
+
+    def inspect(self, job: Job) -> Suspect:
+        return self.part_of(job).facts
+
+    def part_of(self, job: Job) -> Part:
+        if job not in self.parts or time.monotonic() >= self.parts[job].due:
+            self.parts[job] = self._read(job)
+        return self.parts[job]
+
+    def forget(self, job: Job) -> None:
+        self.parts.pop(job, None)
+
+    def oom_counter(self, job: Job) -> str:
+        return self.usage.meters[job].cgroups.oom_counter
+
+    def _read(self, job: Job) -> Part:
+        began, now = time.thread_time(), time.monotonic()
+        everything, gains = self.registry.processes_of(job), self.usage.gains(job)
+        roots = commands.growers(everything, lambda pid: gains.get(pid, 0))
+        if not roots:
+            return Part([], [], False, Suspect(is_ours=False), -math.inf)
+        processes = commands.with_descendants(roots, among=everything) or roots
+        grower = max(processes, key=lambda each: gains.get(each.pid, 0))
+        is_in_use = in_use.is_in_use(grower, proc.ancestors(grower))
+        is_left_out = job.terms.exempt or (job.heavy and self.is_left_out(grower))
+        facts = Suspect(
+            age=max(proc.age(roots[0].start) - job.time_in(State.FROZEN, now), 0),
+            is_ours=not (is_in_use or is_left_out),
+            may_stop=self.registry.freezer.may_stop(job),
+            dies_with_others=self._pools_with_shared_fate(job, grower, processes),
+        )
+        pause = max(KEPT_S, (time.thread_time() - began) / READING_SHARE)
+        return Part(roots, processes, is_in_use, facts, now + pause)
+
+    def _pools_with_shared_fate(
+        self, job: Job, grower: proc.Process, processes: list[proc.Process]
+    ) -> frozenset[str]:
+        """Return the pools in which the kernel's kill of these processes would end others too."""
+        hierarchy, pids = self.usage.placements.memory, {each.pid for each in processes}
+        if hierarchy.controller or not (directory := hierarchy.directory_of(grower.pid)):
+            return frozenset()  # cgroup v1 kills one process at a time
+        unit = oom_groups.unit_around(directory)
+        if unit and self._is_stopped_by_a_kill(unit) and oom_groups.has_others(unit, pids):
+            return frozenset(pools_of(job))
+        for group in filter(oom_groups.is_killed_whole, hierarchy.upwards(directory)):
+            if oom_groups.has_others(str(group), pids):  # a limit further down kills only there
+                return frozenset([MACHINE, *filter(group.is_relative_to, job.pools)])
+        return frozenset()
+
+    def _is_stopped_by_a_kill(self, unit: str) -> bool:
+        """Until systemd has answered, assume its default, which is to stop the unit."""
+        now = time.monotonic()
+        self.policies = {
+            key: (asked_at, answer)
+            for key, (asked_at, answer) in self.policies.items()
+            if key == unit or now - asked_at < POLICY_KEPT_S or not answer.done()
+        }
+        if unit not in self.policies:
+            ask = oom_groups.is_stopped_by_a_kill
+            self.policies[unit] = now, asyncio.wrap_future(self.asker.submit(ask, unit))
+        _, answer = self.policies[unit]
+        return answer.result() if answer.done() else True

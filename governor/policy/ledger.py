@@ -1,0 +1,63 @@
+"""The ledger: what jobs have taken of each resource, and what keeps another from starting.
+
+Each resource is one file. It keeps its account up to date as jobs change, so that asking about
+one job never means counting all the others.
+"""
+
+from typing import NamedTuple
+
+from governor.core.job import Job
+from governor.policy.model import Sample
+
+
+class Obstacle(NamedTuple):
+    resource: "Resource"
+    reason: str  # as `governor queue` shows it
+    holds_up_terminal: bool = False  # the later jobs of the same terminal wait behind this one
+    in_the_way: tuple[Job, ...] = ()  # a few of the jobs that have the resource, the biggest first
+
+
+class Resource:
+    """Something that jobs compete for. Only `obstacle` has to be overridden."""
+
+    def obstacle(self, job: Job, now: float) -> Obstacle | None:
+        """Say why a job cannot have this resource now. Asking changes nothing."""
+        raise NotImplementedError
+
+    def update(self, job: Job, now: float) -> None:
+        """Take what a new or changed job uses in its present state, and give back the rest."""
+
+    def remove(self, job: Job, now: float) -> None:
+        """Give back all that an ended job had."""
+
+    def observe(self, sample: Sample) -> None:
+        """Correct the account from a measurement, and stop keeping anything for waiting jobs."""
+
+    def keep_for(self, job: Job, passed_since: float) -> None:
+        """Keep what comes free for a refused job, if only jobs that passed it are in its way.
+
+        Those are the jobs that started after `passed_since`.
+        """
+
+
+class Ledger:
+    def __init__(self, *resources: Resource) -> None:
+        self.resources = resources  # in the order in which they are asked
+
+    def obstacle(self, job: Job, now: float, ignored: Resource | None = None) -> Obstacle | None:
+        for resource in self.resources:
+            if resource is not ignored and (obstacle := resource.obstacle(job, now)):
+                return obstacle
+        return None
+
+    def update(self, job: Job, now: float) -> None:
+        for resource in self.resources:
+            resource.update(job, now)
+
+    def remove(self, job: Job, now: float) -> None:
+        for resource in self.resources:
+            resource.remove(job, now)
+
+    def observe(self, sample: Sample) -> None:
+        for resource in self.resources:
+            resource.observe(sample)

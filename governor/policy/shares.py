@@ -1,0 +1,168 @@
+"""The order of the queue: users share equally, then a user's terminals, then first come first.
+
+At each level the account with the fewest CPUs goes next. Among equals, it is the one that has used
+the least CPU time lately.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+
+from governor.core.job import Job
+from governor.policy.line import Line
+
+FADE_S = 60.0  # CPU time that was used this long ago counts for about a third
+LEAST_TURN_S = 0.01  # of CPU time, so that a job which ends before it is read has still had a turn
+
+
+@dataclass(eq=False)
+class Account:
+    """A user or a terminal."""
+
+    jobs: int = 0
+    share: float = 0.0  # the CPUs that its running jobs count for, each over its weight
+    # The logarithm of its faded CPU time. Later use is scaled up, so nothing has to be faded down.
+    used: float = -math.inf
+    terminals: "Line[Account]" = field(default_factory=Line)  # a user's that have jobs waiting
+    waiting: Line[Job] = field(default_factory=Line)  # a terminal's waiting jobs
+    brief: set[Job] = field(default_factory=set)  # those of them that are not known to run long
+
+    def in_order(self, skipped: Container["Account"]) -> Iterator[Job]:
+        yield from _merge(self.terminals, skipped)
+        for job in self.waiting:
+            if self in skipped:
+                return
+            yield job
+
+
+def _merge(line: Line[Account], skipped: Container[Account]) -> Iterator[Job]:
+    """Yield accounts' jobs as if each got a CPU. Only as many accounts are read as are needed."""
+    heap: list[tuple[tuple[float, ...], Iterator[Job]]] = []
+    accounts = iter(line)
+    upcoming = next(accounts, None)
+    while heap or upcoming:
+        if upcoming and (not heap or line.keys[upcoming] < heap[0][0]):
+            key, jobs = line.keys[upcoming], upcoming.in_order(skipped)
+            upcoming = next(accounts, None)
+        else:
+            key, jobs = heapq.heappop(heap)
+        if job := next(jobs, None):
+            yield job
+            heapq.heappush(heap, ((key[0] + 1 / job.terms.weight, *key[1:]), jobs))
+
+
+@dataclass(slots=True)
+class Member:
+    """A job's part in its accounts."""
+
+    accounts: tuple[Account, Account]  # its user's and its terminal's
+    terminal: int
+    charged: float  # the CPU time that it had used when it was last charged
+    share: float = 0.0
+
+
+class Shares:
+    def __init__(self, may_be_brief: Callable[[Job], bool]) -> None:
+        self.may_be_brief = may_be_brief
+        self.accounts: dict[tuple[int, ...], Account] = {}
+        self.members: dict[Job, Member] = {}
+        self._users: Line[Account] = Line()
+        self._unsorted: dict[tuple[Account, Account], None] = {}  # changed since they were sorted
+
+    def of(self, job: Job) -> tuple[Account, Account]:
+        """Return the accounts of a job's user and terminal."""
+        return self.members[job].accounts
+
+    def update(self, job: Job) -> None:
+        """Enter a new job in its accounts, or one that its owner has moved to another terminal."""
+        if job not in self.members or self.members[job].terminal != job.terminal:
+            accounts = self._count(job.uid, job.terminal, 1)
+            if job in self.members:
+                self.remove(job)
+            self.members[job] = Member(accounts, job.terminal, job.cpu)
+
+    def remove(self, job: Job) -> None:
+        self.discard(job)
+        self.set_share(job, 0)
+        self._count(job.uid, self.members.pop(job).terminal, -1)
+
+    def _count(self, uid: int, terminal: int, change: int) -> tuple[Account, Account]:
+        accounts = []
+        for name in ((uid,), (uid, terminal)):
+            accounts.append(account := self.accounts.pop(name, None) or Account())
+            account.jobs += change
+            if account.jobs:
+                self.accounts[name] = account
+        return accounts[0], accounts[1]
+
+    # What running jobs have
+
+    def set_share(self, job: Job, cpus: float) -> None:
+        member, share = self.members[job], round(cpus / job.terms.weight, 6)
+        if share != member.share:
+            for account in member.accounts:
+                account.share = round(account.share + share - member.share, 6)
+            member.share, self._unsorted[member.accounts] = share, None
+
+    def charge(self, job: Job, cpu: float, now: float, at_least: float = 0.0) -> None:
+        """Charge a job's accounts for its CPU time, which has now reached `cpu` seconds."""
+        member = self.members[job]
+        if (seconds := max(cpu - member.charged, at_least)) > 0:
+            new = math.log(seconds / job.terms.weight) + now / FADE_S
+            for account in member.accounts:
+                used = account.used
+                account.used = max(used, new) + math.log1p(math.exp(-abs(used - new)))
+            member.charged, self._unsorted[member.accounts] = cpu, None
+
+    def standing(self, job: Job) -> tuple[float, ...]:
+        """Return a key that is higher the more a running job's user and terminal have."""
+        user, terminal = self.of(job)
+        return user.share, terminal.share, terminal.used, *job.rank
+
+    def is_users_last(self, job: Job) -> bool:
+        return self.of(job)[0].share <= self.members[job].share
+
+    def is_owed(self, waiting: Job, by: Job) -> bool:
+        """Whether shares would be fairer if `waiting` ran in place of the running job `by`."""
+        for creditor, debtor in zip(self.of(waiting), self.of(by), strict=True):
+            if creditor is not debtor:
+                after = round(debtor.share - self.members[by].share, 6)
+                return (creditor.share, creditor.used) < (after, debtor.used)
+        return False
+
+    # The order of waiting jobs
+
+    def add(self, job: Job) -> None:
+        _, terminal = accounts = self.of(job)
+        terminal.waiting.put(job, job.rank)
+        if self.may_be_brief(job):
+            terminal.brief.add(job)
+        self._unsorted[accounts] = None
+
+    def discard(self, job: Job) -> None:
+        _, terminal = accounts = self.of(job)
+        terminal.waiting.discard(job)
+        terminal.brief.discard(job)
+        self._unsorted[accounts] = None
+
+    def users(self) -> Line[Account]:
+        """Return the users that have jobs waiting, after sorting the accounts that have changed."""
+        for user, terminal in self._unsorted:
+            if first := terminal.waiting.first():
+                user.terminals.put(terminal, (terminal.share, terminal.used, *first.rank))
+            else:
+                user.terminals.discard(terminal)
+            if best := user.terminals.first():
+                self._users.put(user, (user.share, user.used, *user.terminals.keys[best][2:]))
+            else:
+                self._users.discard(user)
+        self._unsorted.clear()
+        return self._users
+
+    def in_order(self, skipped: Container[Account]) -> Iterator[Job]:
+        """Yield the waiting jobs, except those of terminals that the caller adds to `skipped`."""
+        return _merge(self.users(), skipped)
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.in_order(())

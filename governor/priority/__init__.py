@@ -1,0 +1,1 @@
+"""Making jobs give way to other work."""

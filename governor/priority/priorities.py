@@ -1,0 +1,212 @@
+"""Lowering the CPU priority of the groups that jobs run in, and restoring it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from itertools import islice
+
+from governor.core.job import Job
+from governor.core.settings import Settings
+from governor.jobs.guardian_link import GuardianLink
+from governor.jobs.job_processes import JobProcesses
+from governor.jobs.placement import Placements
+from governor.jobs.spool import Spool
+from governor.linux.timer import Timer
+from governor.policy.adaptive import Adaptive
+from governor.policy.classic import Classic
+from governor.priority import cpu_groups, niceness
+from governor.priority.cpu_groups import Group
+from governor.priority.survey import Survey, Surveyor
+from governor.priority.yielding import Yielding
+
+REVIEW_S = cpu_groups.RETRY_S + 0.005
+# A lone job that uses less CPU time than this in a second is not worth lowering. It may be a step
+# of `configure`, or a quiet server.
+BUSY_S = 0.15
+IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or waits
+SURVEY_S = 0.5
+SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
+PULSE_S = 0.5
+NICE = 10
+MAX_AHEAD = 128  # waiting jobs whose groups are looked at
+
+
+class Priorities:
+    def __init__(
+        self, spool: Spool, guardian: GuardianLink, placements: Placements, processes: JobProcesses
+    ) -> None:
+        self.spool = spool
+        self.guardian = guardian
+        self.placements = placements
+        self.processes, self.table = processes, processes.table
+        self.enabled = False
+        self.default_nice = 0  # for a job that nothing else lowers
+        self.on_survey: list[Callable[[Survey], None]] = []
+        self.group_of: dict[Job, Group | None] = {}
+        self.members: dict[Group, set[Job]] = {}
+        self.lowered = set(spool.lowered())  # an earlier daemon's are ours to restore
+        self.refused: set[Group] = set()  # not ours to change, or set by someone else
+        self.yielding = Yielding(placements.cpus)
+        self.surveyor = Surveyor()
+        self.survey = Survey()
+        self.surveying: asyncio.Task[None] | None = None
+        self.survey_due = self.survey_allowed = self.pulsed_at = -math.inf
+        self.busy_at: dict[Group, float] = {}
+        self.policy: Adaptive | None = None
+        self.timer = Timer(self._review)
+        self.timer.within(REVIEW_S)
+
+    def configure(self, settings: Settings) -> None:
+        self.enabled = settings.lowers_jobs
+        self.default_nice = NICE if settings.low_priority else 0
+
+    def add(self, job: Job) -> None:
+        if job not in self.group_of:
+            self._discount(job)
+            group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
+            if group:
+                self.members.setdefault(group, set()).add(job)
+            if job.terms.nice is not None:
+                self._make_nice(job, job.terms.nice)
+            elif not (self.enabled and group) or group in self.survey.bystanders | self.refused:
+                self._make_nice(job, self.default_nice)
+
+    def _make_nice(self, job: Job, nice: int) -> None:
+        """Only root can undo this. So by default it is for jobs that nothing else lowers."""
+        if nice and not (job.nice or job.heavy):  # a heavy job is given back as it was
+            job.nice = nice
+            if job.launched:  # a shim does it for itself
+                niceness.apply(job, self.processes.glance(job))
+
+    def _discount(self, job: Job) -> None:
+        """Stop counting a process as other work, now that it is a job. Its workers may be too."""
+        if self.survey.runnable.pop(job.pid, 0):
+            self.survey_due = -math.inf
+
+    def remove(self, job: Job) -> None:
+        if group := self.group_of.pop(job, None):
+            self.members[group].remove(job)
+            if not self.members[group]:
+                del self.members[group]
+                self.refused.discard(group)
+
+    def follow(self, policy: Adaptive | Classic) -> None:
+        """Call this after each sample. Under `classic` there is nothing to follow."""
+        self.policy = policy if isinstance(policy, Adaptive) else None
+        if not self.timer.is_set and self.policy and self.policy.awake:
+            self._review()
+
+    def close(self) -> list[Group]:
+        """Stop, and return the groups that are still lowered."""
+        self.policy, self.enabled = None, False
+        self.timer.cancel()
+        return list(self.lowered)
+
+    def _review(self) -> None:
+        now = time.monotonic()
+        awake = self.policy.awake if self.policy else set()
+        if awake:
+            self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
+        if awake or self.lowered:
+            self.timer.within(REVIEW_S)
+        wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
+        at_work = {self.group_of[job] for job in awake}
+        try:
+            for group in sorted(self.lowered - wanted, key=lambda group: group not in at_work):
+                cpu_groups.restore(group)
+                self._record(self.lowered - {group})
+            for group in sorted(wanted - self.lowered, key=lambda group: group not in at_work):
+                self._lower(group)
+        except BlockingIOError:  # too soon after the last change; the next review goes on
+            pass
+        if self.lowered and now - self.pulsed_at >= PULSE_S:  # a hung daemon would starve them
+            self.pulsed_at = now
+            # `systemctl daemon-reload` resets the tree's weight; it is then lowered again.
+            self.lowered = {g for g in self.lowered if not (g.tree and cpu_groups.is_normal(g))}
+            self.guardian.set_lowered(self.lowered)
+
+    def _wanted(self, policy: Adaptive, now: float) -> set[Group]:
+        survey = self.survey
+        barred = survey.bystanders | self.refused
+        normal_jobs, starved_since = 0.0, math.inf
+        for job in policy.awake:
+            group, demand = self.group_of[job], policy.running[job]
+            if group is None or group in barred:
+                normal_jobs += policy.demand(job)
+                self._make_nice(job, NICE if job.terms.nice is None else 0)
+                continue
+            if len(self.members[group]) > 1 or demand.usage.cpu - demand.window[1] > BUSY_S:
+                self.busy_at[group] = now
+            if group in self.lowered:
+                starved_since = min(starved_since, demand.fed[0])
+        # A build that waits is lowered ahead of its turn, since changes are rationed.
+        if policy.awake:
+            for job in islice(policy.waiting, MAX_AHEAD):
+                if (group := self.group_of[job]) and len(self.members[group]) > 1:
+                    self.busy_at[group] = now
+        self.busy_at = {
+            group: at
+            for group, at in self.busy_at.items()
+            if group in self.members and now - at < IDLE_S
+        }
+        other_work = policy.others.cpus + survey.background + normal_jobs
+        self.yielding.observe(other_work, starved_since, now)
+        if not self.yielding.yields:
+            return set()
+        # Jobs do not give way to load that was there first. A survey leaves out new processes, such
+        # as shims that are starting, but it can be seconds old. So the last sample must agree.
+        if self.yielding.is_crowded(min(sum(survey.runnable.values()) + normal_jobs, other_work)):
+            return (self.busy_at.keys() & self.lowered) - barred
+        return (self.busy_at.keys() & survey.groups) - barred
+
+    def _lower(self, group: Group) -> None:
+        """Record the change first, so that it is undone even if we are killed."""
+        if not (cpu_groups.is_normal(group) and self._record(self.lowered | {group})):
+            self.refused.add(group)
+            self._record(self.lowered - {group})
+            return
+        is_lowered = False
+        try:
+            is_lowered = cpu_groups.lower(group)
+            if not is_lowered:
+                self.refused.add(group)
+        finally:
+            if not is_lowered:
+                self._record(self.lowered - {group})
+
+    def _record(self, lowered: set[Group]) -> bool:
+        self.lowered = lowered
+        self.guardian.set_lowered(lowered)
+        try:
+            self.spool.save_lowered(lowered)
+        except OSError:
+            return False
+        return True
+
+    def _survey_if_due(self, at_work: set[Group], now: float) -> None:
+        is_due = now >= self.survey_due or not at_work.issubset(self.survey.groups)
+        if is_due and now >= self.survey_allowed and self.surveying is None:
+            self.surveying = asyncio.create_task(self._take_survey(now))
+
+    async def _take_survey(self, now: float) -> None:
+        pids = self.table.all(now, SURVEY_S)
+        jobs = {job.pid for job in self.group_of}
+        groups = set(self.members) if self.enabled else set()
+
+        def take() -> tuple[Survey, float]:
+            began = time.thread_time()
+            return self.surveyor.take(pids, jobs, groups, now), time.thread_time() - began
+
+        try:
+            self.survey, cost = await asyncio.to_thread(take)
+        finally:
+            self.surveying = None
+        self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
+        self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
+        for job in self.group_of:
+            self._discount(job)
+        for observer in self.on_survey:
+            observer(self.survey)
+        if self.timer.is_set:
+            self.timer.within(0)

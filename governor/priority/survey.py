@@ -1,0 +1,85 @@
+"""A look at the processes that are not jobs. It reads each of them, so it runs in a thread."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from governor.linux import proc, sockets, tty
+from governor.linux.job_control import BUILD_TOOLS
+from governor.priority.cpu_groups import Group
+
+BACKGROUND_NICE = 10  # what plain `nice` gives
+NEW_S = 0.2  # a process younger than this may be a shim on its way to becoming a job
+PASSING_S = 1.0  # one younger than this, beside jobs, is taken for a step of their build
+WORKING_ABOVE = 0.02  # CPUs
+BYSTANDER_KEPT_S = 5.0  # after it was last seen to work
+
+
+@dataclass
+class Survey:
+    groups: Collection[Group] = ()  # that were searched for bystanders
+    bystanders: set[Group] = field(default_factory=set)
+    # The runnable threads of each process that is neither new nor part of a build.
+    runnable: dict[int, int] = field(default_factory=dict)
+    background: int = 0  # how many of those threads have a low priority
+
+
+def _is_background(process: proc.Process) -> bool:
+    with suppress(OSError):
+        if os.sched_getscheduler(process.pid) & ~os.SCHED_RESET_ON_FORK == os.SCHED_IDLE:
+            return True
+    return process.nice >= BACKGROUND_NICE
+
+
+class Surveyor:
+    def __init__(self) -> None:
+        self.before: dict[int, proc.Process] = {}
+        self.before_at = 0.0
+        self.runnable: dict[int, int] = {}
+        self.worked_at: dict[Group, float] = {}
+
+    def take(
+        self, pids: list[int], jobs: set[int], groups: Collection[Group], now: float
+    ) -> Survey:
+        """Find other work, and the groups where lowering the jobs would slow something else."""
+        outside = self._outside(pids, jobs)
+        by_session = {group.session: group for group in groups if group.session}
+        survey, listeners = Survey(groups), sockets.Listeners()
+        runnable = {}
+        for pid, process in outside.items():
+            group = by_session.get(process.session)  # the job tree has nothing but jobs
+            age = proc.age(process.start)
+            used = process.own_cpu - self.before.get(pid, process).own_cpu
+            if group and (process.name in BUILD_TOOLS or process.stopped):
+                continue
+            if group and (tty.is_interactive(process) or listeners.include(pid)):
+                survey.bystanders.add(group)
+            if age < (PASSING_S if group else NEW_S) or pid == os.getpid():
+                continue
+            # Reading every thread is slow, and one that slept and has used no CPU still sleeps.
+            if used or process.threads == 1 or self.runnable.get(pid, 1):
+                runnable[pid] = proc.thread_states(process).count("R")
+            threads = runnable.setdefault(pid, 0)
+            if threads:
+                survey.runnable[pid] = threads
+            if threads and _is_background(process):
+                survey.background += threads
+            enough = max(WORKING_ABOVE * (now - self.before_at), 1.5 / proc.TICKS_PER_S)
+            if group and (used >= enough or (threads and self.runnable.get(pid))):
+                self.worked_at[group] = now
+        self.worked_at = {g: at for g, at in self.worked_at.items() if now - at < BYSTANDER_KEPT_S}
+        survey.bystanders.update(self.worked_at)
+        self.before, self.before_at, self.runnable = outside, now, runnable
+        return survey
+
+    def _outside(self, pids: list[int], jobs: set[int]) -> dict[int, proc.Process]:
+        """Return the processes that are not the kernel's, nor jobs or their descendants."""
+        inside, outside = set(jobs), {}
+        found = (proc.find(pid) for pid in pids if pid not in jobs)
+        for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
+            if process.parent in inside:
+                inside.add(process.pid)
+            elif not process.is_kernel:
+                outside[process.pid] = process
+        return outside

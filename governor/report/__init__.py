@@ -1,0 +1,1 @@
+"""Telling people what governor does and has done."""

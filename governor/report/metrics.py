@@ -1,0 +1,127 @@
+"""Metrics, in a file for node_exporter's textfile collector."""
+
+import asyncio
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from governor.core.job import Job, State
+from governor.core.settings import Settings
+from governor.jobs.background_file import BackgroundFile
+from governor.jobs.registry import Registry
+from governor.jobs.spool import replace
+from governor.linux import users
+from governor.report import history
+
+WRITE_AFTER_S = 2.0
+GAUGES = {
+    "load": ("load", "The load as the policy sees it, in CPUs."),
+    "limit": ("load_limit", "The load to keep to."),
+    "memory_free": ("memory_free_bytes", "Available memory above the reserve."),
+    "memory_pressure": ("memory_pressure_ratio", "Recent time lost to memory stalls."),
+    "io_pressure": ("io_pressure_ratio", "Recent time lost to I/O stalls."),
+}
+GPU_GAUGES = {
+    "memory_total": ("gpu_memory_total_bytes", "The GPU's memory."),
+    "memory_used": ("gpu_memory_used_bytes", "The GPU's memory in use, by any process."),
+    "memory_reserved": ("gpu_memory_reserved_bytes", "Given to jobs, and not yet used."),
+    "jobs": ("gpu_jobs", "Jobs that have the GPU, or a share of it."),
+}
+
+
+def _remove(path: str) -> None:
+    """Delete the file, whose stale figures would otherwise go on being reported."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
+class Metrics:
+    def __init__(self, registry: Registry, status: Callable[[], dict[str, Any]]) -> None:
+        self.registry = registry
+        self.status = status
+        self.path: str | None = None
+        self.file = BackgroundFile(self._prepare, WRITE_AFTER_S, "no metrics; check `metrics_file`")
+        self.ended: Counter[tuple[int, str]] = Counter()
+        self.seconds: defaultdict[tuple[int, State], float] = defaultdict(float)
+        self.cpu: defaultdict[int, float] = defaultdict(float)
+        registry.on_change.append(self._changed)
+        registry.on_end.append(self._ended)
+
+    def configure(self, settings: Settings) -> None:
+        if self.path and settings.metrics_file != self.path:
+            asyncio.get_running_loop().run_in_executor(None, _remove, self.path)
+        self.path = settings.metrics_file
+        self.file.changed(at_once=True)
+
+    async def close(self) -> None:
+        path, self.path = self.path, None
+        await self.file.close()
+        if path:
+            await asyncio.to_thread(_remove, path)
+
+    def _ended(self, job: Job) -> None:
+        if not history.has_gone_back(job):
+            self.ended[job.uid, history.outcome(job)] += 1
+        self.cpu[job.uid] += job.cpu
+        for state in State:
+            self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
+        self._changed(job)
+
+    def _changed(self, job: Job) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.path:
+            self.file.changed()
+
+    def _prepare(self) -> Callable[[], None] | None:
+        if not self.path:
+            return None
+        if self.registry.jobs or self.status()["backlogs"]:  # their figures change by themselves
+            self.file.changed()
+        return partial(replace, self.path, self.render(), 0o644)
+
+    def render(self) -> bytes:
+        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+        from prometheus_client import Counter as Total
+        from prometheus_client.metrics import disable_created_metrics
+
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        collected = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "governor", "registry": collected}
+        status, now, jobs = self.status(), time.monotonic(), self.registry.jobs.values()
+        for key, (name, meaning) in GAUGES.items():
+            Gauge(name, meaning, **common).set(status[key])
+        for key, (name, meaning) in GPU_GAUGES.items() if status.get("gpus") else ():
+            gauge = Gauge(name, meaning, ["gpu", "uuid"], **common)
+            for gpu in status["gpus"]:
+                gauge.labels(gpu["index"], gpu["uuid"]).set(gpu[key])
+        by_state = Gauge("jobs", "Jobs in each state.", ["state"], **common)
+        for state, count in status["jobs"].items():
+            by_state.labels(state).set(count)
+        by_user = Gauge("user_jobs", "Each user's jobs.", ["user", "state"], **common)
+        counts = Counter((job.uid, job.state) for job in jobs)
+        for each in status["backlogs"]:
+            counts[each["uid"], State.HELD if each["held"] else State.QUEUED] += each["jobs"]
+        for (uid, state), count in counts.items():
+            by_user.labels(users.name(uid), state).set(count)
+        waiting = (j for j in jobs if j.state in (State.QUEUED, State.FROZEN) and not j.suspended)
+        longest = max((now - job.waiting_since for job in waiting), default=0)
+        Gauge("longest_wait_seconds", "The wait of the job that has waited longest.", **common).set(
+            longest
+        )
+
+        ended = Total("jobs_ended", "Jobs that have ended.", ["user", "outcome"], **common)
+        for (uid, outcome), count in self.ended.items():
+            ended.labels(users.name(uid), outcome).inc(count)
+        spent = Total("job_seconds", "Ended jobs' time in each state.", ["user", "state"], **common)
+        for (uid, state), seconds in self.seconds.items():
+            spent.labels(users.name(uid), state).inc(seconds)
+        used = Total("job_cpu_seconds", "Ended jobs' CPU time.", ["user"], **common)
+        for uid, seconds in self.cpu.items():
+            used.labels(users.name(uid)).inc(seconds)
+        return generate_latest(collected)

@@ -1,0 +1,98 @@
+"""What the daemon shows of itself and its jobs, and to whom."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from governor.api.backlogs import Backlogs
+from governor.core import text
+from governor.core.job import Job, State
+from governor.jobs.registry import Registry
+from governor.jobs.scheduler import Scheduler
+from governor.linux import users
+from governor.policy.model import MACHINE
+from governor.report import history
+
+View = dict[str, Any]
+
+
+def as_seen_by(viewer: int | None, view: View) -> View:
+    """Hide all but the program's name from other users. `viewer` is None for an admin."""
+    if viewer in (None, view["uid"]):
+        return view
+    return {**view, "argv": [view["program"]], "folder": None, "cause": "", "delay": None}
+
+
+class Reports:
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry = registry
+        self.scheduler = scheduler
+        self.backlogs = Backlogs()
+
+    def _in_order(self) -> list[Job]:
+        """List running jobs, waiting ones as they will run, then those that wait for a person."""
+        listed = [
+            *sorted(self.registry.running, key=lambda job: job.rank),
+            *self.scheduler.policy.order(),
+        ]
+        rest = set(self.registry.jobs.values()) - set(listed)
+        return listed + sorted(rest, key=lambda job: job.rank)
+
+    def _reason(self, job: Job, waiting: dict[Job, str]) -> str:
+        if job.state is State.HELD:
+            who = "its owner" if job.held_by_owner else "an admin"
+            return f"held by {who}, until `governor ctl thaw`"
+        if job.slurm_id:
+            return f"Slurm job {job.slurm_id}"
+        if job.state in (State.RUNNING, State.REMOTE) or job.out_of_room:
+            return self.registry.reasons.get(job, "")
+        if job.suspended:
+            return "stopped by its user"
+        local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
+        return waiting[job] + local
+
+    def reason(self, job: Job) -> str:
+        return self._reason(job, self.scheduler.reasons([job]))
+
+    def queue(self, viewer: int | None) -> list[View]:
+        now = time.monotonic()
+        views = []
+        waiting = self.scheduler.reasons(list(self.scheduler.policy.waiting))
+        for job in self._in_order():
+            view = history.describe(job, now)
+            view.update(state=job.state.value, reason=self._reason(job, waiting), cgroup=job.cgroup)
+            view.update(load=round(self.scheduler.policy.demand(job), 2))
+            view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
+            views.append(as_seen_by(viewer, view))
+        return views
+
+    def listing(self) -> bytes:
+        """Return the spool's `list` file, which everyone may read."""
+        lines = (
+            text.printable(f"{job.pid} {users.name(job.uid)} {job.state} {job.program}") + "\n"
+            for job in self._in_order()
+        )
+        return "".join(lines).encode()
+
+    def figures(self) -> View:
+        """Return the limits, measurements and counts for `ctl status` and the metrics."""
+        load = self.scheduler.load()  # first, since it may take a new sample
+        limits, sample = self.scheduler.policy.limits, self.scheduler.latest
+        held, reserved = self.scheduler.policy.memory_use()
+        states = Counter(job.state for job in self.registry.jobs.values())
+        backlogs = self.backlogs.listed()
+        for backlog in backlogs:
+            states[State.HELD if backlog["held"] else State.QUEUED] += backlog["jobs"]
+        return {
+            "limit": limits.load,
+            "max_time": limits.max_time,
+            "interval": limits.interval,
+            "load": round(load, 2),
+            "memory_free": sample.free.get(MACHINE, 0),
+            "memory_held": held,
+            "memory_reserved": reserved,
+            "memory_pressure": round(sample.memory_pressure, 3),
+            "io_pressure": round(sample.io_pressure, 3),
+            "jobs": {state.value: states[state] for state in State},
+            "backlogs": backlogs,
+        }

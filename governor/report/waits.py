@@ -1,0 +1,143 @@
+"""Noting what keeps each job waiting, and telling whoever waits for it."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from msgspec import structs
+
+from governor.core import programs, text
+from governor.core.job import Delay, Job, Rival, State
+from governor.jobs.registry import Registry
+from governor.jobs.scheduler import Scheduler
+from governor.linux import job_control, proc, streams
+from governor.report.notices import Notices
+from governor.workspaces.heavy import HeavyFinder
+from governor.workspaces.shells import Shell, Shells
+
+LONG_WAIT_S = 4.0
+TELL_EVERY_S = 30.0  # a big build always has a job that has waited for long
+# These two bound the cost of a round, however many jobs wait.
+NOTED_PER_ROUND = 200
+TRACED_PER_ROUND = 8  # for each shell
+
+
+def _as_seen_from(job: Job, owner: int, rival: Rival) -> Rival:
+    if owner != job.uid:
+        return Rival(rival.program)
+    return structs.replace(rival, folder=(rival.folder or "")[-text.MAX_PATH :])
+
+
+class Delays:
+    """Keeps in `Job.delay` the obstacle that a job has met most often."""
+
+    def __init__(self, registry: Registry, scheduler: Scheduler, heavy: HeavyFinder) -> None:
+        self.heavy = heavy
+        self.registry = registry
+        self.scheduler = scheduler
+        self.rotation: deque[Job] = deque()
+        self.met: dict[Job, Counter[str]] = {}
+        self.outsider: tuple[int, Rival] | None = None
+        registry.on_end.append(self._ended)
+
+    def _ended(self, job: Job) -> None:
+        self.met.pop(job, None)
+
+    def _biggest_outsider(self) -> tuple[int, Rival] | None:
+        """Return the biggest server or agent, which holds memory but is no job, and its owner."""
+        outsiders = (
+            member
+            for pid, member in self.heavy.members.items()
+            if (member.is_server or member.is_in_use) and pid not in self.registry.jobs
+        )
+        member = max(outsiders, key=lambda member: member.size, default=None)
+        if not (member and member.size and (who := proc.credentials(member.process.pid))):
+            return None
+        name = programs.name_of(member.first_argv)[-text.MAX_PATH :]
+        return who.effective, Rival(name, proc.working_directory(member.process.pid), member.size)
+
+    def round(self) -> None:
+        policy, now = self.scheduler.policy, time.monotonic()
+        if not self.rotation:
+            self.rotation.extend(policy.waiting)
+        stopped = [job for job in self.registry.paused if job.out_of_room]
+        self.outsider = self._biggest_outsider() if self.rotation or stopped else None
+        if stopped:
+            biggest = max(self.registry.running | self.registry.paused, key=lambda job: job.memory)
+            for job in stopped:
+                self._note(job, "memory", "memory had run out", [biggest])
+        for _ in range(min(NOTED_PER_ROUND, len(self.rotation))):
+            job = self.rotation.popleft()
+            if job not in policy.waiting:
+                continue
+            if obstacle := policy.obstacle(job, now):
+                resource = type(obstacle.resource).__name__.lower()
+                self._note(job, resource, obstacle.reason, obstacle.in_the_way)
+            elif job.delay is None:
+                job.delay = Delay("order", policy.reason(job, now))
+
+    def _note(self, job: Job, resource: str, reason: str, in_the_way: Sequence[Job]) -> None:
+        met = self.met.setdefault(job, Counter())
+        met[resource] += 1
+        if met[resource] < max(met.values()):
+            return
+        rivals = [
+            (other.uid, Rival(other.program, other.directory, other.memory, other.build))
+            for other in in_the_way
+            if other is not job
+        ]
+        if resource == "memory" and self.outsider:
+            rivals.append(self.outsider)
+            rivals.sort(key=lambda pair: pair[1].memory or 0, reverse=True)
+        job.delay = Delay(resource, reason, [_as_seen_from(job, *pair) for pair in rivals])
+
+
+def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:
+    if b"LOAD=verbose" not in proc.environment(job.pid) or not (process := proc.find(job.pid)):
+        return None
+    command = job_control.agents_command(process, int(shell.id))
+    # A shim has yet to take its compiler's name.
+    is_compiler = command == process and programs.is_build_step(job.program)
+    return command if command and not is_compiler and streams.is_stream(command, 2) else None
+
+
+class WaitNotices:
+    """Tells each governed shell of its long waits or, with `LOAD=verbose`, an agent's command."""
+
+    def __init__(self, shells: Shells, notices: Notices, reason: Callable[[Job], str]) -> None:
+        self.shells = shells
+        self.notices = notices
+        self.reason = reason
+        self.told: dict[object, float] = {}  # when, by shell and by command
+        self.traced: dict[Job, float] = {}  # when we last looked for the command above each
+
+    def round(self) -> None:
+        now = time.monotonic()
+        self.told = {who: at for who, at in self.told.items() if now - at < TELL_EVERY_S}
+        self.traced = {job: at for job, at in self.traced.items() if now - at < TELL_EVERY_S}
+        for shell in self.shells.open.values():
+            due = (
+                job
+                for job in shell.waiting
+                if now - job.since >= LONG_WAIT_S and not job.suspended and job not in self.traced
+            )
+            for job in list(islice(due, TRACED_PER_ROUND)):
+                self.traced[job] = now
+                self._tell(shell, job, now)
+
+    def _tell(self, shell: Shell, job: Job, now: float) -> None:
+        command = _command_to_tell(job, shell)
+        who = (command.pid, command.start) if command else shell
+        if who in self.told:
+            return
+        self.told[who] = now
+        how = "been frozen for" if job.state is State.FROZEN else "waited"
+        line = f"{job.program} (job {job.pid}) has {how} {text.duration(now - job.since)}"
+        line += f": {self.reason(job)}"
+        if command:
+            advice = "it is not hung, so allow more time; see `governor explain`"
+            self.notices.to_stderr(command, job.uid, f"{line}; {advice}")
+        elif shell.tell:
+            more = len(shell.waiting) - 1
+            shell.tell(f"{line}; {more} more waiting, see `governor queue`" if more else line)

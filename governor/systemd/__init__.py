@@ -1,0 +1,1 @@
+"""The job tree, and all else that we ask of systemd."""

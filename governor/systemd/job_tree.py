@@ -1,0 +1,208 @@
+"""The cgroup tree that jobs are moved to under systemd, and the way back from it.
+
+    user@UID.service/governor.slice/     its weight is lowered
+        governor-jobs-HOME-N.scope/    one for each terminal or login, delegated to us
+            keeper/                      a process that keeps the scope there between two jobs
+            governor-TAG-PID-START/      a job
+
+Root puts the scope for a login straight into `user-UID.slice`, and lowers the scope itself.
+HOME is the inode of the cgroup that the jobs came from, so the way back needs no record.
+"""
+
+import glob
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from governor.linux import proc
+from governor.shim import files
+from governor.shim.login import SLICE, scope_prefix
+from governor.systemd import homes, manager, systemd
+from governor.systemd.homes import Home, Unit
+
+KEEPER = "keeper"
+HOME = r"(?P<home>\d+)"
+SCOPE = re.compile(
+    rf"(?P<base>{homes.USER_SLICE}(?P<manager>/user@(?P=uid)\.service)?)"
+    rf"(?(manager)/{re.escape(SLICE)})/{scope_prefix('jobs', HOME)}\w+\.scope"
+)
+RELEASED = re.compile(rf"{scope_prefix('released', HOME)}\w+\.scope")
+MAX_SLICE_DEPTH = 6  # to which a desktop nests its units, with room to spare
+# A user's manager must be able to signal it. With no exec after setuid, the user cannot trace it.
+KEEPER_CODE = "import os, sys; os.setuid(int(sys.argv[1])); os.write(1, b'.'); os.read(0, 1)"
+
+
+def _new_name(kind: str, home: int | str) -> str:
+    return f"{scope_prefix(kind, home)}{time.monotonic_ns():x}.scope"
+
+
+def home_id(home: Home) -> int:
+    """Identify a home. What we have released to a scope of its own keeps its first home."""
+    released = RELEASED.fullmatch(home.unit)
+    return int(released["home"]) if released else os.stat(home.directory).st_ino
+
+
+def move(directory: str, pid: int) -> None:
+    files.write(f"{directory}/cgroup.procs", b"%d" % pid)
+
+
+def weighted(directory: str | None) -> str | None:
+    """Return the cgroup whose CPU weight applies to a scope of ours, if it has a weight."""
+    found = SCOPE.fullmatch(directory or "")
+    top = found and (f"{found['base']}/{SLICE}" if found["manager"] else found[0])
+    return top if top and os.access(f"{top}/cpu.weight", os.W_OK) else None
+
+
+def start_helper(command: list[str]) -> "subprocess.Popen[bytes]":
+    """Start a keeper or an anchor. The end of its standard input tells it that we have gone."""
+    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=nowhere, cwd="/", env={}, start_new_session=True
+    )
+
+
+class Scope:
+    """The scope for one home's jobs. systemd removes it once the keeper and the jobs are gone."""
+
+    def __init__(self, home: Home, unit: Unit) -> None:
+        """Start the scope. This call blocks."""
+        self.home = home
+        self.home_id = home_id(home)
+        self.name = _new_name("jobs", self.home_id)
+        self.parent = home.base if home.manager is None else f"{home.base}/{SLICE}"
+        self.keeper = start_helper([sys.executable, "-ISc", KEEPER_CODE, str(home.manager or 0)])
+        try:
+            assert self.keeper.stdout
+            if not select.select([self.keeper.stdout], [], [], manager.PATIENCE_S)[0]:
+                raise OSError("the scope's keeper did not start")
+            if not self.keeper.stdout.read(1):
+                raise OSError("the daemon may not change its user; run `governor install` again")
+            self._start(unit)
+        except OSError:
+            self.close()
+            raise
+
+    @property
+    def directory(self) -> str:
+        return f"{self.parent}/{self.name}"
+
+    def _start(self, unit: Unit) -> None:
+        # Turning `cpu` on where systemd has it off would end the autogroups of other programs.
+        controllers = ["memory", *(["cpu"] if self.home.has_cpu_controller else [])]
+        settings = unit.settings | {
+            "Description": ("s", "Governed jobs"),
+            "Slice": ("s", os.path.basename(self.parent)),
+            "DelegateControllers": ("as", controllers),
+        }
+        if RELEASED.fullmatch(self.home.unit):
+            settings.pop("PartOf", None)
+        with manager.connect(self.home.manager) as connection:
+            try:
+                is_new = not os.path.isdir(self.parent)
+                also = {SLICE: {"StopWhenUnneeded": ("b", True)}} if is_new else {}
+                connection.start_scope(self.name, [self.keeper.pid], settings, also)
+            except manager.Refused:  # someone has given the slice a unit file of their own
+                self.name = _new_name("jobs", self.home_id)
+                connection.start_scope(self.name, [self.keeper.pid], settings, {})
+        if not systemd.await_scope(self.keeper.pid, self.name):
+            raise OSError("the scope did not start")
+        # Only a cgroup with no process of its own can pass a controller on.
+        os.mkdir(f"{self.directory}/{KEEPER}")
+        files.write(f"{self.directory}/{KEEPER}/cgroup.procs", b"%d" % self.keeper.pid)
+        # systemd-oomd chooses among the cgroups that have this one, so it then kills a single job.
+        if b"memory" in files.read(f"{self.directory}/cgroup.controllers").split():
+            files.write(f"{self.directory}/cgroup.subtree_control", b"+memory")
+
+    @property
+    def is_alive(self) -> bool:
+        return self.keeper.poll() is None
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(glob.glob("governor-*", root_dir=self.directory))
+
+    def take(self, directory: str, pid: int) -> None:
+        """Move a process from the home to a job's cgroup in this scope."""
+        if self.home.needs_attaching:
+            with manager.connect(self.home.manager) as connection:
+                connection.attach(self.name, os.path.basename(directory), pid)
+        else:
+            move(directory, pid)
+
+    def close(self) -> None:
+        with self.keeper:
+            self.keeper.kill()
+
+
+def send_back(parent: str, members: Callable[[], list[int]]) -> None:
+    """Move processes out of a job's cgroup, which is below `parent`. This call blocks.
+
+    In the tree they return home. If that has ended, or only root may enter it, one of them starts a
+    scope that the rest join at the next call. Failing both, they at least leave the job.
+
+    The processes are listed just before they are moved, since a pid can be used again.
+    """
+    scope = SCOPE.fullmatch(parent)
+    if not scope:
+        _move_all(parent, members())
+        return
+    with suppress(OSError):
+        if home := _find_home(scope):
+            _move_all(home, members())
+            return
+        # Root does not wait for a user's manager here, or one user could delay every thaw.
+        may_ask = not scope["manager"] or int(scope["uid"]) == os.geteuid()
+        if may_ask and all(_start_released(scope, pid) for pid in members()[:1]):
+            return
+    with suppress(FileExistsError):
+        os.mkdir(f"{parent}/{KEEPER}")
+    _move_all(f"{parent}/{KEEPER}", members())
+
+
+def _move_all(directory: str, pids: list[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            move(directory, pid)
+
+
+def _find_home(scope: re.Match[str]) -> str | None:
+    """Look only where the scope's owner may move processes too, since a name can be forged."""
+    level = [scope["base"]]
+    for _ in range(MAX_SLICE_DEPTH if scope["manager"] else 1):
+        level = [each for above in level for each in glob.glob(f"{glob.escape(above)}/*.s*")]
+        for directory in level:
+            released = RELEASED.fullmatch(os.path.basename(directory))
+            with suppress(OSError):
+                found = released["home"] if released else str(os.stat(directory).st_ino)
+                if found == scope["home"] and not _has_ended(directory):
+                    return directory
+    return None
+
+
+def _has_ended(directory: str) -> bool:
+    """An empty scope has, even before systemd removes it. Nothing that joins it would be killed."""
+    is_empty = b"populated 0" in files.read(f"{directory}/cgroup.events")
+    return is_empty and directory.endswith(".scope")
+
+
+def _start_released(scope: re.Match[str], pid: int) -> bool:
+    """Give a process a scope of its own. Returns whether it has left the job, if only by ending."""
+    name = _new_name("released", scope["home"])
+    settings: manager.Properties = {
+        "Description": ("s", "Processes that were once governed jobs"),
+        "Slice": ("s", "app.slice" if scope["manager"] else os.path.basename(scope["base"])),
+        "TasksMax": ("t", manager.INFINITY),
+        "DelegateControllers": ("as", []),  # so that one OOM kill does not stop the whole scope
+    }
+    with manager.connect(int(scope["uid"]) if scope["manager"] else None) as connection:
+        if not connection.is_active(os.path.basename(scope[0])):
+            return False  # it is being stopped, and what outlasts the SIGTERM is due a SIGKILL
+        with suppress(manager.Refused):
+            connection.start_scope(name, [pid], settings, {})
+            systemd.await_scope(pid, name)
+    return name.encode() in proc.cgroups(pid) or not proc.find(pid)

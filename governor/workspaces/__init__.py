@@ -1,0 +1,1 @@
+"""Which processes are governed, and which of them should be jobs."""

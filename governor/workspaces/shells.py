@@ -1,0 +1,141 @@
+"""The open `governor shell`s: which processes are in each, and what it is told of its jobs."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from governor.core import programs
+from governor.core.job import Job, State
+from governor.jobs.registry import Registry
+from governor.linux import proc
+from governor.shim import protocol
+from governor.workspaces.logins import Terminals
+from governor.workspaces.terminals import shell_mark
+
+
+@dataclass(eq=False)
+class Shell:
+    id: str  # its pid, or `LOGIN`
+    uid: int
+    names: tuple[str, ...] = ()  # patterns for the programs that it governs besides compilers
+    tell: Callable[[str], None] | None = None
+    relay: Callable[[str | None, proc.Process], None] | None = None  # see `Request.keeps_streams`
+    present: set[Job] = field(default_factory=set)
+    running: set[Job] = field(default_factory=set)
+    waiting: dict[Job, None] = field(default_factory=dict)  # the longest first
+    jobs: int = 0
+    most_at_once: int = 0
+    waited: float = 0.0
+
+    def counts(self) -> dict[str, float]:
+        return {"jobs": self.jobs, "most_at_once": self.most_at_once, "waited": self.waited}
+
+
+class Shells:
+    def __init__(self, registry: Registry, logins: bool, spool: Path) -> None:
+        self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
+        self.registry = registry
+        # After `governor install`, all of a user's terminals are one governed shell.
+        self.terminals = Terminals(spool) if logins else None
+        self.open: dict[str, Shell] = {}
+        self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
+        self.names: tuple[str, ...] = ()  # of all of them
+        self.on_change: list[Callable[[], None]] = []  # called when a shell has opened or closed
+        registry.on_change.append(self._changed)
+        registry.on_end.append(self._ended)
+
+    def __bool__(self) -> bool:
+        return bool(self.terminals or self.open or self.batch)
+
+    def pids(self) -> list[int]:
+        return list(map(int, self.open))
+
+    def add(self, shell: Shell) -> None:
+        self.open[shell.id] = shell
+        self._opened_or_closed()
+
+    def remove(self, shell: Shell) -> None:
+        self.open.pop(shell.id, None)
+        # When the shell exits, the kernel would hang up on a process group with a stopped member.
+        for job in shell.waiting.keys() & self.registry.paused:
+            if not job.cgroup and job.state is not State.HELD:
+                self.registry.admit(job, "its shell has ended", pin=True)
+        self._opened_or_closed()
+
+    def _opened_or_closed(self) -> None:
+        self.names = tuple({name: None for shell in self.open.values() for name in shell.names})
+        for observer in self.on_change:
+            observer()
+
+    def has_ended(self, shell: str) -> bool:
+        """Whether a shell is gone for good. After a restart, one may have yet to rejoin us."""
+        return shell not in self.open and shell.isdecimal() and not proc.find(int(shell))
+
+    def around(
+        self, pid: int, uid: int, ancestors: list[proc.Process], is_compiler: bool = False
+    ) -> Shell | None:
+        """Return the shell that a process counts for, unless it has `LOAD=off`.
+
+        One that has detached still has the shell's variable. One whose environment was cleared
+        still has the shell, or a detached server, among its ancestors.
+        """
+        variables = proc.environment(pid)
+        if b"LOAD=off" in variables:
+            return None
+        own = [shell for shell in self.open.values() if shell.uid == uid]
+        mark = shell_mark(variables)
+        candidates = [mark, *(str(ancestor.pid) for ancestor in ancestors)]
+        for shell in filter(None, map(self.open.get, candidates)):
+            if shell.uid == uid:
+                return shell
+        if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
+            return Shell("", uid)
+        for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
+            mark = mark or shell_mark(proc.environment(ancestor.pid))
+        spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
+        if spools - {self.spool_variable} and mark != protocol.LOGIN:
+            return None  # its shell has another daemon
+        if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
+            return own[-1]
+        if not (self.terminals and self.terminals.are_ours(uid)):
+            return None
+        is_inside = self.terminals.include(pid, ancestors, bool(mark), is_compiler)
+        return Shell(protocol.LOGIN, uid) if is_inside else None
+
+    def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
+        """Whether this is a shell's own command, an agent say, under its interpreter's name."""
+        return str(process.parent) in self.open and bool(programs.INTERPRETER.fullmatch(name))
+
+    def _shell_of(self, job: Job) -> Shell | None:
+        shell = self.open.get(job.shell)
+        return shell if shell and shell.uid == job.uid else None
+
+    def _changed(self, job: Job) -> None:
+        if job.batch and job.has_run and job.pid not in self.batch:
+            self.batch[job.pid] = job
+            if len(self.batch) == 1:
+                asyncio.get_running_loop().call_soon(self._opened_or_closed)
+        if not (shell := self._shell_of(job)):
+            return
+        if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
+            shell.running.discard(job)
+            shell.waiting.setdefault(job)
+            return
+        shell.waiting.pop(job, None)
+        shell.running.add(job)
+        shell.most_at_once = max(shell.most_at_once, len(shell.running))
+        if job not in shell.present:
+            shell.present.add(job)
+            shell.jobs += 1
+            shell.waited += job.time_in(State.QUEUED, time.monotonic())
+
+    def _ended(self, job: Job) -> None:
+        if self.batch.pop(job.pid, None) and not self.batch:
+            asyncio.get_running_loop().call_soon(self._opened_or_closed)
+        if shell := self._shell_of(job):
+            shell.running.discard(job)
+            shell.present.discard(job)
+            shell.waiting.pop(job, None)
+            shell.waited += job.time_in(State.FROZEN, time.monotonic())

@@ -1,0 +1,239 @@
+"""Catching programs as they start: those in `watch`, and a shell's compilers and big commands."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from governor.core import programs
+from governor.core.job import Job, Origin
+from governor.core.settings import Settings
+from governor.jobs.intake import Intake
+from governor.jobs.spool import log
+from governor.linux import exec_events, proc
+from governor.linux.job_control import SHELLS
+from governor.linux.process_table import ProcessTable
+from governor.memory import estimates
+from governor.memory.estimates import Estimates
+from governor.shim import program, protocol
+from governor.workspaces import commands, in_use, naming
+from governor.workspaces.logins import is_system_service
+from governor.workspaces.shells import Shells
+
+NAME_LENGTH = 15  # the kernel cuts a process's name here
+
+
+def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
+    """Return the ways to read a process's arguments, each beginning with a name that it goes by.
+
+    A script is known by its own name first, and then by its interpreter's.
+    """
+    if program.is_shim(pid):
+        return []  # it will ask by itself
+    argv = proc.arguments(pid, protocol.MAX_MESSAGE)
+    own = [short_name, *argv[1:]]  # a program may call itself anything
+    for start, word in enumerate(argv[:3]):
+        if word.rpartition(b"/")[2][:NAME_LENGTH] == short_name:
+            own = argv[start:]
+            break
+    script = programs.script_argv(own)
+    if script and programs.name_of(script) in programs.OWN:
+        return []
+    return [script, own] if script else [own]
+
+
+def _is_own_job(pid: int, name: str, outer: Job, named: tuple[str, ...]) -> bool:
+    """Whether a program inside a job is a job too. A compiler's own steps are part of it."""
+    # A line of a batch file is named after its first program, but its shell may start others too.
+    is_line = bool(outer.batch) and proc.short_name(outer.pid) in (b"bash", b"sh")
+    if name == outer.program and (not is_line or proc.children(outer.pid)[:1] == [pid]):
+        return False
+    is_new_step = programs.is_build_step(name) and (
+        is_line or not programs.is_build_step(outer.program)
+    )
+    return is_new_step or programs.matches(name, named)
+
+
+class Watcher:
+    def __init__(
+        self,
+        intake: Intake,
+        shells: Shells,
+        table: ProcessTable,
+        known: Estimates,
+        stir: Callable[[], None],
+        for_shells: bool,
+    ) -> None:
+        self.intake = intake
+        self.shells = shells
+        self.table = table
+        self.known = known
+        self.stir = stir  # called when any program has started
+        self.for_shells = for_shells
+        self.patterns: tuple[str, ...] = ()
+        self.settings = Settings()
+        self.source: exec_events.Connector | exec_events.Poller | None = None
+        self.connecting: asyncio.Task[None] | None = None
+        self.scanned_for: object = None
+        self.active = False
+
+    @property
+    def method(self) -> str | None:
+        return self.source.method if self.source else None
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.adjust()
+
+    async def start(self) -> None:
+        self.active = True
+        self.adjust()
+        if self.connecting:
+            await self.connecting
+
+    def stop(self) -> None:
+        self.active = False
+        self.adjust()
+
+    def adjust(self) -> None:
+        """Listen for as long as there is something to listen for."""
+        watch = self.settings.watch
+        in_shells = (*self.shells.names, *self.settings.named_programs) if self.shells else ()
+        self.patterns = (*watch, *in_shells)
+        if not (self.active and (watch or self.shells)):
+            self.scanned_for = None
+            self._use(None)
+            return
+        if self.source is None:
+            self._use(
+                exec_events.Poller(self.table, self._heard, self.intake.is_taken, self._may_rest)
+            )
+        # One shell is not worth the time that pyroute2 takes to import.
+        may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
+        if may_connect and self.connecting is None:
+            self.connecting = asyncio.create_task(self._connect())
+        if (watch, bool(self.shells)) != self.scanned_for:
+            self.scanned_for = watch, bool(self.shells)
+            self._heard(self.table.all(time.monotonic()))
+
+    def _may_rest(self) -> bool:
+        """Whether we only stand by for all terminals, as we may do for days."""
+        return not (self.settings.watch or self.shells.open or self.shells.batch)
+
+    def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
+        if self.source:
+            self.source.close()
+        if isinstance(self.source, exec_events.Connector):
+            self.connecting = None  # it worked, so it is worth trying again
+        self.source = source
+
+    async def _connect(self) -> None:
+        events = await asyncio.to_thread(exec_events.subscribe)
+        if events is None:
+            if self.settings.watch:
+                log.warning("the process connector is not available here; using %s", self.method)
+        elif self.source is None:
+            events.close()
+            self.connecting = None
+        else:
+            self._use(exec_events.Connector(events, self.table, self._heard, self._reopen))
+            self._heard(self.table.all(time.monotonic()))
+
+    def _reopen(self) -> None:
+        self._use(None)
+        self.adjust()
+
+    def _heard(self, pids: Iterable[int]) -> bool:
+        self.stir()
+        found = False
+        for pid in pids:
+            if not self.intake.is_taken(pid) and (job := self._catch(pid, proc.short_name(pid))):
+                self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+                found = True
+        return found
+
+    def _catch(self, pid: int, short_name: bytes) -> Job | None:
+        readings = _readings(pid, short_name) if self._may_match(short_name) else ()
+        wanted = [argv for argv in readings if self._is_wanted(programs.name_of(argv))]
+        may_be_big = self._may_be_big(short_name)
+        process = proc.find(pid) if wanted or may_be_big else None
+        if not (process and (who := proc.credentials(pid)) and self.intake.may_take(process, who)):
+            return None
+        if move := self.intake.move_around(process):
+            move.add_done_callback(lambda _: self._heard([pid]))
+            return None
+        for argv in wanted:
+            if job := self._job_for(process, who, argv):
+                return job
+        return self._big_job_for(process, who) if may_be_big else None
+
+    def _may_be_big(self, short_name: bytes) -> bool:
+        name, big = short_name.decode(errors="backslashreplace"), self.known.big_programs
+        if not (big and self.shells and self.settings.policy == "adaptive") or name in SHELLS:
+            return False
+        is_cut_short = len(short_name) == NAME_LENGTH
+        return name in big or is_cut_short or bool(programs.INTERPRETER.fullmatch(name))
+
+    def _big_job_for(self, process: proc.Process, who: proc.Credentials) -> Job | None:
+        """Return a job for a command that was big last time, so that it can wait for memory."""
+        pid, argv = process.pid, naming.named_argv(process)
+        key = estimates.command_key(who.effective, proc.working_directory(pid), argv)
+        is_big = self.known.is_big(key) and not programs.is_build_step(programs.name_of(argv))
+        if not is_big or program.is_shim(pid):
+            return None
+        outer, ancestors = self.intake.job_around(process), self.intake.ancestors(process)
+        is_part = (outer and not outer.heavy) or commands.is_worker(process)
+        if is_part or in_use.is_in_use(process, ancestors):
+            return None
+        shell = self.shells.around(pid, who.effective, ancestors)
+        return self.intake.unasked(process, who, argv, shell.id, Origin.BIG) if shell else None
+
+    def _may_match(self, short_name: bytes) -> bool:
+        """Whether a name is worth a closer look. This runs at every exec on the machine."""
+        name = short_name.decode(errors="backslashreplace")
+        may_be_script = self.patterns and programs.INTERPRETER.fullmatch(name)
+        return bool(
+            name and (len(short_name) == NAME_LENGTH or may_be_script or self._is_wanted(name))
+        )
+
+    def _is_wanted(self, name: str) -> bool:
+        is_compiler = bool(self.shells) and programs.is_build_step(name)
+        return is_compiler or programs.matches(name, self.patterns)
+
+    def _job_for(
+        self, process: proc.Process, who: proc.Credentials, argv: list[bytes]
+    ) -> Job | None:
+        pid, name = process.pid, programs.name_of(argv)
+        if program.is_only_asked(argv[1:], programs.is_build_step(name)):
+            return None
+        outer = self.intake.job_around(process)
+        shell_names = (*self.shells.names, *self.settings.named_programs)
+        if outer and not outer.heavy and not _is_own_job(pid, name, outer, shell_names):
+            return None
+
+        is_compiler = programs.is_build_step(name)
+        shell = self.shells.around(pid, who.effective, self.intake.ancestors(process), is_compiler)
+        names = (*shell.names, *self.settings.named_programs) if shell else ()
+        is_governed = is_compiler or (
+            programs.matches(name, names)
+            and not in_use.is_on_desktop(process, self.intake.ancestors(process))
+        )
+        if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
+            mark = shell.id
+        elif (not outer or outer.heavy) and self._is_watched(name, pid, who):
+            mark = ""
+        else:
+            return None
+        return self.intake.unasked(process, who, argv, mark, Origin.CAUGHT)
+
+    def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
+        """Whether `watch` covers a process. It covers a system service only if a rule names it."""
+        if not programs.matches(name, self.settings.watch):
+            return False
+        if not is_system_service(pid):
+            return True
+        return any(
+            (rule.program or rule.user or rule.group)
+            and rule.matches(name, who.effective, who.groups)
+            for rule in self.settings.rules
+        )

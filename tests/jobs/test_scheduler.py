@@ -1,0 +1,51 @@
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from governor.core.job import Event
+from governor.jobs.scheduler import Scheduler
+from governor.memory.estimates import Estimates
+from governor.policy.model import Action, Sample
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_reading_changes_no_job_once_the_daemon_has_given_them_up(paused):
+    registry = Mock(on_change=[], on_end=[])
+    departed = Mock(absent=["job"])
+    sensors = SimpleNamespace(cpus=2, jobs=departed, sample=lambda *_: Sample(now=1.0))
+
+    async def read():
+        scheduler = Scheduler(registry, sensors, Estimates())
+        scheduler.paused = paused
+        scheduler.load()
+
+    asyncio.run(read())
+    assert registry.notice_departure.called is not paused
+
+
+def carry_out(event, is_stopped=False):
+    """Return the names of the registry's methods that an action calls to change a job."""
+    registry = Mock(on_change=[], on_end=[], is_stopped_by_user=lambda job: is_stopped)
+
+    async def decide():
+        scheduler = Scheduler(registry, Mock(cpus=2, pools={}), Estimates())
+        scheduler.policy.decide = lambda now: iter([Action("job", event, "a reason")])
+        scheduler.paused = False
+        scheduler.decide()
+
+    asyncio.run(decide())
+    return [name for name, _, _ in registry.method_calls]
+
+
+def test_a_job_is_started_or_frozen_as_the_policy_asks_unless_its_user_has_stopped_it():
+    assert carry_out(Event.ADMIT) == ["admit"]
+    assert carry_out(Event.PREEMPT) == ["preempt"]
+    assert carry_out(Event.ADMIT, is_stopped=True) == ["set_suspended"]
+
+
+@pytest.mark.parametrize("event", [e for e in Event if e not in (Event.ADMIT, Event.PREEMPT)])
+def test_no_other_event_starts_a_job(event):
+    with pytest.raises(NotImplementedError):
+        carry_out(event)
