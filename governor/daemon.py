@@ -177,7 +177,7 @@ class Daemon:
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "dry_run": self.dry_run,
             "for_shells": self.for_shells,
-            "terminals": bool(self.shells.terminals),
+            "terminals": bool(self.shells.logins),
             "guardian": self.guardian.pid,
             "watch": self.watcher.method,
         }

@@ -137,7 +137,7 @@ def move(registry: Registry, order: list[Job], request: Request, viewer: int | N
     fixed = max(request.position - 1, placed) + len(moving)
     for position, other in enumerate(order[:fixed]):
         if other.slot.position != position:
-            registry.set_slot(other, Slot(other.terminal, other.rank, position))
+            registry.set_slot(other, Slot(other.terminal, other.order, position))
     return Reply(len(moving))
 
 

@@ -86,7 +86,8 @@ class Slot(Struct, frozen=True):
     """All that decides a job's turn. An owner reorders their jobs by exchanging these."""
 
     terminal: int  # a user's terminals share equally
-    rank: tuple[int, ...]  # the order within a terminal: by the outermost job's age, then its own
+    # Within a terminal: by the outermost job's age, and then by its own.
+    order: tuple[int, ...] = field(name="rank")
     position: int | None = None  # from an admin's `ctl move`; it goes ahead of all that have none
 
 
@@ -190,9 +191,9 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
 
     def __post_init__(self) -> None:
-        if not self.slot.rank:
-            rank = (*self.seniority, self.start, self.pid)
-            self.slot = Slot(self.session or self.build, rank, self.slot.position)
+        if not self.slot.order:
+            order = (*self.seniority, self.start, self.pid)
+            self.slot = Slot(self.session or self.build, order, self.slot.position)
 
     @property
     def heavy(self) -> bool:
@@ -237,8 +238,8 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
         return self.since - (earlier if self.state is State.QUEUED else 0.0)
 
     @property
-    def rank(self) -> tuple[int, ...]:
-        return self.slot.rank
+    def order(self) -> tuple[int, ...]:
+        return self.slot.order
 
     def can(self, event: Event) -> bool:
         return (self.state, event) in TRANSITIONS

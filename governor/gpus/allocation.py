@@ -12,7 +12,7 @@ from itertools import islice
 from governor.core import text
 from governor.core.gpu import FRESH_S, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job
-from governor.gpus.fit import Room
+from governor.gpus.fit import Card
 from governor.gpus.peaks import MARGIN, GpuPeaks
 from governor.policy.ledger import Obstacle, Resource
 from governor.policy.line import Line
@@ -64,7 +64,7 @@ class Gpus(Resource):
                 self.holders[job.pid] = job
                 self.served_at[job.uid] = max(self.served_at.get(job.uid, 0.0), job.gpus.since)
             elif job.lacks_gpus and is_waiting(job):
-                self.waiting[job.uid].put(job, (not ask.lenders, _position(job), job.rank))
+                self.waiting[job.uid].put(job, (not ask.lenders, _position(job), job.order))
 
     def remove(self, job: Job, now: float) -> None:
         if job.gpu_ask:
@@ -81,13 +81,13 @@ class Gpus(Resource):
             self.on_change(job)
         return offer
 
-    def rooms(self) -> dict[str, Room]:
-        rooms = {gpu.uuid: Room(gpu, {}) for gpu in self.reading.gpus}
+    def cards(self) -> dict[str, Card]:
+        cards = {gpu.uuid: Card(gpu, {}) for gpu in self.reading.gpus}
         held = {pid: job.gpus for pid, job in self.holders.items() if job.gpus}
         for pid, grant in (self.reading.orphans | held).items():
-            for uuid in rooms.keys() & grant.uuids:
-                rooms[uuid].grants[pid] = grant
-        return rooms
+            for uuid in cards.keys() & grant.uuids:
+                cards[uuid].grants[pid] = grant
+        return cards
 
     # Who is next
 
@@ -97,20 +97,20 @@ class Gpus(Resource):
         if not (self.has_changed or (self.fitting and not is_fresh)):
             return
         self.has_changed = False
-        rooms, offered_before, untried = self.rooms(), set(self.offers), set(self.fitting)
+        cards, offered_before, untried = self.cards(), set(self.offers), set(self.fitting)
         self.offers, self.kept = {}, {}
-        for job, ask in self._in_fair_order(rooms) if is_fresh else ():
+        for job, ask in self._in_fair_order(cards) if is_fresh else ():
             untried.discard(job)
-            chosen = self._choose(job, ask, rooms)
+            chosen = self._choose(job, ask, cards)
             self._set_fitting(job, bool(chosen))
             if not chosen:
-                self._keep_for(job, ask, rooms)
+                self._keep_for(job, ask, cards)
             elif self.has_place(job):
-                gpus = sorted((room.gpu.index, room.gpu.uuid) for room in chosen)
+                gpus = sorted((card.gpu.index, card.gpu.uuid) for card in chosen)
                 indices, uuids = zip(*gpus, strict=True)
                 self.offers[job] = Grant(uuids, indices, self.peaks.share(job), now)
-                for room in chosen:
-                    room.grants[job.pid] = self.offers[job]
+                for card in chosen:
+                    card.grants[job.pid] = self.offers[job]
         for job in untried:
             self._set_fitting(job, False)
         for job in offered_before ^ self.offers.keys():
@@ -121,19 +121,19 @@ class Gpus(Resource):
             self.fitting ^= {job}
             self.on_change(job)
 
-    def _in_fair_order(self, rooms: dict[str, Room]) -> Iterator[tuple[Job, Ask]]:
+    def _in_fair_order(self, cards: dict[str, Card]) -> Iterator[tuple[Job, Ask]]:
         """The user with the least goes next, and among equals the one served longest ago."""
         held: defaultdict[int, float] = defaultdict(float)
 
         def count(job: Job, grant: Grant | None) -> None:
-            for uuid in rooms.keys() & grant.uuids if grant else ():
-                total = rooms[uuid].gpu.total  # 0 once it has been put in MIG mode
+            for uuid in cards.keys() & grant.uuids if grant else ():
+                total = cards[uuid].gpu.total  # 0 once it has been put in MIG mode
                 part = grant.share / total if grant and grant.share and total else 1.0
                 held[job.uid] += part / job.terms.weight
 
         def turn(uid: int) -> tuple[float, ...]:
             job = lines[uid][-1]
-            return _position(job), held[uid], self.served_at.get(uid, 0.0), *job.rank
+            return _position(job), held[uid], self.served_at.get(uid, 0.0), *job.order
 
         for job in self.holders.values():
             count(job, job.gpus)
@@ -156,42 +156,42 @@ class Gpus(Resource):
         large = [gpu for gpu in usable if gpu.total * MARGIN >= share]
         return large if len(large) >= ask.count else usable
 
-    def _open_to(self, ask: Ask, share: int, rooms: dict[str, Room]) -> list[Room]:
+    def _open_to(self, ask: Ask, share: int, cards: dict[str, Card]) -> list[Card]:
         """Nothing is kept from a job inside another, whose end the keeper may be waiting for."""
         suitable = self._suitable(ask, share)
-        return [rooms[gpu.uuid] for gpu in suitable if ask.lenders or gpu.uuid not in self.kept]
+        return [cards[gpu.uuid] for gpu in suitable if ask.lenders or gpu.uuid not in self.kept]
 
-    def _choose(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> list[Room]:
+    def _choose(self, job: Job, ask: Ask, cards: dict[str, Card]) -> list[Card]:
         """A share goes on the fullest GPU that it fits, which leaves others whole."""
         share = self.peaks.share(job)
-        fitting = [room for room in self._open_to(ask, share, rooms) if room.fits(ask, share)]
-        fitting.sort(key=lambda room: room.spare(ask), reverse=share == WHOLE)
+        fitting = [card for card in self._open_to(ask, share, cards) if card.fits(ask, share)]
+        fitting.sort(key=lambda card: card.spare(ask), reverse=share == WHOLE)
         if share != WHOLE:  # an estimate may be too large for an idle GPU, and still be tried there
-            fitting.sort(key=lambda room: room.spare(ask) < share)
+            fitting.sort(key=lambda card: card.spare(ask) < share)
         return fitting[: ask.count] if len(fitting) >= ask.count else []
 
-    def could_start(self, job: Job, rooms: dict[str, Room]) -> bool:
-        """Whether a job would fit in these rooms, if none were kept for another."""
+    def could_start(self, job: Job, cards: dict[str, Card]) -> bool:
+        """Whether a job would fit in these cards, if none were kept for another."""
         assert job.gpu_ask
         ask, share = job.gpu_ask, self.peaks.share(job)
         suitable = self._suitable(ask, share)
-        return sum(rooms[gpu.uuid].fits(ask, share) for gpu in suitable) >= ask.count
+        return sum(cards[gpu.uuid].fits(ask, share) for gpu in suitable) >= ask.count
 
-    def _keep_for(self, job: Job, ask: Ask, rooms: dict[str, Room]) -> None:
+    def _keep_for(self, job: Job, ask: Ask, cards: dict[str, Card]) -> None:
         """Keep GPUs for a job once only jobs that have passed it are in its way.
 
         Until then they could stand idle for as long as an older job or a stranger runs.
         """
 
-        def passers(room: Room) -> list[int]:
-            return [pid for pid, grant in room.grants.items() if grant.since >= job.waiting_since]
+        def passers(card: Card) -> list[int]:
+            return [pid for pid, grant in card.grants.items() if grant.since >= job.waiting_since]
 
         share = self.peaks.share(job)
-        candidates = self._open_to(ask, share, rooms)
-        wanted = [room for room in candidates if room.fits(ask, share, passers(room))]
+        candidates = self._open_to(ask, share, cards)
+        wanted = [card for card in candidates if card.fits(ask, share, passers(card))]
         if len(wanted) >= ask.count:
-            wanted.sort(key=lambda room: (len(room.grants), room.gpu.index))
-            self.kept |= {room.gpu.uuid: job for room in wanted[: ask.count]}
+            wanted.sort(key=lambda card: (len(card.grants), card.gpu.index))
+            self.kept |= {card.gpu.uuid: job for card in wanted[: ask.count]}
 
     # Why a job waits
 
@@ -203,22 +203,22 @@ class Gpus(Resource):
             UNREAD if now - self.reading.at > FRESH_S else ""
         ):
             return Obstacle(self, cause)
-        every, share = self.rooms(), self.peaks.share(job)
-        rooms = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
-        free = [room for room in rooms if room.fits(ask, share)]
+        every, share = self.cards(), self.peaks.share(job)
+        cards = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
+        free = [card for card in cards if card.fits(ask, share)]
         if len(free) >= ask.count:
             return Obstacle(self, "the free GPUs are kept for a job ahead of it")
         needs = text.count(ask.count, "GPU")
         if share == WHOLE:
             reason = f"needs {needs}, {len(free)} free"
         else:
-            spare = sorted(room.spare(ask) for room in rooms)[-ask.count]
+            spare = sorted(card.spare(ask) for card in cards)[-ask.count]
             reason = f"needs {text.size(share)} on {needs}, {text.size(spare)} free"
         if taken := sum(
-            room.gpu.promised is not None or (room.gpu.has_strangers and not room.grants)
-            for room in rooms
+            card.gpu.promised is not None or (card.gpu.has_strangers and not card.grants)
+            for card in cards
         ):
             reason += f"; other work uses {taken}"
-        pids = Counter(pid for room in rooms for pid in room.grants if pid not in ask.lenders)
+        pids = Counter(pid for card in cards for pid in card.grants if pid not in ask.lenders)
         rivals = [self.holders[pid] for pid, _ in pids.most_common() if pid in self.holders]
         return Obstacle(self, reason, in_the_way=tuple(rivals[:3]))

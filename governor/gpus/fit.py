@@ -8,7 +8,7 @@ from governor.core.gpu import AUTO, WHOLE, Ask, Gpu, Grant
 DISPLAYS_SHARE = 1 / 16  # of an idle GPU's memory, which a display server may keep
 
 
-class Room(NamedTuple):
+class Card(NamedTuple):
     """A job's `lenders` wait for it, so what they have been given is its own.
 
     Where a method takes `gone`, it answers as if the jobs with those pids had ended.

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from governor.core.job import Job
 from governor.gpus.allocation import Gpus
-from governor.gpus.fit import DISPLAYS_SHARE, Room
+from governor.gpus.fit import DISPLAYS_SHARE, Card
 
 FORGET_S = 3.0  # a command that waits says so every second
 MAX_WAITS = 256  # bounds the cost of judging one
@@ -18,21 +18,21 @@ class Wait(NamedTuple):
     awaited: Collection[Job]
 
 
-def _left_to(holders: Collection[int], room: Room) -> Room:
+def _left_to(holders: Collection[int], card: Card) -> Card:
     """Return a GPU as it will be when all but these jobs have left it."""
-    gpu = room.gpu
+    gpu = card.gpu
     used = {pid: size for pid, size in gpu.used.items() if pid in holders}
     free = gpu.total - min(gpu.unlisted, int(DISPLAYS_SHARE * gpu.total)) - sum(used.values())
     gpu = structs.replace(gpu, free=free, used=used, has_strangers=False, promised=None)
-    return Room(gpu, {pid: grant for pid, grant in room.grants.items() if pid in holders})
+    return Card(gpu, {pid: grant for pid, grant in card.grants.items() if pid in holders})
 
 
 def _is_endless(wait: Wait, others: Iterable[Wait], gpus: Gpus) -> bool:
     """Strike out the waits that can end, and so free their jobs, until no more can."""
-    stuck, rooms = [wait, *others], gpus.rooms()
+    stuck, cards = [wait, *others], gpus.cards()
     while stuck and stuck[0] is wait:
         staying = {pid for each in stuck for pid in each.around}
-        left = {uuid: _left_to(staying, room) for uuid, room in rooms.items()}
+        left = {uuid: _left_to(staying, card) for uuid, card in cards.items()}
         blocked = {
             job
             for job in {job for each in stuck for job in each.awaited}

@@ -16,7 +16,7 @@ from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, 
 from governor.core.job import Job, State
 from governor.gpus import gpu_driver, gpu_users
 from governor.gpus.allocation import UNREAD, Gpus
-from governor.gpus.fit import Room
+from governor.gpus.fit import Card
 from governor.gpus.gpu_marks import Marks
 from governor.gpus.leases import Lease, Leases
 from governor.gpus.peaks_file import StoredPeaks
@@ -179,12 +179,12 @@ class GpuWatch:
         reading = self._reading
         if reading.problem:
             return {} if reading.problem == NO_DRIVER else {"gpu_problem": reading.problem}
-        return {"gpus": [_describe(room) for room in self._rooms()]}
+        return {"gpus": [_describe(card) for card in self._cards()]}
 
-    def _rooms(self) -> list[Room]:
+    def _cards(self) -> list[Card]:
         leases = self._leases.by_pid.items()
         return [
-            Room(gpu, {pid: each.grant for pid, each in leases if gpu.uuid in each.grant.uuids})
+            Card(gpu, {pid: each.grant for pid, each in leases if gpu.uuid in each.grant.uuids})
             for gpu in self._reading.gpus
         ]
 
@@ -326,9 +326,9 @@ def _without_group(ask: Ask | None) -> Ask | None:
     return ask and msgspec.structs.replace(ask, group=0)
 
 
-def _describe(room: Room) -> dict[str, Any]:
-    gpu = room.gpu
-    reserved = min(room.reserved() + (gpu.promised or 0), gpu.free)
+def _describe(card: Card) -> dict[str, Any]:
+    gpu = card.gpu
+    reserved = min(card.reserved() + (gpu.promised or 0), gpu.free)
     return {
         "index": gpu.index,
         "uuid": gpu.uuid,
@@ -336,7 +336,7 @@ def _describe(room: Room) -> dict[str, Any]:
         "memory_total": gpu.total,
         "memory_used": gpu.total - gpu.free,
         "memory_reserved": reserved,
-        "jobs": len(room.grants),
+        "jobs": len(card.grants),
         "other_work": gpu.promised is not None or gpu.has_strangers,
         "unusable": gpu.unusable,
     }

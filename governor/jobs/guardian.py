@@ -168,7 +168,7 @@ class Guardian:
             recovery.forget_priorities(self.spool, [])
         for job in recorded:
             self.noted.pop(job.pid, None)
-        for job in sorted(self.noted.values(), key=lambda job: job.rank):
+        for job in sorted(self.noted.values(), key=lambda job: job.order):
             if not (replaced and (self.spool.jobs / f"{job.pid}-{job.start}").exists()):
                 recovery.release(job)
 

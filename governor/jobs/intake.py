@@ -79,7 +79,7 @@ class Intake:
         old, self._settings = self._settings, settings
         if old.has_same_terms(settings):
             return
-        for job in sorted(self._registry.jobs.values(), key=lambda job: job.rank):
+        for job in sorted(self._registry.jobs.values(), key=lambda job: job.order):
             if who := proc.credentials(job.pid):
                 self._registry.set_terms(
                     job, self._settings.terms(job.program, job.uid, who.groups)

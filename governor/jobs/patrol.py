@@ -188,7 +188,7 @@ class Patrol:
         files = await asyncio.to_thread(file_locks.contended, pids)
         if not files:
             return
-        for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.rank)]:
+        for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.order)]:
             if not files or job.suspended:
                 continue
             processes = self.processes.of(job)

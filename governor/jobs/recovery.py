@@ -85,7 +85,7 @@ def release_unreadable(spool: Spool, pid: int, start: int, has_cgroup: bool) -> 
 def recover(spool: Spool) -> list[Job]:
     """Return the spool's readable jobs in queue order, and release every other job."""
     records = list(spool.records())
-    jobs = sorted((job for _, _, job in records if job), key=lambda job: job.rank)
+    jobs = sorted((job for _, _, job in records if job), key=lambda job: job.order)
     strays = sweep(spool, keep={job.cgroup for job in jobs})
     for pid, start, job in records:
         if job is None:
@@ -113,7 +113,7 @@ def sweep(spool: Spool, keep: Collection[str | None] = (), only_dead: bool = Fal
 def release_all(spool: Spool, jobs: Iterable[Job]) -> None:
     # Thawing is quick and dissolving is not, so no job waits for the others' cgroups to go.
     freezer = Freezer(JobProcesses())
-    jobs = sorted(jobs, key=lambda job: job.rank)
+    jobs = sorted(jobs, key=lambda job: job.order)
     for job in jobs:
         if job.launched and not job.removed:
             with logging_errors(job.pid):

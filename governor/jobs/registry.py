@@ -63,7 +63,7 @@ class Registry:
         found = list(jobs)
         for job in found:
             found += inner.pop((job.pid, job.seniority), [])
-        return sorted(set(found), key=lambda job: job.rank)
+        return sorted(set(found), key=lambda job: job.order)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
         return self._processes.glance(job)

@@ -46,7 +46,7 @@ class Scheduler:
             self.policy = Classic(limits) if is_classic else Adaptive(limits, self.estimates)
         self.settings = self.sensors.settings = settings
         self.policy.limits, self.runaways.delay = limits, settings.end_runaway_after
-        for job in sorted(self.registry.jobs.values(), key=lambda job: job.rank):
+        for job in sorted(self.registry.jobs.values(), key=lambda job: job.order):
             self.policy.update(job, time.monotonic())
 
     def _changed(self, job: Job) -> None:

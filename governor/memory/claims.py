@@ -63,15 +63,15 @@ class Claim(NamedTuple):
 NO_CLAIM = Claim()
 
 
-class Room:
+class Pool:
     """The memory of one pool, and the claims on it since the last sample."""
 
-    def __init__(self, pool: str, free: int, held: int, reserve: int) -> None:
-        self.pool = pool
+    def __init__(self, name: str, free: int, held: int, reserve: int) -> None:
+        self.name = name
         self.free = free
         self.capacity = max(free + held, 0)
         self.negligible = NEGLIGIBLE_SHARE * self.capacity
-        self.leeway = reserve / 2 if pool == MACHINE else 0
+        self.leeway = reserve / 2 if name == MACHINE else 0
         self.claims: dict[Job, Claim] = {}
         self.claimed = self.guessed = 0.0
         self.unknown_claims = 0
@@ -90,7 +90,7 @@ class Claims(Resource):
     def __init__(self, activity: Activity, estimates: Estimates) -> None:
         self.activity = activity
         self.estimates = estimates
-        self.rooms: dict[str, Room] = {}
+        self.pools: dict[str, Pool] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Footprint] = {}
         self.by_size: Line[Job] = Line()  # the same jobs, the biggest first
@@ -121,17 +121,17 @@ class Claims(Resource):
         if footprint := self.started.pop(job, None):
             self.claiming.discard(job)
             self.by_size.discard(job)
-            for pool in pools_of(job):
-                self.held[pool] -= footprint.size
-            for room in self.rooms_of(job):
-                room.free += footprint.size
+            for name in pools_of(job):
+                self.held[name] -= footprint.size
+            for pool in self.pools_around(job):
+                pool.free += footprint.size
             self.estimates.learn_run(job, job.time_in(State.RUNNING, now), footprint.taught)
 
     def _forget(self, job: Job) -> None:
         for jobs in (self.keepers, self.unpredictable, self.unserved, self.out_of_room):
             jobs.discard(job)
-        for room in self.rooms_of(job):
-            room.put(job, NO_CLAIM)
+        for pool in self.pools_around(job):
+            pool.put(job, NO_CLAIM)
 
     def _note_if_unpredictable(self, job: Job) -> None:
         if job in self.activity.awake and self.known_peak(job) is None:
@@ -143,9 +143,9 @@ class Claims(Resource):
         for job, demand in self.activity.read_in(sample):
             self._measure(job, demand.usage.memory, sample.now)
             self._note_if_unpredictable(job)
-        self.rooms = {
-            pool: Room(pool, free, self.held[pool], sample.reserve)
-            for pool, free in sample.free.items()
+        self.pools = {
+            name: Pool(name, free, self.held[name], sample.reserve)
+            for name, free in sample.free.items()
         }
         self.unserved = set()
         for job in self.claiming:
@@ -158,8 +158,8 @@ class Claims(Resource):
 
     def _measure(self, job: Job, size: int, now: float) -> None:
         footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
-        for pool in pools_of(job):
-            self.held[pool] += size - footprint.size
+        for name in pools_of(job):
+            self.held[name] += size - footprint.size
         if job.heavy and not footprint.size:  # it grew before it was found
             footprint.size = footprint.found_at = size
         rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
@@ -186,21 +186,21 @@ class Claims(Resource):
     def serve(self, job: Job) -> None:
         """Enter a job's claim in each of its pools."""
         self.unserved.discard(job)
-        for room in self.rooms_of(job):
-            room.put(job, self.claim(job, room))
+        for pool in self.pools_around(job):
+            pool.put(job, self.claim(job, pool))
 
     def use(self) -> tuple[int, int]:
-        if (room := self.rooms.get(MACHINE)) is None:
+        if (pool := self.pools.get(MACHINE)) is None:
             return 0, 0
-        return self.held[MACHINE], round(max(min(room.claimed + room.guessed, room.free), 0))
+        return self.held[MACHINE], round(max(min(pool.claimed + pool.guessed, pool.free), 0))
 
     # What a job is expected to need
 
     def size(self, job: Job) -> int:
         return self.started[job].size if job in self.started else 0
 
-    def rooms_of(self, job: Job) -> list[Room]:
-        return [self.rooms[pool] for pool in pools_of(job) if pool in self.rooms]
+    def pools_around(self, job: Job) -> list[Pool]:
+        return [self.pools[name] for name in pools_of(job) if name in self.pools]
 
     def known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
@@ -209,20 +209,20 @@ class Claims(Resource):
         peak = job.stated_memory or (known.memory * MARGIN if known else None)
         return peak if peak is not None and job.peak_memory <= peak else None
 
-    def guess(self, job: Job, room: Room) -> float:
+    def guess(self, job: Job, pool: Pool) -> float:
         typical = self.estimates.typical_memory(job)
         if typical is None:
-            return min(UNSEEN_NEED, (1 - MAX_SHARE_OF_POOL) * room.capacity)
-        return min(typical * MARGIN, MAX_SHARE_OF_POOL * room.capacity)
+            return min(UNSEEN_NEED, (1 - MAX_SHARE_OF_POOL) * pool.capacity)
+        return min(typical * MARGIN, MAX_SHARE_OF_POOL * pool.capacity)
 
-    def claim(self, job: Job, room: Room) -> Claim:
+    def claim(self, job: Job, pool: Pool) -> Claim:
         size = self.size(job)
         if (peak := self.known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
         footprint = self.started.get(job) or Footprint()
         # A frozen job's claim must not shrink because smaller jobs have been served after it.
-        is_large = room.unknown_claims < MAX_LARGE_CLAIMS or job in room.frozen
+        is_large = pool.unknown_claims < MAX_LARGE_CLAIMS or job in pool.frozen
         peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
-        peak = max(min(peak, MAX_SHARE_OF_POOL * room.capacity), job.peak_memory * MARGIN)
+        peak = max(min(peak, MAX_SHARE_OF_POOL * pool.capacity), job.peak_memory * MARGIN)
         growth = min(peak - size, footprint.speed * HORIZON_S)
-        return Claim(growth, max(self.guess(job, room) - size - growth, 0.0), is_unknown=True)
+        return Claim(growth, max(self.guess(job, pool) - size - growth, 0.0), is_unknown=True)

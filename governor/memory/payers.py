@@ -15,7 +15,7 @@ def noticeable(room: Headroom) -> float:
     return max(LEAST_GROWTH, LEAST_SHARE * room.size)
 
 
-class Pool:
+class PoolHistory:
     def __init__(self, rest: int, now: float) -> None:
         self.rest = Trend(rest)  # of all that is in no job, such as a browser
         self.released = 0  # the bytes that have joined the rest without growing
@@ -26,7 +26,7 @@ class Pool:
 class Payers:
     def __init__(self) -> None:
         self.trends: dict[Job, Trend] = {}  # of every job that has been read
-        self.pools: dict[tuple[str, str], Pool] = {}  # by directory and name
+        self.pools: dict[tuple[str, str], PoolHistory] = {}  # by directory and name
 
     def observe(self, sample: Sample) -> None:
         self.trends |= {job: usage.trend for job, usage in sample.usage.items() if job.has_run}
@@ -35,7 +35,7 @@ class Payers:
             rest = room.used - sum(job.memory for job in self.jobs_in(room))
             pool = known.get((room.pool, room.name))
             if pool is None or sample.now - pool.read_at > UNWATCHED_S:
-                pool = Pool(rest, sample.now)
+                pool = PoolHistory(rest, sample.now)
             pool.rest.note(rest - pool.released, sample.now - pool.began_at)
             pool.read_at, self.pools[room.pool, room.name] = sample.now, pool
 
@@ -61,7 +61,7 @@ class Payers:
             if job.memory >= noticeable(room) and job.state is not State.HELD
         }
         growers = [job for job in growth if growth[job] >= noticeable(room)]
-        growers.sort(key=lambda job: (-growth[job], job.rank))
+        growers.sort(key=lambda job: (-growth[job], job.order))
         if growers and growth[growers[0]] < pool.rest.present_growth().size:
             growers = []
         pool.payer = growers[0] if growers else None

@@ -16,7 +16,7 @@ ACCOUNTING_S = 1.0  # running jobs are measured for the history; no decision dep
 
 class ByArrival(Line[Job]):
     def add(self, job: Job) -> None:
-        self.put(job, job.rank)
+        self.put(job, job.order)
 
 
 class Classic:

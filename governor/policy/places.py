@@ -62,9 +62,9 @@ class Places(Resource):
             if job.has_run:
                 quota.started.add(job)
             elif is_waiting(job) and self.could_start(job):
-                quota.waiting.put(job, job.rank)
+                quota.waiting.put(job, job.order)
                 for outer in self.around[job]:
-                    quota.inside[outer].put(job, job.rank)
+                    quota.inside[outer].put(job, job.order)
             self._hand_out(quota)
 
     def remove(self, job: Job, now: float) -> None:

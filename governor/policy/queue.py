@@ -45,7 +45,7 @@ class Queue:
             max_time = job.terms.max_time
         elif job.batch and not job.has_run:
             max_time = math.inf  # batch jobs often wait for hours, and must not then all start
-        self.waiting.put(job, (job.waiting_since + max_time, job.rank))
+        self.waiting.put(job, (job.waiting_since + max_time, job.order))
         self._review(job)
         # A job that its owner held has given up its CPU, but a heavy job never waits for one.
         if job.heavy or (job.state is State.FROZEN and not job.held_by_owner):
@@ -88,5 +88,5 @@ class Queue:
 
     def order(self) -> list[Job]:
         """List the waiting jobs, as they would start if nothing changed."""
-        rest = sorted(self.waiting.keys.keys() - self.ready, key=lambda job: job.rank)
+        rest = sorted(self.waiting.keys.keys() - self.ready, key=lambda job: job.order)
         return [*self.moved, *self.line, *rest]

@@ -53,6 +53,6 @@ class Ranks:
         for launch in self.launches.values():
             running = {task for task, jobs in launch.items() if _runs(jobs)}
             for task, jobs in launch.items() if running else ():
-                first = min(filter(is_waiting, jobs), key=lambda job: job.rank, default=None)
+                first = min(filter(is_waiting, jobs), key=lambda job: job.order, default=None)
                 if first and awake.isdisjoint(jobs) and running != {task}:
                     yield first

@@ -97,7 +97,7 @@ class Rules:
         """Give memory to the started jobs that grow, the highest peak first. Freeze the rest."""
         memory = self.memory
         frozen = (job for job in self.queue.frozen if self._has_its_cpu(job, now))
-        for job in sorted([*memory.unserved, *frozen], key=lambda j: (-j.peak_memory, j.rank)):
+        for job in sorted([*memory.unserved, *frozen], key=lambda j: (-j.peak_memory, j.order)):
             if job not in memory.unserved:
                 if self._fits_without_a_cpu(job, now):
                     yield Action(job, Event.ADMIT, "it fits in memory now")

@@ -118,7 +118,7 @@ class Shares:
     def standing(self, job: Job) -> tuple[float, ...]:
         """Return a key that is higher the more a running job's user and terminal have."""
         user, terminal = self.of(job)
-        return user.share, terminal.share, terminal.used, *job.rank
+        return user.share, terminal.share, terminal.used, *job.order
 
     def is_users_last(self, job: Job) -> bool:
         return self.of(job)[0].share <= self.members[job].share
@@ -135,7 +135,7 @@ class Shares:
 
     def add(self, job: Job) -> None:
         _, terminal = accounts = self.of(job)
-        terminal.waiting.put(job, job.rank)
+        terminal.waiting.put(job, job.order)
         if self.may_be_brief(job):
             terminal.brief.add(job)
         self._unsorted[accounts] = None
@@ -150,7 +150,7 @@ class Shares:
         """Return the users that have jobs waiting, after sorting the accounts that have changed."""
         for user, terminal in self._unsorted:
             if first := terminal.waiting.first():
-                user.terminals.put(terminal, (terminal.share, terminal.used, *first.rank))
+                user.terminals.put(terminal, (terminal.share, terminal.used, *first.order))
             else:
                 user.terminals.discard(terminal)
             if best := user.terminals.first():

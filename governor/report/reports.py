@@ -32,11 +32,11 @@ class Reports:
     def _in_order(self) -> list[Job]:
         """List running jobs, waiting ones as they will run, then those that wait for a person."""
         listed = [
-            *sorted(self.registry.running, key=lambda job: job.rank),
+            *sorted(self.registry.running, key=lambda job: job.order),
             *self.scheduler.policy.order(),
         ]
         rest = set(self.registry.jobs.values()) - set(listed)
-        return listed + sorted(rest, key=lambda job: job.rank)
+        return listed + sorted(rest, key=lambda job: job.order)
 
     def _reason(self, job: Job, waiting: dict[Job, str]) -> str:
         if job.state is State.HELD:

@@ -88,7 +88,7 @@ class Overflow:
             job.uid for job in self.remote if not job.slurm_id and self.back_offs[job.uid].pause
         }
         for job in sorted(
-            self.candidates if self.active else (), key=lambda job: (in_slurm[job.uid], job.rank)
+            self.candidates if self.active else (), key=lambda job: (in_slurm[job.uid], job.order)
         ):
             if in_slurm[job.uid] >= self.cluster().jobs_per_user or job.uid in probing:
                 continue  # the next change to one of those brings us back

@@ -41,7 +41,7 @@ def _is_outside_containers(pid: int) -> bool:
     return False
 
 
-class Terminals:
+class Logins:
     """All of one user's terminals or, for the system's daemon, everybody's."""
 
     def __init__(self, spool: Path) -> None:

@@ -11,7 +11,7 @@ from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.linux import proc
 from governor.shim import protocol
-from governor.workspaces.logins import Terminals
+from governor.workspaces.logins import Logins
 from governor.workspaces.terminals import shell_mark
 
 
@@ -38,7 +38,7 @@ class Shells:
         self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
         self.registry = registry
         # After `governor install`, all of a user's terminals are one governed shell.
-        self.terminals = Terminals(spool) if logins else None
+        self.logins = Logins(spool) if logins else None
         self.open: dict[str, Shell] = {}
         self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
@@ -47,7 +47,7 @@ class Shells:
         registry.on_end.append(self._ended)
 
     def __bool__(self) -> bool:
-        return bool(self.terminals or self.open or self.batch)
+        return bool(self.logins or self.open or self.batch)
 
     def pids(self) -> list[int]:
         return list(map(int, self.open))
@@ -99,9 +99,9 @@ class Shells:
             return None  # its shell has another daemon
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
-        if not (self.terminals and self.terminals.are_ours(uid)):
+        if not (self.logins and self.logins.are_ours(uid)):
             return None
-        is_inside = self.terminals.include(pid, ancestors, bool(mark), is_compiler)
+        is_inside = self.logins.include(pid, ancestors, bool(mark), is_compiler)
         return Shell(protocol.LOGIN, uid) if is_inside else None
 
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:

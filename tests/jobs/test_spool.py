@@ -55,7 +55,7 @@ def test_a_record_with_any_value_in_any_field_is_sound_or_refused(job, field, va
     with suppress(BadRecord):
         read, _ = decode_record(json.dumps(record).encode())
         assert read.pid > 0 and all(pid > 0 for pid, _ in read.stopped_by_us)
-        assert read.program is not None and len(read.rank) == 4
+        assert read.program is not None and len(read.order) == 4
 
 
 @given(st.binary())

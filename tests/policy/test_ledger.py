@@ -59,8 +59,8 @@ def test_each_account_is_the_sum_of_its_jobs_and_ends_empty(seed):
         for batch_job, loan in policy.cpus.batch.loans.items():
             inside = (job for job in desk.usage if policy.cpus.batch.lender[job] is batch_job)
             assert loan.cpus == approx(sum(map(policy.demand, inside)), abs=1e-6)
-        for room in policy.memory.rooms.values():
-            assert room.claimed == approx(sum(each.growth for each in room.claims.values()), abs=1)
+        for pool in policy.memory.pools.values():
+            assert pool.claimed == approx(sum(each.growth for each in pool.claims.values()), abs=1)
         waiting = {job for job in desk.usage if job.state in (State.QUEUED, State.FROZEN)}
         assert sorted(job.pid for job in policy.order()) == sorted(job.pid for job in waiting)
         assert all(map(desk.reason, waiting))

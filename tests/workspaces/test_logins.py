@@ -16,7 +16,7 @@ from governor.jobs import anchor as anchor_module
 from governor.jobs.spool import ANCHOR_COMMAND
 from governor.linux import proc
 from governor.shim import locate
-from governor.workspaces.logins import Terminals
+from governor.workspaces.logins import Logins
 from tests.conftest import need_cgroups, need_programs
 from tests.desktop import Desktop, cgroup_of
 from tests.machine import BURN, PATIENCE_S, ROOMY, is_alive, is_frozen, lines, until
@@ -146,12 +146,12 @@ def test_a_daemon_from_before_the_runtime_directory_gives_way_to_the_one_in_it(
     tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "runtime"))
-    early = Terminals(Path(os.fsdecode(locate.user_spool())))
+    early = Logins(Path(os.fsdecode(locate.user_spool())))
     assert early.are_ours(os.geteuid())
     (spool := tmp_path / "runtime/governor").mkdir(parents=True)
     for name in (locate.CONTROL_SOCKET, locate.INSTALLED):
         (spool / name.decode()).touch()
-    assert Terminals(spool).are_ours(os.geteuid()) and not early.are_ours(os.geteuid())
+    assert Logins(spool).are_ours(os.geteuid()) and not early.are_ours(os.geteuid())
 
 
 def test_an_ide_is_left_alone_but_not_its_compilers_and_terminals(plain, on_desktop):

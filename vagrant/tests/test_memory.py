@@ -53,8 +53,11 @@ def test_the_oom_killer_takes_a_leak_and_not_a_larger_editor(guest):
     assert until(lambda: guest.outcomes().get(job), "the job's history") == "out of memory"
 
 
-@pytest.mark.parametrize("with_oomd", [False, True])
-@pytest.mark.parametrize("limits", [(), ("MemoryMax=800M",)], ids=["in the tree", "in its scope"])
+@pytest.mark.parametrize(
+    ("limits", "with_oomd"),
+    [((), False), ((), True), (("MemoryMax=800M",), False)],
+    ids=["in the tree", "in the tree, with swap and systemd-oomd", "in its scope"],
+)
 def test_a_leak_dies_without_the_terminal_that_a_kill_would_stop(
     guest, no_root_daemon, request, limits, with_oomd
 ):

@@ -16,7 +16,7 @@ from governor.api.api import Operation, Request
 from governor.batch import views
 from governor.batch.store.directory import Directory
 from governor.cli.dashboard import panels
-from governor.cli.dashboard.terminal_panel import Terminals
+from governor.cli.dashboard.terminal_panel import TerminalPanel
 from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
@@ -72,7 +72,7 @@ class Top(App[None]):
         self.summary, self.chart, self.shares, self.progress, self.output = (
             Static(id=name) for name in ("summary", "chart", "shares", "progress", "output")
         )
-        self.terminals, self.by_terminal = Terminals(), Static(id="terminals")
+        self.terminals, self.by_terminal = TerminalPanel(), Static(id="terminals")
         self.graphs = Horizontal(self.chart, self.shares)
         self.progress.display = self.output.display = self.shares.display = False
         self.table: DataTable[Text] = DataTable(cursor_type="row")

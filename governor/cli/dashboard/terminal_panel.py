@@ -27,7 +27,7 @@ def _processes(terminal: terminals.Terminal) -> list[proc.Process]:
     return list(filter(None, map(proc.find, terminal.pids)))
 
 
-class Terminals:
+class TerminalPanel:
     def __init__(self) -> None:
         self.lines: list[Line] = []
         self.due = 0.0

@@ -71,7 +71,7 @@ class Desk:
         self.policy.update(job, self.now)
 
     def move(self, job, position):
-        self.change(job, slot=Slot(job.terminal, job.rank, position))
+        self.change(job, slot=Slot(job.terminal, job.order, position))
 
     def change(self, job, **fields):
         for name, value in fields.items():

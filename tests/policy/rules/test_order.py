@@ -70,7 +70,7 @@ def test_a_job_that_ends_before_it_is_read_has_had_a_turn():
 def test_moved_jobs_go_first_and_an_owners_move_can_change_the_terminal():
     desk = paused()
     a, b, c, d, e = (desk.add() for _ in range(5))
-    desk.move(e, 2), desk.move(d, 3), desk.change(c, slot=Slot(2, c.rank))
+    desk.move(e, 2), desk.move(d, 3), desk.change(c, slot=Slot(2, c.order))
     assert desk.policy.order() == [e, d, a, c, b]
     desk.change(a, suspended=True)
     assert desk.policy.order() == [e, d, b, c]
