@@ -109,7 +109,7 @@ def test_the_exit_status_decides_after_a_stray_signal(plain, queue, status, outc
 def test_only_descriptors_that_are_open_get_closed():
     script = """if True:
         import os
-        from governor.batch.supervisor import close_all_but
+        from governor.batch.run.supervisor import close_all_but
         del os.closerange
         kept, _ = os.dup2(0, 7), os.dup2(0, 900)
         close_all_but(kept)

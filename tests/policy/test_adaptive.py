@@ -306,13 +306,15 @@ def test_a_user_who_stalls_at_their_own_limit_holds_back_nobody_else(kind):
 
 # Cost, and any work at all
 
+POLICY_MODULES = ("governor.policy", "governor.memory", "governor.gpus", "sortedcontainers")
+
 
 def calls_in(action):
     calls = 0
 
     def count(frame, event, _):
         nonlocal calls
-        calls += frame.f_globals["__name__"].startswith(("governor.", "sortedc"))
+        calls += frame.f_globals["__name__"].startswith(POLICY_MODULES)
 
     sys.setprofile(count)
     action()
