@@ -1,10 +1,11 @@
 """Finding, joining and removing cgroups."""
 
+import errno
 import os
 import time
 from pathlib import Path
 
-EXIT_S = 10.0
+EXIT_S = 60.0
 
 
 def cgroup_of(pid: int, controller: str = "") -> Path | None:
@@ -33,9 +34,13 @@ def join(cgroup: Path) -> None:
 
 
 def remove(top: Path) -> None:
-    """A killed process stays in its cgroup until all its threads have ended."""
+    """A killed process keeps its cgroup busy until its last thread has ended, listed or not."""
     deadline = time.monotonic() + EXIT_S
     for directory, _, _ in os.walk(top, topdown=False):
-        while Path(directory, "cgroup.procs").read_text() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        os.rmdir(directory)
+        while os.path.exists(directory):
+            try:
+                os.rmdir(directory)
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
