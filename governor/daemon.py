@@ -50,8 +50,9 @@ from governor.slurm.overflow import Overflow
 from governor.systemd import systemd
 from governor.systemd.mover import Mover
 from governor.systemd.trees import Trees
-from governor.workspaces.heavy import HeavyFinder
-from governor.workspaces.heavy_jobs import HeavyJobs
+from governor.workspaces.census import Census
+from governor.workspaces.commands import Commands
+from governor.workspaces.heavy import Heavy
 from governor.workspaces.shells import Shells
 from governor.workspaces.watch import Watcher
 
@@ -69,15 +70,16 @@ class Daemon:
         dry_run: bool,
         for_shells: bool,
     ) -> None:
-        """A daemon `for_shells` was started by `governor shell`, and ends after the last one."""
-        self.spool, self.dry_run, self.for_shells = spool, dry_run, for_shells
-        self.life = Life()
+        """A daemon `for_shells` was started by `governor shell`, and ends with its workspaces."""
+        self.spool, self.dry_run = spool, dry_run
+        self.life = Life(for_shells)
         self.configuration = Configuration(self.life, load, settings)
 
         # What we know of the machine, and what we keep.
         table, placements = ProcessTable(), Placements()
         processes = JobProcesses(table)
-        sensors = Sensors(processes, placements)
+        commands = Commands()
+        sensors = Sensors(processes, placements, commands)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
         self.estimates = Estimates()
@@ -93,7 +95,7 @@ class Daemon:
         self.registry = registry = Registry(spool, freezer, self.guardian)
         # These two must hear of a job's exit before the policy starts the next job.
         is_installed = paths.governs_logins(spool.path) and not for_shells
-        self.shells = Shells(registry, is_installed, spool.path)
+        self.shells = Shells(registry, commands, is_installed, spool.path)
         self.notices = Notices(self.shells.open)
         self.priorities = Priorities(spool, self.guardian, placements, processes)
         registry.on_change.append(self.priorities.add)
@@ -104,13 +106,12 @@ class Daemon:
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.gpus = gpus = GpuWatch(spool, registry, scheduler, self.intake.job_around)
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
-        heavy_jobs = HeavyJobs(self.shells, registry, sensors.room_for)
-        self.heavy = HeavyFinder(self.intake, heavy_jobs, table, self.notices)
-        sensors.jobs.governed, sensors.jobs.earlier_trend = self.heavy.governed, self.heavy.trend_of
-        scheduler.suspects.is_left_out = self.intake.is_left_out
+        self.census = census = Census(commands, self.shells, self.intake, registry, table)
+        census.judge = Heavy(census, scheduler, self.notices).judge
+        self.shells.before_closing = census.catch_up
         self.swapping = Swapping()
         self.watcher = Watcher(
-            self.intake, self.shells, table, self.estimates, self.heavy.stir, for_shells
+            self.intake, self.shells, table, self.estimates, census.hear, for_shells
         )
         patrol = Patrol(registry, processes, self.guardian)
 
@@ -157,11 +158,12 @@ class Daemon:
         patrol.on_round += [
             self.upkeep.repair,
             scheduler.decide,
-            Delays(registry, scheduler, self.heavy).round,
+            Delays(registry, scheduler).round,
             WaitNotices(self.shells, self.notices, reports.reason).round,
         ]
         scheduler.on_sample.append(lambda: self.priorities.follow(scheduler.policy))
         scheduler.on_sample.append(lambda: self.swapping.follow(scheduler.latest))
+        scheduler.on_sample.append(census.sweep)
         self.priorities.on_survey.append(sensors.note_survey)
         registry.on_change.append(lambda _: self.saver.changed())
         registry.on_end += [
@@ -176,7 +178,7 @@ class Daemon:
         return {
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "dry_run": self.dry_run,
-            "for_shells": self.for_shells,
+            "for_shells": self.life.is_for_shells,
             "terminals": bool(self.shells.logins),
             "guardian": self.guardian.pid,
             "watch": self.watcher.method,
@@ -189,8 +191,8 @@ class Daemon:
         self.answer_files.open()
 
     def _end_if_unused(self) -> None:
-        is_used = self.shells.open or self.registry.jobs
-        if self.for_shells and self.life.ready.is_set() and not is_used:
+        is_used = self.shells.open or self.shells.has_leftovers or self.registry.jobs
+        if self.life.is_for_shells and self.life.ready.is_set() and not is_used:
             self.life.end(let_go=True)
 
     async def run(self) -> None:
@@ -206,7 +208,7 @@ class Daemon:
         except OSError as error:
             raise self.spool.unusable(error) from None
         await self._start()
-        if self.for_shells:
+        if self.life.is_for_shells:
             loop.call_later(FIRST_SHELL_S, self._end_if_unused)
         await self._stop(let_go=await self.life.ending)
 
@@ -221,7 +223,7 @@ class Daemon:
         self.scheduler.decide()
         self.gpus.start()
         self.overflow.start()
-        self.heavy.start()
+        self.census.start()
         await self.watcher.start()
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         own_code.lock()
@@ -232,7 +234,7 @@ class Daemon:
     async def _stop(self, let_go: bool) -> None:
         """Jobs that are not let go stay as they are, for a new daemon or the guardian."""
         self.scheduler.paused = True
-        self.heavy.active = False
+        self.census.active = False
         self.watcher.stop()
         self.overflow.stop()
         is_our_spool = self.spool.is_intact()

@@ -142,6 +142,10 @@ class Requests:
             with suppress(OSError):  # it has stopped reading
                 peer.connection.send(msgspec.json.encode(Reply(notice)) + b"\n")
 
+        is_only_for_leftovers = self.shells.has_leftovers and not self.shells.open
+        if is_only_for_leftovers and self.life.is_for_shells and not self.registry.jobs:
+            self.life.end(let_go=True)  # the shell starts another, with its own limit and config
+            raise Problem("the daemon is stopping; start a new one")
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
         self.shells.add(shell)
         try:

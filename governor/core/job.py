@@ -1,11 +1,13 @@
 """A job, its states, and the table of changes between them."""
 
 from enum import Enum, StrEnum, auto
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Annotated
 
 from msgspec import Meta, Struct, field, structs
 
-from governor.core import gpu, values
+from governor.core import gpu, programs, roles, values
 
 Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
@@ -37,7 +39,17 @@ class Origin(StrEnum):
     BATCH = "batch"  # it was submitted
 
 
-HEAVY_ORIGINS = (Origin.HEAVY, Origin.SERVER, Origin.BIG)
+def role_of(origin: Origin, path: str) -> roles.Role:
+    """The way in which a process became a job tells what had been found out about it."""
+    is_named = origin in (Origin.SHIM, Origin.CAUGHT)
+    facts = SimpleNamespace(
+        is_batch=origin is Origin.BATCH,
+        is_build_step=is_named and programs.is_build_step(path),
+        is_named=is_named,
+        listens=origin is Origin.SERVER,
+        was_big=origin is Origin.BIG,
+    )
+    return roles.classify(facts)
 
 
 class Event(Enum):
@@ -118,7 +130,7 @@ class Aim(Struct):
     scores: list[tuple[Pid, int, int]]  # each one's pid, start and earlier `oom_score_adj`
 
 
-class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
+class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
     """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
     Intake fills in a new job. After that only the registry changes it, except that the freezer
@@ -141,7 +153,6 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
     command: str = ""  # the key of its estimate
     session: int = 0  # the terminal that it came from, which is its outermost job's Unix session
     typed_in: int = 0  # the session of the nearest real terminal above it, which may be an agent's
-    is_worker: bool = False  # it is heavy, and does its parent's own work
     outer: int | None = None
     shell: str = ""  # the governed shell that counts it
     batch: str | None = None  # a batch job's label: its id, and which attempt this is
@@ -195,9 +206,13 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True):
             order = (*self.seniority, self.start, self.pid)
             self.slot = Slot(self.session or self.build, order, self.slot.position)
 
+    @cached_property
+    def role(self) -> roles.Role:
+        return role_of(self.origin, self.argv[0])
+
     @property
     def heavy(self) -> bool:
-        return self.origin in HEAVY_ORIGINS
+        return not self.role.waits_for_cpu
 
     @property
     def program(self) -> str:

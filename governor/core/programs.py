@@ -7,10 +7,11 @@ from functools import lru_cache
 COMPILER = re.compile(
     r"([\w.]+-){0,4}"  # a target triplet
     r"(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|c89|c99|tcc|icc|icpc|icx|icpx|nvcc"
-    r"|gfortran|flang|flang-new|f77|f95|ifort|ifx|rustc)"
+    r"|gfortran|flang|flang-new|f77|f95|ifort|ifx|rustc|javac)"
     r"(-?\d+(\.\d+)*)?(-posix|-win32)?"
 )
 LINKER = re.compile(r"([\w.]+-){0,4}(ld(\.(bfd|gold|lld|mold))?|lld|mold|wasm-ld|rust-lld)(-\d+)?")
+GO_TOOLS = ("compile", "link")  # other programs have these names too
 INTERPRETER = re.compile(
     r"(python|pypy|node|nodejs|deno|bun|perl|ruby|php|java|sh|bash|dash)[\d.]*t?"
 )
@@ -22,8 +23,16 @@ SCRIPT_OPTIONS = (b"-m", b"-jar")
 OPTIONS_WITH_VALUE = (b"-W", b"-X", b"-r", b"--require", b"--import", b"-o", b"-cp", b"-classpath")
 
 
-def is_build_step(name: str) -> bool:
-    return bool(COMPILER.fullmatch(name) or LINKER.fullmatch(name))
+def is_own(name: str) -> bool:
+    return name in OWN or name.startswith("governor.")
+
+
+@lru_cache(maxsize=4096)
+def is_build_step(path: str) -> bool:
+    """A name will do, except for Go's tools."""
+    directory, _, name = path.rpartition("/")
+    is_go_tool = name in GO_TOOLS and "/pkg/tool/" in directory
+    return is_go_tool or bool(COMPILER.fullmatch(name) or LINKER.fullmatch(name))
 
 
 @lru_cache(maxsize=4096)
@@ -31,8 +40,12 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def path_of(argv: list[bytes]) -> str:
+    return argv[0].decode(errors="backslashreplace") if argv else ""
+
+
 def name_of(argv: list[bytes]) -> str:
-    return argv[0].rpartition(b"/")[2].decode(errors="backslashreplace") if argv else ""
+    return path_of(argv).rpartition("/")[2]
 
 
 def is_same_interpreter(argv: list[bytes], other: list[bytes]) -> bool:

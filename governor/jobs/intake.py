@@ -7,10 +7,10 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
-from governor.core import programs
-from governor.core.job import BATCH_TERMINAL, HEAVY_ORIGINS, Job, Origin, State
+from governor.core import roles
+from governor.core.job import BATCH_TERMINAL, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs import job_cgroups
 from governor.jobs.placement import Placements
@@ -21,7 +21,7 @@ from governor.linux import job_control, launchers, proc
 from governor.memory import estimates
 from governor.shim import cgroup, protocol
 from governor.systemd.mover import Mover
-from governor.workspaces import commands, naming, terminals
+from governor.workspaces import relatives, terminals
 
 MAX_JOBS_PER_USER = 10_000
 ANCESTORS_KEPT_S = 1.0
@@ -112,11 +112,9 @@ class Intake:
         in_slurm = any(ancestor.name == "slurmstepd" for ancestor in ancestors)
         return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
 
-    def is_left_out(self, process: proc.Process) -> bool:
-        """Whether a process inside a job has `LOAD=off`, or a rule that exempts it."""
-        who, name = proc.credentials(process.pid), programs.name_of(naming.named_argv(process))
-        is_exempt = who is not None and self._settings.terms(name, who.effective, who.groups).exempt
-        return is_exempt or b"LOAD=off" in proc.environment(process.pid)
+    def is_exempt(self, pid: int, name: str) -> bool:
+        who = proc.credentials(pid) if self._settings.rules else None
+        return who is not None and self._settings.terms(name, who.effective, who.groups).exempt
 
     def job_around(self, process: proc.Process) -> Job | None:
         """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
@@ -151,11 +149,11 @@ class Intake:
         now, directory = time.monotonic(), proc.working_directory(process.pid)
         cgroups = self._placements.cgroups(process.pid, now)
         mark = request.shell[:32].decode(errors="replace")
-        is_batch, is_heavy = origin is Origin.BATCH, origin in HEAVY_ORIGINS
+        is_batch = origin is Origin.BATCH
         image = process.image if origin in (Origin.SHIM, Origin.BATCH) else None
         around = self._outer(ancestors)
-        is_apart = around is None or around.uid != who.effective or (around.heavy and is_heavy)
-        outer = None if is_apart else around
+        # A batch job has nothing to do with the job that happened to start its runner.
+        outer = around if around and around.uid == who.effective and not is_batch else None
         session = BATCH_TERMINAL if is_batch else process.session
         launcher, task = launchers.rank_of(process, ancestors)
         job = Job(
@@ -169,7 +167,6 @@ class Intake:
             seniority=outer.seniority if outer else (process.start, process.pid),
             session=outer.session if outer else session,
             typed_in=terminals.session_of(process, ancestors),
-            is_worker=is_heavy and commands.is_worker(process),
             since=now,
             directory=directory,
             command=estimates.command_key(who.effective, directory, request.argv),
@@ -177,7 +174,7 @@ class Intake:
             batch=mark if is_batch else None,
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
-            pipeline=commands.pipeline(process, ancestors[0]) if ancestors else 0,
+            pipeline=relatives.pipeline(process, ancestors[0]) if ancestors else 0,
             launcher=launcher,
             task=task,
             nice_before=max(process.nice, 0),
@@ -193,14 +190,11 @@ class Intake:
         return job
 
     def unasked(
-        self,
-        process: proc.Process,
-        who: proc.Credentials,
-        argv: list[bytes],
-        shell: str,
-        origin: Origin,
+        self, process: proc.Process, argv: list[bytes], shell: str, origin: Origin
     ) -> Job | None:
-        """Describe a process that was caught or found, unless a rule exempts it."""
+        """Describe a process that was caught or found, unless it is not to be a job."""
+        if not (who := proc.credentials(process.pid)) or self.is_over_quota(who.effective):
+            return None
         request = protocol.Request(argv, shell.encode(), has_timeout=False, on_terminal=False)
         job = self.describe(process, who, request, origin)
         return None if job.terms.exempt else job
@@ -211,15 +205,15 @@ class Intake:
         self,
         job: Job,
         is_wanted: Callable[[], bool],
-        then: Callable[[bool], None],
+        then: Callable[[bool], None] = lambda has_moved: None,
+        only: Collection[int] | None = None,
     ) -> None:
         """Give a job its cgroup, register it, and have the policy decide on it.
 
         A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
-
-        A server's children may be terminals or notebooks, so they stay out of the job.
+        Its descendants move with it, or `only` some of them.
         """
-        place = self._mover.begin(job, alone=job.origin is Origin.SERVER)
+        place = self._mover.begin(job, only)
         if place is None or isinstance(place, str):
             self._register(job, place)
             then(False)
@@ -265,14 +259,14 @@ class Intake:
         job.preemptible = registry.freezer.may_stop(job)
         processes = registry.processes_of(job) if job.launched else []
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
-        is_found = job.origin in (Origin.HEAVY, Origin.SERVER)
+        is_found = not job.role.waits_for_memory
         outer = registry.jobs.get(job.outer or 0)
         if outer and outer.removed:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
         elif is_found or (is_late and (job.heavy or self._settings.limit != 0)):
-            registry.admit(job, "it was found while it ran", pin=job.origin is Origin.SERVER)
+            registry.admit(job, "it was found while it ran", pin=job.role is roles.SERVER)
         self._scheduler.decide(job)
 
     def take_back(self, job: Job) -> None:

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,10 +70,10 @@ def move_in(
     job: Job,
     source: str,
     directory: str,
-    alone: bool,
+    only: Collection[int] | None,
     move: Callable[[str, int], None] = job_tree.move,
 ) -> None:
-    """Move a job into a new cgroup and, unless `alone`, its children too. Moves are slow."""
+    """Move a job into a new cgroup, with its descendants or `only` some. Moves are slow."""
     if not is_in(job, source):
         raise ProcessLookupError(job.pid)
     with suppress(FileExistsError):
@@ -85,8 +85,9 @@ def move_in(
         remove_if_empty(directory)
         raise
     tried: set[int] = set()
-    for _ in range(MAX_PASSES if job.launched and not alone else 0):
+    for _ in range(MAX_PASSES if job.launched else 0):
         children = set(_children_left_behind(job, source, directory)) - tried
+        children.intersection_update(children if only is None else only)
         if not children:
             break
         tried |= children

@@ -18,6 +18,7 @@ from governor.memory import headroom
 from governor.policy.model import MACHINE, Headroom, Sample
 from governor.priority.survey import Survey
 from governor.shim import files
+from governor.workspaces.commands import Commands
 
 RATE_WINDOW_S = 0.1  # CPU times come in ticks of 10 ms
 PRESSURE_WINDOW_S = 0.5
@@ -100,11 +101,15 @@ class Cpus:
 
 class Sensors:
     def __init__(
-        self, processes: JobProcesses, placements: Placements, root: Path = Path("/proc")
+        self,
+        processes: JobProcesses,
+        placements: Placements,
+        commands: Commands,
+        root: Path = Path("/proc"),
     ) -> None:
         self.root = root
         self.cpus = placements.cpus
-        self.jobs = JobUsage(processes, placements)
+        self.jobs = JobUsage(processes, placements, commands)
         self.our_cpus = Cpus(placements.affinity, placements.own_quota)
         self.memory_pressure = Pressure(root / "pressure/memory", b"some")
         self.io_pressure = Pressure(root / "pressure/io", b"full")
@@ -142,17 +147,17 @@ class Sensors:
                 del self.pools[pool]
         return self.jobs.forget(job, now)
 
-    def _under_limit(self, memory: headroom.Figures, now: float) -> Headroom | None:
+    def _under_limit(self, memory: headroom.Figures) -> Headroom | None:
         if (limit := self.settings.memory_limit) is None:
             return None
-        return headroom.of_limit(limit.of(memory.total), self.jobs.held(now))
+        return headroom.of_limit(limit.of(memory.total), self.jobs.held())
 
     def room_for(self, pid: int) -> int:
         """Return the bytes that a process can take before it swaps, or meets a limit."""
         now = time.monotonic()
         pools = self.jobs.placements.cgroups(pid, now).memory_pools
         memory = headroom.read(self.root)
-        limit = self._under_limit(memory, now)
+        limit = self._under_limit(memory)
         free = [each.free for each in map(cgroup_limits.memory, pools) if each]
         return min([memory.available, *free, *([limit.left] if limit else [])])
 
@@ -167,7 +172,7 @@ class Sensors:
         if self.settings.policy == "adaptive":  # `classic` keeps only to limits that are set
             stalls = sample.memory_pressure, sample.now - self.had_swap_at
             sample.headroom.append(headroom.of_machine(memory, self.root, *stalls))
-        if limit := self._under_limit(memory, sample.now):
+        if limit := self._under_limit(memory):
             sample.headroom.append(limit)
             if limit.left < sample.free[MACHINE]:
                 sample.free[MACHINE], sample.reserve = limit.left, limit.margin

@@ -36,16 +36,11 @@ def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterat
         yield ancestor
 
 
-def is_interactive_shell(process: proc.Process) -> bool:
-    """Whether it is a shell that does job control, as it does even while it reads its rc files."""
-    does_job_control = process.terminal and process.ignored & proc.bit(signal.SIGTSTP)
-    return bool(does_job_control) and process.name in SHELLS
-
-
-def may_become_interactive_shell(argv: list[bytes]) -> bool:
-    """Whether a process has yet to run its real program, or is a shell with nothing to run."""
-    name = programs.name_of(argv)
-    return name == "env" or (name in SHELLS and all(word.startswith(b"-") for word in argv[1:]))
+def is_interactive_shell(process: proc.Process, argv: list[bytes]) -> bool:
+    """Whether a process in a terminal is a shell that has nothing to run, or does job control."""
+    has_nothing_to_run = all(word.startswith(b"-") for word in argv[1:])
+    does_job_control = bool(process.ignored & proc.bit(signal.SIGTSTP))
+    return process.name in SHELLS and (has_nothing_to_run or does_job_control)
 
 
 def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:

@@ -3,12 +3,15 @@
 import os
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from governor.linux import proc
 from governor.shim import files
 
+MAX_DESCRIPTORS = 256  # a program listens or connects as it starts, so the socket has a low number
+LISTENERS_BYTES = 2**17  # about 800 rows; the kernel lists those that listen first
 TCP_LISTEN = b"0A"
 UNIX_ACCEPTS = b"00010000"  # __SO_ACCEPTCON
 CONNECTED = b"03"  # in /proc/net/unix
@@ -21,17 +24,19 @@ REPLY = struct.Struct("=4x H 10x 16x")  # its kind; the attributes follow
 ATTRIBUTE = struct.Struct("=HH")
 
 
-def of(pid: int, descriptors: Iterable[str]) -> set[int]:
-    """Return the inodes of the sockets among these descriptors."""
-    targets = (proc.link(pid, f"fd/{name}") for name in descriptors)
+def of(pid: int) -> set[int]:
+    """Return the inodes of the sockets among a process's first descriptors."""
+    targets = []
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        targets = [proc.link(pid, f"fd/{each.name}") for each in islice(entries, MAX_DESCRIPTORS)]
     return {int(target[8:-1]) for target in targets if target.startswith("socket:[")}
 
 
-def rows(pid: int, *tables: str) -> list[list[bytes]]:
-    """Read tables of the sockets in a process's network namespace."""
-    texts = (files.read(f"/proc/{pid}/net/{table}") for table in tables)
+def rows(pid: int, *tables: str, limit: int = 2**30) -> list[list[bytes]]:
+    """Read tables of the sockets in a process's network namespace, or so many bytes of each."""
+    texts = (files.read(f"/proc/{pid}/net/{table}", limit) for table in tables)
     # A socket's name may have a line break in it, and leave a short row.
-    found = (line.split() for text in texts for line in text.split(b"\n")[1:])
+    found = (line.split() for text in texts for line in text.split(b"\n")[1:-1])
     return [row for row in found if row[6:]]
 
 
@@ -42,12 +47,13 @@ class Listeners:
         self.by_namespace: dict[str, set[bytes]] = {}
 
     def include(self, pid: int) -> bool:
-        inodes = of(pid, proc.entries(f"/proc/{pid}/fd"))
+        inodes = of(pid)
         if not (inodes and (namespace := proc.link(pid, "ns/net"))):
             return False
         if namespace not in self.by_namespace:
+            tcp = rows(pid, "tcp", "tcp6", limit=LISTENERS_BYTES)
             self.by_namespace[namespace] = {
-                *(row[9] for row in rows(pid, "tcp", "tcp6") if row[3] == TCP_LISTEN),
+                *(row[9] for row in tcp if row[3] == TCP_LISTEN),
                 *(row[6] for row in rows(pid, "unix") if row[3] == UNIX_ACCEPTS),
             }
         return any(b"%d" % inode in self.by_namespace[namespace] for inode in inodes)

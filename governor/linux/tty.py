@@ -31,13 +31,12 @@ def is_interactive(process: proc.Process) -> bool:
 
 
 def is_attended(process: proc.Process) -> bool:
-    """Whether a process takes its input from a person, as an agent, an editor or a REPL does."""
+    """Whether a process waits for a line or for keys, as an agent, an editor or a REPL does."""
 
     def reads(path: str) -> bool:
         sleeps_in = files.read(f"/proc/{process.pid}/wchan")
         is_reading = sleeps_in == READING or (sleeps_in == WAITING and not _has_socket(process))
-        has_read = os.stat(path).st_atime > proc.epoch_of(process.start) + 1
-        return is_reading or has_read or _open(path, is_raw)
+        return is_reading or _open(path, is_raw)
 
     return _ask_terminal(process, reads)
 
@@ -52,7 +51,7 @@ def has_input_waiting(process: proc.Process) -> bool:
 
 
 def _has_socket(process: proc.Process) -> bool:
-    return bool(sockets.of(process.pid, proc.entries(f"/proc/{process.pid}/fd")))
+    return bool(sockets.of(process.pid))
 
 
 def is_raw(terminal: int) -> bool:

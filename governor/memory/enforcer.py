@@ -17,7 +17,7 @@ from governor.memory.suspects import Part, Suspects
 from governor.memory.targets import Target, name_of
 from governor.memory.verdicts import Verb, Verdict
 from governor.report.notices import Notices
-from governor.workspaces import commands
+from governor.workspaces import relatives
 
 ENDING_POLL_S = 0.01  # the job may go on to its next command, which must be watched too
 
@@ -193,7 +193,7 @@ class Enforcer:
 
     def _signal(self, job: Job, number: int) -> None:
         if alive := self._survivors(job):
-            everything = commands.with_descendants(alive)
+            everything = relatives.with_descendants(alive)
             self.told_to_end[job] = [p for p in everything if proc.may_signal(job.uid, p.pid)]
             for process in self.told_to_end[job]:
                 proc.send(process.pid, process.start, number)

@@ -1,7 +1,7 @@
 """Whether a job fits in memory: it runs only if its claim fits beside those of the bigger ones.
 
-The biggest may be a leak, and a test or a server may have a deadline. So where either is not a
-compiler or a batch job, the smaller ones are free to use part of the pool, whatever it claims.
+The biggest may be a leak, and a test or a server may have a deadline. So the smaller ones are free
+to use part of the pool, whatever it claims, unless all are compilers or all are batch jobs.
 What happens when memory really runs out is in `runaways.py`.
 """
 
@@ -11,9 +11,10 @@ from itertools import islice
 
 from governor.core import text
 from governor.core.job import Job, State
+from governor.core.roles import Freeze
 from governor.memory.claims import NO_CLAIM, Claim, Claims, Footprint, Pool
 from governor.policy.ledger import Obstacle
-from governor.policy.model import FASTEST_GROWTH, is_patient, pools_of
+from governor.policy.model import FASTEST_GROWTH, pools_of
 
 FREE_SHARE = 0.3  # of a pool, for all smaller growing jobs; the biggest can still have two thirds
 FAR_FASTER = 4  # times another job's rate of growth
@@ -37,7 +38,7 @@ class Memory(Claims):
         """Return what a job needs and what is free, if it must wait."""
         claim, family = self.claim(job, pool), self.activity.family(job)
         is_checked_as_new = job.state is State.FROZEN and not claim.is_unknown
-        if job.has_run and not (is_patient(job) or is_checked_as_new):
+        if job.has_run and not (job.role.freeze is Freeze.EARLY or is_checked_as_new):
             return self._shortage_in_a_crowd(job, pool, claim, family)
         shortage = self._shortage_beside(job, pool, claim, family, None)
         if shortage and (passed := self._may_pass(job, pool, claim)):
@@ -110,7 +111,7 @@ class Memory(Claims):
     def _may_pass(self, job: Job, pool: Pool, claim: Claim) -> Job | None:
         """Return the growing job whose claim does not count against this one, if there is one."""
         biggest = self._biggest_grower(job, pool)
-        if biggest is None or (is_patient(biggest) and is_patient(job)):
+        if biggest is None or (job.role is biggest.role and job.role.freeze is Freeze.EARLY):
             return None
         if claim.is_unknown:
             return biggest if self._is_within_free_share(job, pool) else None

@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from governor.core import text
-from governor.core.job import Job, Origin, State
+from governor.core import roles, text
+from governor.core.job import Job, State
+from governor.core.roles import Freeze
 from governor.memory.payers import LEAST_GROWTH, Payers, noticeable
 from governor.memory.verdicts import Suspect, Verb, Verdict
 from governor.policy.activity import Activity
-from governor.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample, is_patient
+from governor.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample
 from governor.policy.pressure import MEMORY_PRESSURE
 
 LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next, if readings are cheap
@@ -144,7 +145,7 @@ class Runaways:
             each.memory
             for each in activity.active - stuck_with_it
             if room.holds(each)
-            and each.origin is not Origin.SERVER
+            and each.role is not roles.SERVER
             and activity.running[each].active_at > lately
         )
         return freed >= max(ENOUGH_ROOM * job.memory, -room.left)
@@ -213,7 +214,7 @@ class Runaways:
         others_at_the_end = sum(each.memory for each in growers[1:]) + max(room.left, 0)
         is_far_bigger = payer.memory >= FAR_BIGGER * others_at_the_end
         is_unfinished = payer in self.stopped or self.payers.trends[payer].keeps_its_pace()
-        if is_far_bigger and is_unfinished and not is_patient(job):
+        if is_far_bigger and is_unfinished and job.role.freeze is not Freeze.EARLY:
             return False
         is_given_time = self.delay is not None and not self.cases[payer].has_had_its_delay
         return (is_given_time and payer in self.stopped) or self._may_get_room(job, room)

@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from governor.core import roles
 from governor.core.job import Job, State
 from governor.jobs.job_usage import JobUsage
 from governor.jobs.registry import Registry
@@ -14,7 +14,8 @@ from governor.linux import proc
 from governor.memory import oom_groups
 from governor.memory.verdicts import Suspect
 from governor.policy.model import MACHINE, pools_of
-from governor.workspaces import commands, in_use
+from governor.workspaces import relatives
+from governor.workspaces.facts import Facts
 
 KEPT_S = 0.1
 READING_SHARE = 0.05  # of a CPU, for each job
@@ -46,7 +47,6 @@ class Suspects:
     def __init__(self, registry: Registry, usage: JobUsage) -> None:
         self.registry = registry
         self.usage = usage
-        self.is_left_out: Callable[[proc.Process], bool] = lambda process: False
         self.parts: dict[Job, Part] = {}
         self.policies: dict[str, tuple[float, asyncio.Future[bool]]] = {}  # by unit, and when asked
         self.asker = ThreadPoolExecutor(1)  # of its own, since a user can stall their manager
@@ -63,26 +63,36 @@ class Suspects:
         self.parts.pop(job, None)
 
     def oom_counter(self, job: Job) -> str:
-        return self.usage.meters[job].cgroups.oom_counter
+        return self.usage.last[job].cgroups.oom_counter
 
     def _read(self, job: Job) -> Part:
         began, now = time.thread_time(), time.monotonic()
-        everything, gains = self.registry.processes_of(job), self.usage.gains(job)
-        roots = commands.growers(everything, lambda pid: gains.get(pid, 0))
-        if not roots:
+        everything, gains = self._gains(job)
+        if not (roots := relatives.growers(everything, gains)):
             return Part([], [], False, Suspect(is_ours=False), -math.inf)
-        processes = commands.with_descendants(roots, among=everything) or roots
+        processes = relatives.with_descendants(roots, among=everything) or roots
         grower = max(processes, key=lambda each: gains.get(each.pid, 0))
-        is_in_use = in_use.is_in_use(grower, proc.ancestors(grower))
-        is_left_out = job.terms.exempt or (job.heavy and self.is_left_out(grower))
+        command = self.usage.commands.by_pid.get(grower.pid)
+        role = roles.classify(command.facts if command else Facts(grower, False, lambda *_: False))
         facts = Suspect(
             age=max(proc.age(roots[0].start) - job.time_in(State.FROZEN, now), 0),
-            is_ours=not (is_in_use or is_left_out),
+            is_ours=(role.gives_way or role is roles.OWN) and not job.terms.exempt,
             may_stop=self.registry.freezer.may_stop(job),
             dies_with_others=self._pools_with_shared_fate(job, grower, processes),
         )
         pause = max(KEPT_S, (time.thread_time() - began) / READING_SHARE)
-        return Part(roots, processes, is_in_use, facts, now + pause)
+        return Part(roots, processes, role in roles.IN_USE, facts, now + pause)
+
+    def _gains(self, job: Job) -> tuple[list[proc.Process], dict[int, int]]:
+        """Return the processes that count towards a job's present growth, and each one's part."""
+        meter, command = self.usage.last[job].meter, self.usage.commands.by_pid.get(job.pid)
+        seconds = meter.trend.present_growth().seconds
+        processes = {each.pid: each for each in self.registry.processes_of(job)}
+        gains = meter.gains(seconds)
+        for each in command.left_behind() if command and meter.left_behind else ():
+            processes = each.processes | processes
+            gains = each.meter.gains(seconds) | gains
+        return list(processes.values()), gains
 
     def _pools_with_shared_fate(
         self, job: Job, grower: proc.Process, processes: list[proc.Process]

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from governor.core import programs
+from governor.core import programs, roles
 from governor.core.job import Job
 from governor.linux import proc
 from governor.memory import oom_kills
@@ -41,7 +41,7 @@ class Target:
         self.stream = proc.link(root.pid, "fd/2")
         self.is_owner_told = False
         # In a big build the biggest compiler changes all the time, and `make` reports its death.
-        self.is_build_step = programs.is_build_step(job.program)
+        self.is_build_step = job.role is roles.BUILD_STEP
         self.stderr: Stderr | None = None
         if not self.is_build_step:
             self.stderr = notices.open_stderr(self._way_to_stderr(), job.uid)

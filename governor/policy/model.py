@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from governor.core import programs
 from governor.core.job import CpuPool, Event, Job, State
 from governor.core.trend import Trend
 
@@ -15,11 +14,6 @@ FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 
 def pools_of(job: Job) -> tuple[str, ...]:
     return (MACHINE, *job.pools)
-
-
-def is_patient(job: Job) -> bool:
-    """Whether a job can be frozen early, since nothing that runs it has a deadline."""
-    return bool(job.batch) or programs.is_build_step(job.program)
 
 
 def is_waiting(job: Job) -> bool:

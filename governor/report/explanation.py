@@ -52,7 +52,7 @@ def kind_of(job: Job) -> Kind:
     if isinstance(job, Ended) and job.outcome.startswith(("killed while", "gave up")):
         return "killed"
     # A compiler has no timeout, so its failure is its own. A batch job's clock stops as it waits.
-    has_deadline = not (programs.is_build_step(job.program) or job.batch)
+    has_deadline = not (programs.is_build_step(job.argv[0]) or job.batch)
     has_failed = isinstance(job, Ended) and job.outcome == "failed"
     return "failed" if has_failed and has_deadline else "waited"
 

@@ -4,7 +4,6 @@ A reboot empties the spool, so the daemon's state directory has a copy.
 """
 
 import os
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -97,8 +96,6 @@ def outcome(job: Job) -> str:
     if job.oom_killed and job.exit_status != 0:  # the victim is a guess, by size
         return OUT_OF_MEMORY
     if job.state is State.RUNNING or (not job.slurm_id and _has_exited_by_itself(job)):
-        if job.is_worker and job.exit_status == -signal.SIGTERM:  # as pools end their workers
-            return "ended"
         return {0: "finished", None: "ended"}.get(job.exit_status, "failed")
     if job.slurm_id:
         return "remote"

@@ -7,13 +7,12 @@ from itertools import islice
 
 from msgspec import structs
 
-from governor.core import programs, text
+from governor.core import roles, text
 from governor.core.job import Delay, Job, Rival, State
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
 from governor.linux import job_control, proc, streams
 from governor.report.notices import Notices
-from governor.workspaces.heavy import HeavyFinder
 from governor.workspaces.shells import Shell, Shells
 
 LONG_WAIT_S = 4.0
@@ -32,8 +31,7 @@ def _as_seen_from(job: Job, owner: int, rival: Rival) -> Rival:
 class Delays:
     """Keeps in `Job.delay` the obstacle that a job has met most often."""
 
-    def __init__(self, registry: Registry, scheduler: Scheduler, heavy: HeavyFinder) -> None:
-        self.heavy = heavy
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self.registry = registry
         self.scheduler = scheduler
         self.rotation: deque[Job] = deque()
@@ -46,16 +44,13 @@ class Delays:
 
     def _biggest_outsider(self) -> tuple[int, Rival] | None:
         """Return the biggest server or agent, which holds memory but is no job, and its owner."""
-        outsiders = (
-            member
-            for pid, member in self.heavy.members.items()
-            if (member.is_server or member.is_in_use) and pid not in self.registry.jobs
-        )
-        member = max(outsiders, key=lambda member: member.size, default=None)
-        if not (member and member.size and (who := proc.credentials(member.process.pid))):
+        usage = self.scheduler.sensors.jobs
+        outside = set(usage.commands) - usage.commands_in_jobs()
+        if not (command := max(outside, key=lambda each: each.meter.size, default=None)):
             return None
-        name = programs.name_of(member.first_argv)[-text.MAX_PATH :]
-        return who.effective, Rival(name, proc.working_directory(member.process.pid), member.size)
+        name, folder = command.facts.name[-text.MAX_PATH :], proc.working_directory(command.pid)
+        is_holder = command.role in (roles.SERVER, *roles.IN_USE)
+        return (command.uid, Rival(name, folder, command.meter.size)) if is_holder else None
 
     def round(self) -> None:
         policy, now = self.scheduler.policy, time.monotonic()
@@ -98,7 +93,7 @@ def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:
         return None
     command = job_control.agents_command(process, int(shell.id))
     # A shim has yet to take its compiler's name.
-    is_compiler = command == process and programs.is_build_step(job.program)
+    is_compiler = command == process and job.role is roles.BUILD_STEP
     return command if command and not is_compiler and streams.is_stream(command, 2) else None
 
 

@@ -4,7 +4,8 @@ import asyncio
 
 
 class Life:
-    def __init__(self) -> None:
+    def __init__(self, is_for_shells: bool) -> None:
+        self.is_for_shells = is_for_shells
         self.ready = asyncio.Event()
         # Its result says whether to let the jobs go.
         self.ending: asyncio.Future[bool] = asyncio.get_running_loop().create_future()

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import time
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from governor.core import programs
+from governor.core import roles
 from governor.core.job import Job
 from governor.core.settings import Settings
 from governor.jobs import job_cgroups
@@ -96,36 +96,38 @@ class Mover:
         """
         return self._freezer == "auto" and systemd.is_oomd_running()
 
-    def begin(self, job: Job, alone: bool) -> str | Coroutine[Any, Any, str | None] | None:
+    def begin(
+        self, job: Job, only: Collection[int] | None
+    ) -> str | Coroutine[Any, Any, str | None] | None:
         """Return the cgroup that a job has made for itself, or else the move that gives it one.
 
-        With `alone`, the children that it already has stay where they are.
+        Given `only`, its other descendants stay where they are.
         """
         current = self.directory_of(job.pid)
         if current is None or current == self._below(current, job):
             return current
         has_tried = not (job.launched or self._has_systemd or os.geteuid() == 0)  # with our rights
-        return None if has_tried else self._move(job, current, alone)
+        return None if has_tried else self._move(job, current, only)
 
-    async def _move(self, job: Job, current: str, alone: bool) -> str | None:
+    async def _move(self, job: Job, current: str, only: Collection[int] | None) -> str | None:
         if not self._is_job_in_tree(current):
             if self._has_systemd:
                 with suppress(Stays, OSError):
-                    return await self._move_to_tree(job, current, alone)
+                    return await self._move_to_tree(job, current, only)
             if self._would_hide_from_oomd():
                 return None
         directory = self._below(current, job)
         with suppress(OSError):
-            await asyncio.to_thread(job_cgroups.move_in, job, current, directory, alone)
+            await asyncio.to_thread(job_cgroups.move_in, job, current, directory, only)
             return directory
         return None
 
-    async def _move_to_tree(self, job: Job, current: str, alone: bool) -> str:
-        may_ask_polkit = not (job.batch or programs.is_build_step(job.program))
+    async def _move_to_tree(self, job: Job, current: str, only: Collection[int] | None) -> str:
+        may_ask_polkit = job.role not in (roles.BATCH, roles.BUILD_STEP)
         scope = await self._trees.scope_for(job.pid, current, may_ask_polkit)
         directory = self._below(scope.directory, job)
         try:
-            await asyncio.to_thread(job_cgroups.move_in, job, current, directory, alone, scope.take)
+            await asyncio.to_thread(job_cgroups.move_in, job, current, directory, only, scope.take)
         except OSError as error:
             if job_cgroups.is_in(job, current) and proc.may_signal(os.geteuid(), job.pid):
                 self._trees.failed(scope.home, error)

@@ -11,6 +11,7 @@ from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.linux import proc
 from governor.shim import protocol
+from governor.workspaces.commands import Commands
 from governor.workspaces.logins import Logins
 from governor.workspaces.terminals import shell_mark
 
@@ -34,7 +35,8 @@ class Shell:
 
 
 class Shells:
-    def __init__(self, registry: Registry, logins: bool, spool: Path) -> None:
+    def __init__(self, registry: Registry, commands: Commands, logins: bool, spool: Path) -> None:
+        self.commands = commands
         self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
         self.registry = registry
         # After `governor install`, all of a user's terminals are one governed shell.
@@ -43,35 +45,38 @@ class Shells:
         self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
         self.on_change: list[Callable[[], None]] = []  # called when a shell has opened or closed
+        self.before_closing: Callable[[], None] = lambda: None
         registry.on_change.append(self._changed)
         registry.on_end.append(self._ended)
 
     def __bool__(self) -> bool:
-        return bool(self.logins or self.open or self.batch)
+        return bool(self.logins or self.open or self.batch or self.has_leftovers)
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether a shell has ended, and a command from it still runs."""
+        return any(each.isdecimal() and each not in self.open for each in self.commands.workspaces)
 
     def pids(self) -> list[int]:
         return list(map(int, self.open))
 
     def add(self, shell: Shell) -> None:
         self.open[shell.id] = shell
-        self._opened_or_closed()
+        self.note_change()
 
     def remove(self, shell: Shell) -> None:
+        self.before_closing()
         self.open.pop(shell.id, None)
         # When the shell exits, the kernel would hang up on a process group with a stopped member.
         for job in shell.waiting.keys() & self.registry.paused:
             if not job.cgroup and job.state is not State.HELD:
                 self.registry.admit(job, "its shell has ended", pin=True)
-        self._opened_or_closed()
+        self.note_change()
 
-    def _opened_or_closed(self) -> None:
+    def note_change(self) -> None:
         self.names = tuple({name: None for shell in self.open.values() for name in shell.names})
         for observer in self.on_change:
             observer()
-
-    def has_ended(self, shell: str) -> bool:
-        """Whether a shell is gone for good. After a restart, one may have yet to rejoin us."""
-        return shell not in self.open and shell.isdecimal() and not proc.find(int(shell))
 
     def around(
         self, pid: int, uid: int, ancestors: list[proc.Process], is_compiler: bool = False
@@ -99,10 +104,16 @@ class Shells:
             return None  # its shell has another daemon
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
+        for workspace in (mark, *(self._workspace_of(each.pid) for each in ancestors[:1])):
+            if workspace.isdecimal() and workspace in self.commands.workspaces:  # a leftover
+                return Shell(workspace, uid)
         if not (self.logins and self.logins.are_ours(uid)):
             return None
         is_inside = self.logins.include(pid, ancestors, bool(mark), is_compiler)
         return Shell(protocol.LOGIN, uid) if is_inside else None
+
+    def _workspace_of(self, pid: int) -> str:
+        return command.workspace if (command := self.commands.by_pid.get(pid)) else ""
 
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
         """Whether this is a shell's own command, an agent say, under its interpreter's name."""
@@ -116,7 +127,7 @@ class Shells:
         if job.batch and job.has_run and job.pid not in self.batch:
             self.batch[job.pid] = job
             if len(self.batch) == 1:
-                asyncio.get_running_loop().call_soon(self._opened_or_closed)
+                asyncio.get_running_loop().call_soon(self.note_change)
         if not (shell := self._shell_of(job)):
             return
         if not (job.state is State.RUNNING or job.slurm_id) or job.removed:
@@ -133,7 +144,7 @@ class Shells:
 
     def _ended(self, job: Job) -> None:
         if self.batch.pop(job.pid, None) and not self.batch:
-            asyncio.get_running_loop().call_soon(self._opened_or_closed)
+            asyncio.get_running_loop().call_soon(self.note_change)
         if shell := self._shell_of(job):
             shell.running.discard(job)
             shell.present.discard(job)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from governor.core import programs
+from governor.core import programs, roles
 from governor.core.job import Job, Origin
 from governor.core.settings import Settings
 from governor.jobs.intake import Intake
@@ -16,7 +16,8 @@ from governor.linux.process_table import ProcessTable
 from governor.memory import estimates
 from governor.memory.estimates import Estimates
 from governor.shim import program, protocol
-from governor.workspaces import commands, in_use, naming
+from governor.workspaces import desktop, naming, relatives
+from governor.workspaces.facts import Facts
 from governor.workspaces.logins import is_system_service
 from governor.workspaces.shells import Shells
 
@@ -42,14 +43,15 @@ def _readings(pid: int, short_name: bytes) -> list[list[bytes]]:
     return [script, own] if script else [own]
 
 
-def _is_own_job(pid: int, name: str, outer: Job, named: tuple[str, ...]) -> bool:
+def _is_own_job(pid: int, argv: list[bytes], outer: Job, named: tuple[str, ...]) -> bool:
     """Whether a program inside a job is a job too. A compiler's own steps are part of it."""
+    name = programs.name_of(argv)
     # A line of a batch file is named after its first program, but its shell may start others too.
     is_line = bool(outer.batch) and proc.short_name(outer.pid) in (b"bash", b"sh")
     if name == outer.program and (not is_line or proc.children(outer.pid)[:1] == [pid]):
         return False
-    is_new_step = programs.is_build_step(name) and (
-        is_line or not programs.is_build_step(outer.program)
+    is_new_step = programs.is_build_step(programs.path_of(argv)) and (
+        is_line or not programs.is_build_step(outer.argv[0])
     )
     return is_new_step or programs.matches(name, named)
 
@@ -61,14 +63,14 @@ class Watcher:
         shells: Shells,
         table: ProcessTable,
         known: Estimates,
-        stir: Callable[[], None],
+        hear: Callable[[Iterable[int]], None],
         for_shells: bool,
     ) -> None:
         self.intake = intake
         self.shells = shells
         self.table = table
         self.known = known
-        self.stir = stir  # called when any program has started
+        self.hear = hear  # it is told of every program that has started
         self.for_shells = for_shells
         self.patterns: tuple[str, ...] = ()
         self.settings = Settings()
@@ -144,11 +146,11 @@ class Watcher:
         self.adjust()
 
     def _heard(self, pids: Iterable[int]) -> bool:
-        self.stir()
+        self.hear(pids)
         found = False
         for pid in pids:
             if not self.intake.is_taken(pid) and (job := self._catch(pid, proc.short_name(pid))):
-                self.intake.take(job, is_wanted=lambda: self.active, then=lambda _: None)
+                self.intake.take(job, is_wanted=lambda: self.active)
                 found = True
         return found
 
@@ -178,15 +180,18 @@ class Watcher:
         """Return a job for a command that was big last time, so that it can wait for memory."""
         pid, argv = process.pid, naming.named_argv(process)
         key = estimates.command_key(who.effective, proc.working_directory(pid), argv)
-        is_big = self.known.is_big(key) and not programs.is_build_step(programs.name_of(argv))
+        is_big = self.known.is_big(key) and not programs.is_build_step(programs.path_of(argv))
         if not is_big or program.is_shim(pid):
             return None
         outer, ancestors = self.intake.job_around(process), self.intake.ancestors(process)
-        is_part = (outer and not outer.heavy) or commands.is_worker(process)
-        if is_part or in_use.is_in_use(process, ancestors):
+        is_part = (outer and not outer.heavy) or relatives.is_worker(process)
+        if (
+            is_part
+            or roles.classify(Facts(process, False, self.intake.is_exempt)) is not roles.PLAIN
+        ):
             return None
         shell = self.shells.around(pid, who.effective, ancestors)
-        return self.intake.unasked(process, who, argv, shell.id, Origin.BIG) if shell else None
+        return self.intake.unasked(process, argv, shell.id, Origin.BIG) if shell else None
 
     def _may_match(self, short_name: bytes) -> bool:
         """Whether a name is worth a closer look. This runs at every exec on the machine."""
@@ -197,26 +202,26 @@ class Watcher:
         )
 
     def _is_wanted(self, name: str) -> bool:
-        is_compiler = bool(self.shells) and programs.is_build_step(name)
-        return is_compiler or programs.matches(name, self.patterns)
+        may_be_compiler = programs.is_build_step(name) or name in programs.GO_TOOLS
+        return (bool(self.shells) and may_be_compiler) or programs.matches(name, self.patterns)
 
     def _job_for(
         self, process: proc.Process, who: proc.Credentials, argv: list[bytes]
     ) -> Job | None:
         pid, name = process.pid, programs.name_of(argv)
-        if program.is_only_asked(argv[1:], programs.is_build_step(name)):
+        is_compiler = programs.is_build_step(programs.path_of(argv))
+        if program.is_only_asked(argv[1:], is_compiler):
             return None
         outer = self.intake.job_around(process)
         shell_names = (*self.shells.names, *self.settings.named_programs)
-        if outer and not outer.heavy and not _is_own_job(pid, name, outer, shell_names):
+        if outer and not outer.heavy and not _is_own_job(pid, argv, outer, shell_names):
             return None
 
-        is_compiler = programs.is_build_step(name)
         shell = self.shells.around(pid, who.effective, self.intake.ancestors(process), is_compiler)
         names = (*shell.names, *self.settings.named_programs) if shell else ()
         is_governed = is_compiler or (
             programs.matches(name, names)
-            and not in_use.is_on_desktop(process, self.intake.ancestors(process))
+            and not desktop.is_on_desktop(process, self.intake.ancestors(process))
         )
         if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
             mark = shell.id
@@ -224,7 +229,7 @@ class Watcher:
             mark = ""
         else:
             return None
-        return self.intake.unasked(process, who, argv, mark, Origin.CAUGHT)
+        return self.intake.unasked(process, argv, mark, Origin.CAUGHT)
 
     def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
         """Whether `watch` covers a process. It covers a system service only if a rule names it."""

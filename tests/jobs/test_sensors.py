@@ -14,6 +14,7 @@ from governor.jobs.sensors import Sensors
 from governor.linux import cgroup_limits, proc
 from governor.memory import headroom
 from governor.policy.model import MACHINE
+from governor.workspaces.commands import Commands
 from tests.conftest import need, need_root
 from tests.machine import BURN, lines, until
 
@@ -26,7 +27,7 @@ def fake_proc(tmp_path):
 
 
 def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
-    sensors = Sensors(JobProcesses(), Placements(), fake_proc)
+    sensors = Sensors(JobProcesses(), Placements(), Commands(), fake_proc)
     sensors.settings = Settings(memory_reserve=Amount(fraction=0.1))
     sample = sensors.sample(now=100)
     assert (sample.load_average, sample.others, sample.io_pressure) == (1.5, 0, 0)
@@ -36,7 +37,7 @@ def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
 
 def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):
     (fake_proc / "pressure").mkdir()
-    sensors = Sensors(JobProcesses(), Placements(), fake_proc)
+    sensors = Sensors(JobProcesses(), Placements(), Commands(), fake_proc)
     readings = []
     for now, total in ((100, 0), (101, 500_000), (102, 500_000)):
         rows = (
@@ -53,7 +54,7 @@ def test_stalls_from_swapping_are_not_taken_for_thrashing_once_swap_is_full(fake
     line = "avg10=80.00 avg60=0.00 avg300=0.00 total=1\n"
     (fake_proc / "pressure/memory").write_text(f"some {line}full {line}")
     (fake_proc / "swaps").touch()
-    sensors, found = Sensors(JobProcesses(), Placements(), fake_proc), []
+    sensors, found = Sensors(JobProcesses(), Placements(), Commands(), fake_proc), []
     for now, swap in ((100, 99999), (101, 0), (109, 0), (111, 0)):
         figures = f"MemTotal: 9000 kB\nMemAvailable: 900 kB\nSwapFree: {swap} kB\n"
         (fake_proc / "meminfo").write_text(figures)
@@ -66,7 +67,7 @@ def test_the_zfs_cache_above_its_minimum_counts_as_free(fake_proc):
     (fake_proc / "spl/kstat/zfs/arcstats").write_text(
         "name        type data\nc_min       4    1000\nsize        4    9000\nl2_size     4    77\n"
     )
-    sample = Sensors(JobProcesses(), Placements(), fake_proc).sample(now=100)
+    sample = Sensors(JobProcesses(), Placements(), Commands(), fake_proc).sample(now=100)
     assert sample.available_memory == 600 * 1024 + 8000
 
 
@@ -141,7 +142,7 @@ def test_time_in_which_a_job_is_starved_of_cpu_does_not_count_as_a_pause_in_its_
     starved, began = proc.find(int(until(lambda: lines(plain.log))[0])), time.monotonic()
     order = {"build": 1, "seniority": (1, 1), "since": began, "state": State.RUNNING}
     job = Job(pid=starved.pid, start=starved.start, uid=os.getuid(), argv=["sh"], **order)
-    usage = JobUsage(JobProcesses(), Placements())
+    usage = JobUsage(JobProcesses(), Placements(), Commands())
     usage.processes.track(job)
     usage.set_running(job, True, began)
     readings = [usage.read(began + tenths / 10, stalled=0)[job] for tenths in range(1, 21)]

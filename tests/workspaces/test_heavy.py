@@ -112,7 +112,7 @@ def test_a_server_is_a_job_only_while_it_computes_and_its_children_stay_out(mach
 
 
 @pytest.mark.parametrize("other_shells", [0, 1])
-def test_a_heavy_process_that_outlives_its_shell_is_released(machine, other_shells):
+def test_a_heavy_command_that_outlives_its_shell_stays_a_job(machine, other_shells):
     machine.start_daemon()
     python_script(machine, "train", SPIN)
     for _ in range(other_shells):
@@ -120,9 +120,9 @@ def test_a_heavy_process_that_outlives_its_shell_is_released(machine, other_shel
     first = machine.start("governor", "shell", "sh", "-c", "./train & read line", stdin=PIPE)
     [pid] = until(machine.jobs)
     first.stdin.close()
-    assert [entry["outcome"] for entry in until(lambda: machine.ask("history"))] == ["left alone"]
-    assert until(machine.is_clean) and makes_progress(pid)
-    assert not machine.jobs()
+    machine.finish(first)
+    ran = machine.jobs()[pid]["ran"]
+    until(lambda: machine.jobs()[pid]["ran"] > ran + 1)
 
 
 @pytest.mark.parametrize("reading", ["input()", "import tty; tty.setcbreak(0); os.read(0, 1)"])

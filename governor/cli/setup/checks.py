@@ -24,6 +24,7 @@ from governor.jobs.placement import Placements
 from governor.jobs.sensors import Sensors
 from governor.linux import exec_events, proc
 from governor.shim import locate
+from governor.workspaces.commands import Commands
 
 SLURM_S = 30.0
 PATIENCE_S = 20.0  # for each step of the trial job
@@ -247,7 +248,9 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
     else:
         yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
-    of_the_kernel = Sensors(JobProcesses(), Placements()).missing()  # `measurements` reports them
+    of_the_kernel = Sensors(
+        JobProcesses(), Placements(), Commands()
+    ).missing()  # `measurements` reports them
     for note in status["notes"]:
         if note not in of_the_kernel.values():
             fact, _, remedy = note.partition("; ")
@@ -255,7 +258,7 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
 
 
 def measurements() -> Iterator[Finding]:
-    missing = Sensors(JobProcesses(), Placements()).missing()
+    missing = Sensors(JobProcesses(), Placements(), Commands()).missing()
     if "psi=1" not in missing:
         yield Finding("ok", "PSI", "memory and I/O pressure are measured")
     for option, note in missing.items():

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from governor.linux import proc
-from governor.workspaces import in_use
+from governor.workspaces import desktop
 from tests.conftest import need_programs, need_root
 from tests.machine import lines, until
 
@@ -52,7 +52,9 @@ def judge():
             process = proc.find(int(until(lambda: lines(directory / "pid"))[0]))
             # This test holds the server's end, so the ancestors stop below it.
             above = list(proc.ancestors(process))
-            return in_use.is_in_use(process, above[: [p.pid for p in above].index(os.getpid())])
+            return desktop.is_on_desktop(
+                process, above[: [p.pid for p in above].index(os.getpid())]
+            )
 
         yield judge
 

@@ -1,4 +1,4 @@
-"""Whether a person is using a process: at its terminal, on the display, or through its sound."""
+"""Whether a person is using a process through its window or its sound."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from governor.core import programs
-from governor.linux import proc, sockets, tty
+from governor.linux import proc, sockets
 from governor.linux.job_control import BUILD_TOOLS, SHELLS
 
 # Where X11, Wayland, PipeWire and PulseAudio listen. The last is PulseAudio under WSL2.
@@ -15,13 +15,7 @@ FORWARDED_DISPLAY = re.compile(rb"DISPLAY=[^:/]+:(\d{1,4})(\.\d+)?")  # as `ssh 
 X11_FIRST_PORT = 6000
 HEADLESS = re.compile(rb"--?headless(=.*)?")
 STARTERS = (*SHELLS, *programs.OWN)  # of commands
-MAX_DESCRIPTORS = 256  # a program connects as it starts, so the socket has a low number
 MAX_ARGUMENTS = 2**14  # bytes
-
-
-def is_in_use(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
-    """Whether a process reads its terminal, or is part of a program on the desktop."""
-    return tty.is_attended(process) or is_on_desktop(process, ancestors)
 
 
 def is_on_desktop(process: proc.Process, ancestors: Iterable[proc.Process]) -> bool:
@@ -55,7 +49,7 @@ def _with_those_it_helps(
 
 
 def _is_connected(pid: int) -> bool:
-    inodes = sockets.of(pid, map(str, range(MAX_DESCRIPTORS)))
+    inodes = sockets.of(pid)
     return bool(inodes) and (
         any(map(_is_server, sockets.unix_addresses(pid, inodes)))
         or _has_forwarded_display(pid, inodes)

@@ -1,0 +1,262 @@
+"""Keeping the table of commands up to date, at a cost that does not grow with those that sleep."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from governor.core import roles
+from governor.core.job import Job, State
+from governor.jobs.intake import Intake
+from governor.jobs.registry import Registry
+from governor.linux import cpu_alarms, proc, tty
+from governor.linux.job_control import SHELLS
+from governor.linux.process_table import ProcessTable, Reader
+from governor.linux.timer import Timer
+from governor.workspaces import facts, relatives
+from governor.workspaces.commands import Command, Commands
+from governor.workspaces.shells import Shells
+
+SOONEST_S, LATEST_S = 0.04, 0.5  # between two readings of a command; it grows with its age
+READING_SHARE = 0.02  # of a CPU, for each command
+FAST_GROWTH = 2**25  # bytes a second; such a command is read again as soon as can be
+WORKING_ABOVE = 0.5  # CPUs, for a command that is not seen to want one
+YOUNG_S = 1.0
+SCAN_S = 10.0  # between two searches for processes that we have missed
+SWEEP_SHARE = 0.0005  # of a CPU, for finding the sleepers that have ended
+FEW = 4  # so many idle commands are nothing but what a script has started
+
+
+def keeps_its_processes(job: Job | None) -> bool:
+    """Whether all that a job starts is part of it. The commands of an agent in use are not."""
+    if job is None or job.heavy:
+        return False
+    main = None if job.role is roles.BUILD_STEP else proc.find(job.pid, job.start)
+    return not (main and tty.is_attended(main))
+
+
+class Census:
+    def __init__(
+        self,
+        commands: Commands,
+        shells: Shells,
+        intake: Intake,
+        registry: Registry,
+        table: ProcessTable,
+    ) -> None:
+        self.commands, self.shells, self.intake, self.registry = commands, shells, intake, registry
+        self.reader = Reader(table)
+        self.timer = Timer(self._look)
+        self.alarms = cpu_alarms.CpuAlarms()
+        self.active = False
+        self.new: list[int] = []  # most end before the next look, and so cost nothing
+        self.opt_outs: dict[int, tuple[float, bool | None]] = {}  # as each program started
+        self.due: dict[Command, float] = {}  # the commands that are awake
+        self.sweep_due = 0.0
+        # It is told of each reading, and returns whether it needs more even if the command idles.
+        self.judge: Callable[[Command, float], bool] = lambda command, now: False
+        asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung)
+        registry.on_change.append(self._job_changed)
+        registry.on_end.append(self._job_changed)
+
+    def start(self) -> None:
+        self.active = True
+        self._stir()  # an earlier daemon may have left heavy jobs
+
+    def hear(self, pids: Iterable[int]) -> None:
+        """Take note that programs have started. A server may be about to wipe its environment."""
+        now = time.monotonic()
+        for pid in pids if self.active and self.shells else ():
+            self.opt_outs[pid] = now, facts.opts_out(pid)
+            self._wake(self.commands.by_pid.get(pid))
+        self._stir()
+
+    def catch_up(self) -> None:
+        """Call this as a shell ends, so that its workspace has just the commands that it leaves."""
+        now = time.monotonic()
+        self._wake_rung()
+        self.due = dict.fromkeys(self.due, now)
+        self.new += self.reader.new(now, scan_every=0)
+        self._look()
+
+    def sweep(self) -> None:
+        """Notice the sleepers that have ended. The kernel sends no signal for those."""
+        if time.monotonic() >= self.sweep_due:
+            began = time.thread_time()
+            self._wake_rung()
+            self.sweep_due = time.monotonic() + (time.thread_time() - began) / SWEEP_SHARE
+
+    def _job_changed(self, job: Job) -> None:
+        self._wake(self.commands.by_pid.get(job.pid))
+
+    def _stir(self) -> None:
+        if self.active:
+            self.timer.within(SOONEST_S)
+
+    def _wake(self, command: Command | None) -> None:
+        if command and command.processes:
+            soonest = command.read_at + max(SOONEST_S, command.cost / READING_SHARE)
+            self.due[command] = min(self.due.get(command, math.inf), soonest)
+            self._stir()
+
+    def _wake_rung(self) -> None:
+        for pid in self.alarms.take_rung():
+            self._wake(self.commands.by_pid.get(pid))
+
+    def _look(self) -> None:
+        now, had_leftovers = time.monotonic(), self.shells.has_leftovers
+        heavy_jobs = (job for job in self.registry.jobs.values() if job.heavy)
+        if not (self.active and (self.shells or self.commands.by_pid or any(heavy_jobs))):
+            return
+        for pid in self.new:
+            self._meet(pid, now)
+        self.new = self.reader.new(now, SCAN_S)
+        self.opt_outs = {pid: at for pid, at in self.opt_outs.items() if now - at[0] < YOUNG_S}
+        self.sweep()
+        for command in [each for each, due in self.due.items() if due <= now + SOONEST_S / 10]:
+            self._visit(command, now)
+        if self.new:
+            self._stir()
+        if self.due:
+            self.timer.within(max(min(self.due.values()) - now, SOONEST_S))
+        if self.shells.has_leftovers:  # nothing else would tell us that the last one has ended
+            self.timer.within(max(self.sweep_due - now, 2 * LATEST_S))
+        elif had_leftovers:
+            self.shells.note_change()
+
+    # Arriving
+
+    def _meet(self, pid: int, now: float, before: Command | None = None) -> None:
+        """Put a process into a command. It may have been in one `before`."""
+        job = self.registry.jobs.get(pid)
+        if (job and not job.heavy) or not (process := proc.find(pid)):
+            return
+        if known := self.commands.by_pid.get(pid):
+            if known.processes[pid].start == process.start:
+                return
+            self._visit(known, now)  # its pid has been used again
+        parent = self.commands.by_pid.get(process.parent)
+        may_join = parent and (parent.role.gives_way or parent.facts.opted_out is not False)
+        if parent and may_join and not job and relatives.is_worker(process):
+            self.commands.join(process, parent)
+            self._wake(parent)
+        elif str(pid) not in self.shells.open and (who := proc.credentials(pid)):
+            self._begin(process, who, parent or before, now)
+
+    def _begin(
+        self, process: proc.Process, who: proc.Credentials, outer: Command | None, now: float
+    ) -> None:
+        pid, job = process.pid, self.registry.jobs.get(process.pid)
+        if keeps_its_processes(self.intake.job_around(process)) and not job:
+            return
+        if not self.intake.may_take(process, who):
+            return
+        opted_out, workspace = self._has_opted_out(process, outer), job.shell if job else ""
+        if not (opted_out or job):
+            shell = self.shells.around(pid, who.effective, self.intake.ancestors(process))
+            if shell is None:
+                return
+            workspace = shell.id
+        known = facts.Facts(process, opted_out, self.intake.is_exempt)
+        if known.name.startswith("governor."):  # a helper of ours, which may outlive every shell
+            return
+        age = proc.age(process.start)
+        meter = self.commands.meters.of(pid, process.start, grew_unseen=age > YOUNG_S)
+        command = Command(known, who.effective, workspace, outer, meter, now - min(age, YOUNG_S))
+        if opted_out:
+            command.role = roles.LEFT_OUT
+        elif job:
+            command.role = job.role
+        self.commands.add(command)
+        command.processes[pid] = process._replace(own_cpu=0.0) if age < YOUNG_S else process
+        self.due[command] = now
+
+    def _has_opted_out(self, process: proc.Process, outer: Command | None) -> bool | None:
+        """Return None if a shell may have given it `LOAD=off`, and we have come too late to see."""
+        readings = {self.opt_outs.get(process.pid, (0, None))[1], facts.opts_out(process.pid)}
+        if readings != {None}:
+            return True in readings
+        is_from_shell = not outer or outer.facts.process.name in SHELLS
+        if is_from_shell and not process.is_fork and len(proc.environment(process.pid)) > 1:
+            return None
+        return outer.facts.opted_out if outer else False
+
+    # Reading
+
+    def _visit(self, command: Command, now: float) -> None:
+        began, job = time.thread_time(), self.registry.jobs.get(command.pid)
+        self.due.pop(command, None)
+        before, was_idle = dict(command.processes), command.is_idle
+        if not self._regroup(command, now):
+            return
+        self._note_work(command, before, now)
+        if command.facts.is_at_terminal and command.role.gives_way:
+            command.role = roles.classify(command.facts)
+        self._note_size(command, job, now)
+        command.read_at = now
+        is_wanted = self.judge(command, now)
+        self.commands.recount(command)
+        has_grown = any(each.rss > before[pid].rss for pid, each in command.processes.items())
+        is_frozen = job is not None and job.state is not State.RUNNING
+        command.is_idle = not (command.worked or command.wants_cpu or has_grown or is_frozen)
+        if command.is_idle and not was_idle and command.outer:
+            self._wake(command.outer)
+        command.cost, age = time.thread_time() - began, proc.age(command.facts.process.start)
+        may_sleep = command.is_idle and not (is_wanted or command.meter.gauge.is_unsure)
+        if not (may_sleep and age > YOUNG_S and all(map(self.alarms.set, command.processes))):
+            is_urgent = not job and command.meter.trend.rate > FAST_GROWTH
+            pause = SOONEST_S if is_urgent else min(max(age / 8, SOONEST_S), LATEST_S)
+            self.due[command] = now + max(pause, command.cost / READING_SHARE)
+
+    def _regroup(self, command: Command, now: float) -> bool:
+        """Read a command's processes, and place anew each that is no longer its worker.
+
+        Returns whether the command still exists. After an exec, its process begins a new one.
+        """
+        first, job = command.facts.process, self.registry.jobs.get(command.pid)
+        strays = []
+        for pid, old in list(command.processes.items()):
+            new = proc.find(pid, old.start)
+            is_worker = new and new.parent in command.processes and command.role not in roles.IN_USE
+            if new and new.image == old.image and (pid == first.pid or is_worker):
+                command.processes[pid] = new
+            else:
+                self.commands.leave(pid)
+                strays += [pid] if new else []
+        exists = first.pid in command.processes and not (job and not job.heavy)
+        if exists:
+            command.facts.process = command.processes[first.pid]
+        else:
+            strays += command.processes
+            self.commands.remove(command)
+        for pid in strays:
+            self._meet(pid, now, command if exists else command.outer)
+            if pid == first.pid and (heir := self.commands.by_pid.get(pid)):
+                heir.processes[pid] = heir.facts.process  # the work so far was another program's
+        return exists
+
+    def _note_work(self, command: Command, before: dict[int, proc.Process], now: float) -> None:
+        """A server's workers each serve a request, so only its own work counts."""
+        is_server, elapsed = command.role is roles.SERVER, now - command.read_at
+        processes = [command.facts.process] if is_server else command.processes.values()
+        used, wants_cpu = 0.0, False
+        for process in processes:
+            own = process.own_cpu - before[process.pid].own_cpu
+            may_run = own or command.wants_cpu  # else its threads need not be read
+            wants_cpu = wants_cpu or "R" in (
+                proc.thread_states(process) if may_run else process.state
+            )
+            used += own
+        has_waited = command.wants_cpu and wants_cpu and elapsed < 2 * LATEST_S
+        is_at_work = has_waited or used >= WORKING_ABOVE * elapsed
+        command.worked, command.wants_cpu = command.worked + used if is_at_work else 0.0, wants_cpu
+
+    def _note_size(self, command: Command, job: Job | None, now: float) -> None:
+        """A script that leaves ever more commands behind it grows by those. An agent does not."""
+        meter, first = command.meter, command.facts.process
+        is_agent = str(first.parent) in self.shells.open and first.name not in SHELLS
+        idle = command.left_behind() if command.role is roles.PLAIN and not is_agent else ()
+        sizes = sorted(each.meter.size for each in idle if each.pid not in meter.parts)
+        meter.left_behind = sum(sizes[:-FEW])
+        if not (job or command.role is roles.LEFT_OUT):  # the sensors read a job
+            meter.read(list(command.processes.values()), now - command.read_at, math.inf)
