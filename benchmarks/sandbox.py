@@ -109,7 +109,8 @@ class Sandbox:
                     process.kill()
             for child in self.spawned:
                 child.wait()
-            psutil.wait_procs(processes, timeout=0.1)
+            with suppress(OSError):  # EINVAL, for one that is reaped just then
+                psutil.wait_procs(processes, timeout=0.1)
 
 
 def _enter_cgroup(name: str, cleanup: ExitStack) -> Path | None:

@@ -137,7 +137,7 @@ class Daemon:
         if dry_run:
             Commentary(registry, scheduler)
         else:
-            enforcer = Enforcer(registry, scheduler.runaways, scheduler.suspects, self.notices)
+            enforcer = Enforcer(scheduler, self.notices)
             scheduler.on_verdict.append(enforcer.carry_out)
             scheduler.on_sample.append(enforcer.review)
 

@@ -36,11 +36,11 @@ class InnerWaits:
 
     def _changed(self, job: Job) -> None:
         if job.pid not in self._nodes:
-            outer = self._nodes.get(job.outer or 0)
+            outer = self._nodes.get(job.outers[0].pid) if job.outers else None
             if not (outer or job.batch):
                 return
-            self._nodes[job.pid] = Node(job, None if job.batch else outer)
-            if outer and not job.batch:
+            self._nodes[job.pid] = Node(job, outer)
+            if outer:
                 outer.inner += 1
         self._update(self._nodes[job.pid])
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field, structs
 
-from governor.core import gpu, programs, roles, values
+from governor.core import gpu, programs, roles, text, values
 
 Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
@@ -114,6 +114,23 @@ class Rival(Struct):
     memory: int | None = None  # bytes
     build: int | None = None
 
+    @classmethod
+    def seen_by(
+        cls, job: "Job", uid: int, program: str, folder: str, memory: int, build: int | None
+    ) -> "Rival":
+        name = program[-text.MAX_PATH :]
+        return cls(name, folder[-text.MAX_PATH :], memory, build) if uid == job.uid else cls(name)
+
+    @staticmethod
+    def listed(rivals: list["Rival"]) -> str:
+        """Return words such as `redis-server (600 MiB), another user's java`."""
+        return ", ".join(
+            f"another user's {each.program}"
+            if each.memory is None
+            else f"{each.program} ({text.size(each.memory)})"
+            for each in rivals
+        )
+
 
 class Delay(Struct):
     """What a job has mostly waited for."""
@@ -209,6 +226,12 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
     @cached_property
     def role(self) -> roles.Role:
         return role_of(self.origin, self.argv[0])
+
+    @cached_property
+    def outers(self) -> tuple["Job", ...]:
+        """The jobs that it runs inside, the nearest first. The registry sets it once, so some may
+        have ended. This is the only tree of jobs: `outer` is what the record keeps of it."""
+        return ()
 
     @property
     def heavy(self) -> bool:

@@ -29,9 +29,13 @@ class Trend:
         self.rate = 0.0  # bytes a second, over the last few readings
         self.has_risen = False  # at the last reading
 
+    @property
+    def size(self) -> int:
+        return self.sizes[-1]
+
     def note(self, size: int, clock: float) -> None:
         elapsed, self.clock = clock - self.clock, clock
-        step = size - self.sizes[-1]
+        step = size - self.size
         self.has_risen = step >= STEP
         self.rate *= math.exp(-elapsed / RATE_FADES_S)
         if self.has_risen:
@@ -57,7 +61,7 @@ class Trend:
     def gain(self, seconds: float) -> int:
         """Return what it has taken in the last so many seconds, and still holds."""
         before = max(bisect_right(self.times, self.clock - seconds) - 1, 0)
-        return self.sizes[-1] - self.sizes[before]
+        return self.size - self.sizes[before]
 
     def present_growth(self) -> Growth:
         """Return what it has taken at about its present pace.
@@ -84,4 +88,4 @@ class Trend:
         return size / seconds * (self.clock - self.times[-1]) <= self._slack()
 
     def _slack(self) -> float:
-        return max(PAUSE_SHARE * self.sizes[-1], STEP)
+        return max(PAUSE_SHARE * self.size, STEP)

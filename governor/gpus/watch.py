@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -137,16 +137,8 @@ class GpuWatch:
         self._waits.note((pid, ask), wait, time.monotonic())
         if not stranded or self._leases.by_pid.keys().isdisjoint(around):
             return False
-        inner = [
-            Wait(tuple(islice(self._outer_pids(job), proc.MAX_DEPTH)), [job])
-            for job in stranded
-            if not job.batch
-        ]
+        inner = [Wait(tuple(each.pid for each in j.outers), [j]) for j in stranded if not j.batch]
         return self._waits.give_up_if_endless(wait, inner, self._resource)
-
-    def _outer_pids(self, job: Job) -> Iterator[int]:
-        while not job.batch and (outer := self._registry.jobs.get(job.outer or 0)):
-            yield (job := outer).pid
 
     def ask_of(self, request: protocol.Request, process: proc.Process) -> Ask | None:
         if not request.gpus:

@@ -260,7 +260,7 @@ class Intake:
         processes = registry.processes_of(job) if job.launched else []
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
         is_found = not job.role.waits_for_memory
-        outer = registry.jobs.get(job.outer or 0)
+        outer = job.outers[0] if job.outers else None
         if outer and outer.removed:
             registry.remove(job)
         elif outer and outer.state is State.HELD:

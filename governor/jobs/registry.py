@@ -57,13 +57,9 @@ class Registry:
 
     def with_inner(self, jobs: list[Job]) -> list[Job]:
         """Return these jobs and those started inside them, at any depth, in queue order."""
-        inner: dict[tuple[int | None, tuple[int, int]], list[Job]] = {}
-        for job in self.jobs.values():
-            inner.setdefault((job.outer, job.seniority), []).append(job)
-        found = list(jobs)
-        for job in found:
-            found += inner.pop((job.pid, job.seniority), [])
-        return sorted(set(found), key=lambda job: job.order)
+        chosen = set(jobs)
+        inner = (job for job in self.jobs.values() if not chosen.isdisjoint(job.outers))
+        return sorted(chosen.union(inner), key=lambda job: job.order)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
         return self._processes.glance(job)
@@ -84,6 +80,9 @@ class Registry:
         """Take in a job. Unless it is then admitted, `settle` must follow."""
         if job.pid in self.jobs:  # the pid has been reused before we heard of the exit
             self.finish(self.jobs[job.pid])
+        outer = self.jobs.get(job.outer or 0)
+        if outer and outer.seniority == job.seniority and not job.batch:  # else the pid is reused
+            job.outers = (outer, *filter(self.__contains__, outer.outers))
         self.jobs[job.pid] = job
         self.per_user[job.uid] += 1
         self._processes.track(job)

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from governor.core.job import Event, Job
+from governor.core.job import Event, Job, Rival
 from governor.core.settings import Settings
 from governor.jobs import recovery
 from governor.jobs.registry import Registry
 from governor.jobs.sensors import Sensors
 from governor.linux.timer import Timer
 from governor.memory.estimates import Estimates
+from governor.memory.holders import Holders
 from governor.memory.runaways import Runaways
 from governor.memory.suspects import Suspects
 from governor.memory.verdicts import Verb, Verdict
@@ -30,7 +31,8 @@ class Scheduler:
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
         self.suspects = Suspects(registry, sensors.jobs)
-        self.runaways = Runaways(self.suspects.inspect)
+        self.holders = Holders(sensors.jobs)
+        self.runaways = Runaways(self.suspects.inspect, estimates)
         sensors.jobs.room = self.runaways.room_for
         self.measuring: dict[Job, asyncio.Task[None]] = {}
         self.on_verdict: list[Callable[[Verdict], None]] = []
@@ -69,6 +71,9 @@ class Scheduler:
     def reasons(self, jobs: list[Job]) -> dict[Job, str]:
         now = time.monotonic()
         return {job: self.policy.reason(job, now) for job in jobs}
+
+    def holders_beside(self, job: Job) -> list[Rival]:
+        return self.holders.beside(job, self.latest.headroom)
 
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):

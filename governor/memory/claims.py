@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from governor.core.job import Job, State
-from governor.memory.estimates import Estimates, Run
+from governor.memory.estimates import MARGIN, Estimates, Run
 from governor.policy.activity import GROWING_ABOVE, Activity
 from governor.policy.ledger import Resource
-from governor.policy.line import Line
 from governor.policy.model import MACHINE, Sample, pools_of
 
-MARGIN = 1.1  # a peak can fall between two readings
 UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
 GROWTH = 4  # a growing job with no known peak may yet reach this multiple of its size
 MAX_LARGE_CLAIMS = 4  # the margin is enough for the others, since few jobs are huge together
@@ -93,7 +91,6 @@ class Claims(Resource):
         self.pools: dict[str, Pool] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Footprint] = {}
-        self.by_size: Line[Job] = Line()  # the same jobs, the biggest first
         self.claiming: set[Job] = set()  # the started jobs that are expected to grow
         self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
         self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
@@ -120,7 +117,6 @@ class Claims(Resource):
         self._forget(job)
         if footprint := self.started.pop(job, None):
             self.claiming.discard(job)
-            self.by_size.discard(job)
             for name in pools_of(job):
                 self.held[name] -= footprint.size
             for pool in self.pools_around(job):
@@ -166,7 +162,6 @@ class Claims(Resource):
         if size > footprint.size > 0 and rate > GROWING_ABOVE:
             footprint.rose_at = ran
         footprint.size, footprint.read_at = size, ran
-        self.by_size.put(job, (-size, job.pid))
         footprint.rate = max(rate, footprint.rate / 2)
         is_at_work = job in self.activity.awake or ran - footprint.rose_at < SETTLED_IDLE_S / 2
         patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S

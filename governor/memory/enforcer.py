@@ -7,13 +7,12 @@ import time
 from collections.abc import Awaitable
 
 from governor.core import text
-from governor.core.job import KERNEL_KILLED, KILL_AFTER_S, OOMD_KILLED, OUT_OF_MEMORY, Job
-from governor.jobs.registry import Registry
+from governor.core.job import KERNEL_KILLED, KILL_AFTER_S, OOMD_KILLED, OUT_OF_MEMORY, Job, Rival
+from governor.jobs.scheduler import Scheduler
 from governor.jobs.spool import log
 from governor.linux import proc
 from governor.memory import oom_kills
-from governor.memory.runaways import Runaways
-from governor.memory.suspects import Part, Suspects
+from governor.memory.suspects import Part
 from governor.memory.targets import Target, name_of
 from governor.memory.verdicts import Verb, Verdict
 from governor.report.notices import Notices
@@ -27,12 +26,10 @@ def warning(name: str, cause: str) -> str:
 
 
 class Enforcer:
-    def __init__(
-        self, registry: Registry, runaways: Runaways, suspects: Suspects, notices: Notices
-    ) -> None:
-        self.registry = registry
-        self.runaways = runaways
-        self.suspects = suspects
+    def __init__(self, scheduler: Scheduler, notices: Notices) -> None:
+        self.registry = registry = scheduler.registry
+        self.runaways, self.suspects = scheduler.runaways, scheduler.suspects
+        self.holders_beside = scheduler.holders_beside
         self.notices = notices
         self.targets: dict[Job, Target] = {}  # of the jobs that are aimed at, or frozen as payers
         self.endings: set[asyncio.Task[None]] = set()
@@ -52,11 +49,16 @@ class Enforcer:
             case Verb.RESUME:
                 self.registry.admit(job, "there may be memory for it now")
             case Verb.TELL:
-                self._tell(job, f"{cause} It goes on when other jobs have made room.")
+                self._tell(
+                    job,
+                    f"{self._with_holders(job, cause)} It goes on when other jobs have made room.",
+                )
             case Verb.ACCUSE:
-                self._accuse(job, cause, verdict.delay)
-            case Verb.END | Verb.END_ALL:
-                self._end(job, cause, is_whole=verdict.verb is Verb.END_ALL)
+                self._accuse(job, self._with_holders(job, cause), verdict.delay)
+            case Verb.END:
+                self._end(job, self._with_holders(job, cause), is_whole=False)
+            case Verb.END_ALL:
+                self._end(job, cause, is_whole=True)
             case Verb.KILL:
                 self._kill(job)
 
@@ -74,6 +76,8 @@ class Enforcer:
     def _ended(self, job: Job) -> None:
         self.grew.pop(job, None)
         self._let_go(job)
+        if job.ended_as and job.cgroup and job in self.told_to_end:  # it may have forked meanwhile
+            self.told_to_end[job] += self.registry.processes_of(job)
 
     # Aiming
 
@@ -100,7 +104,7 @@ class Enforcer:
     def _finish_if_hit(self, job: Job) -> bool:
         target = self.targets.get(job)
         if target and target.cause and target.was_hit():
-            self._finish(job, f"{target.cause} {KERNEL_KILLED}")
+            self._finish(job, f"{self._with_holders(job, target.cause)} {KERNEL_KILLED}")
         elif target and job.cgroup and oom_kills.has_oomd_killed(job.cgroup):
             self._finish(job, f"It had grown to {text.size(job.peak_memory)}. {OOMD_KILLED}")
         else:
@@ -115,10 +119,15 @@ class Enforcer:
 
     # Telling
 
+    def _with_holders(self, job: Job, cause: str) -> str:
+        holders = self.holders_beside(job)
+        return f"{cause} Memory is also held by {Rival.listed(holders)}." if holders else cause
+
     def _warn(self, job: Job, cause: str) -> None:
         part = self.suspects.part_of(job)
         for root in part.roots[:1]:
             if part.is_in_use:
+                cause = self._with_holders(job, cause)
                 self.notices.to_owner(root, job.uid, warning(name_of(job, root), cause))
             self.grew[job] = root
             self.registry.note_in_use(job)

@@ -6,11 +6,13 @@ import statistics
 from collections import OrderedDict
 from typing import NamedTuple
 
+from governor.core import roles
 from governor.core.job import Job
 
 COMMANDS_KEPT = 20_000
 PROGRAMS_KEPT = 1000
 RUNS_KEPT = 20  # for each program
+MARGIN = 1.1  # a peak can fall between two readings
 BIG = 100 * 2**20  # bytes; a command that has needed this much is caught as it next starts
 TINY = 2**25  # bytes; a first run that fails at this size has shown nothing
 
@@ -28,6 +30,7 @@ class Run(NamedTuple):
     memory: int  # bytes at its peak
     seconds: float
     cpu: float  # seconds
+    proven: int = 0  # the peak of its last run that succeeded
 
 
 def command_key(uid: int, directory: str, argv: list[bytes]) -> str:
@@ -53,6 +56,11 @@ class Estimates:
 
     def of(self, job: Job) -> Run | None:
         return self.commands.get(job.command)
+
+    def word_of(self, job: Job) -> float:
+        """Return the bytes that a job has stated, or else has been shown to need."""
+        known = self.of(job)
+        return job.stated_memory or (MARGIN * known.proven if known else 0)
 
     def typical_memory(self, job: Job) -> int | None:
         sizes = self.programs.get((job.uid, job.program))
@@ -104,6 +112,8 @@ class Estimates:
             run = run._replace(memory=max(old.memory, run.memory))
         if has_failed and old:
             run = Run(run.memory, max(old.seconds, seconds), max(old.cpu, job.cpu))
+        has_succeeded = not (is_partial or job.oom_killed or job.role is roles.SERVER)
+        run = run._replace(proven=job.peak_memory if has_succeeded else old.proven if old else 0)
         # A record of the first release has no command.
         if job.command and (old or not is_partial or run.memory >= TINY):
             self.merge(job.command, run)
@@ -115,6 +125,7 @@ class Estimates:
             max(new.memory, (old.memory + new.memory) // 2),
             round((old.seconds + new.seconds) / 2, 2),
             round((old.cpu + new.cpu) / 2, 2),
+            new.proven,
         )
         if len(self.commands) > COMMANDS_KEPT:
             self.commands.popitem(last=False)

@@ -7,7 +7,6 @@ What happens when memory really runs out is in `runaways.py`.
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 from governor.core import text
 from governor.core.job import Job, State
@@ -28,10 +27,7 @@ class Memory(Claims):
             if shortage := self._shortage(job, pool):
                 need, spare = map(text.size, shortage)
                 guess = " (a guess)" if self.known_peak(job) is None else ""
-                inside = (j for j in self.by_size if j is not job and pool.name in pools_of(j))
-                others = tuple(islice(inside, 3))
-                reason = f"needs {need} of memory{guess}, {spare} free"
-                return Obstacle(self, reason, in_the_way=others)
+                return Obstacle(self, f"needs {need} of memory{guess}, {spare} free")
         return None
 
     def _shortage(self, job: Job, pool: Pool) -> tuple[float, float] | None:

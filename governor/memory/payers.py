@@ -1,9 +1,11 @@
 """Who pays when a pool of memory runs out: whatever is taking that memory now."""
 
+import math
 from collections.abc import Iterable
 
 from governor.core.job import Job, State
 from governor.core.trend import Trend
+from governor.memory.estimates import Estimates
 from governor.policy.model import Headroom, Sample, pools_of
 
 LEAST_GROWTH, LEAST_SHARE = 2**22, 0.001  # bytes, and of a pool; less is not worth acting on
@@ -24,7 +26,8 @@ class PoolHistory:
 
 
 class Payers:
-    def __init__(self) -> None:
+    def __init__(self, estimates: Estimates) -> None:
+        self.estimates = estimates
         self.trends: dict[Job, Trend] = {}  # of every job that has been read
         self.pools: dict[tuple[str, str], PoolHistory] = {}  # by directory and name
 
@@ -44,25 +47,45 @@ class Payers:
             for (directory, _), pool in self.pools.items():
                 pool.released += job.memory if directory in pools_of(job) else 0
 
+    def size(self, job: Job) -> int:
+        """Return a job's size, with the idle commands that it has left behind."""
+        return max(job.memory, self.trends[job].size if job in self.trends else 0)
+
     def jobs_in(self, room: Headroom) -> Iterable[Job]:
         """`memory_limit` does not count the programs that a person is using."""
         return (j for j in self.trends if room.holds(j) and (room.is_kernels or not j.in_use))
 
-    def growers(self, room: Headroom) -> list[Job]:
-        """List the jobs that are taking a pool's memory, beginning with the one that pays.
+    def growth(self, room: Headroom) -> dict[Job, int]:
+        """Return the present growth of each job that is taking a pool's memory."""
+        least = noticeable(room)
+        jobs = (
+            j for j in self.jobs_in(room) if self.size(j) >= least and j.state is not State.HELD
+        )
+        found = ((job, self.trends[job].present_growth().size) for job in jobs)
+        return {job: size for job, size in found if size >= least}
 
-        That is the one with the largest present growth. If more goes to what is in no job, none
-        pays, and the kernel makes its own choice.
+    def choose(self, room: Headroom, growth: dict[Job, int]) -> Job | None:
+        """Return the job with the largest present growth, of those that are not within their word.
+
+        If all the growers are, a job pays that is over what it has stated. If more goes to what is
+        in no job, none pays, and the kernel makes its own choice.
         """
         pool = self.pools[room.pool, room.name]
-        growth = {
-            job: self.trends[job].present_growth().size * (HEAD_START if job is pool.payer else 1)
-            for job in self.jobs_in(room)
-            if job.memory >= noticeable(room) and job.state is not State.HELD
-        }
-        growers = [job for job in growth if growth[job] >= noticeable(room)]
-        growers.sort(key=lambda job: (-growth[job], job.order))
-        if growers and growth[growers[0]] < pool.rest.present_growth().size:
-            growers = []
-        pool.payer = growers[0] if growers else None
-        return growers
+
+        def is_within_its_word(job: Job) -> bool:
+            return job.memory <= self.estimates.word_of(job) <= room.size
+
+        def excess(job: Job) -> int:
+            return job.memory - (job.stated_memory or job.memory)
+
+        def standing(job: Job) -> tuple[float, tuple[int, ...]]:
+            return -growth[job] * (HEAD_START if job is pool.payer else 1), job.order
+
+        if max(growth.values(), default=-math.inf) < pool.rest.present_growth().size:
+            pool.payer = None
+        elif suspects := [job for job in growth if not is_within_its_word(job)]:
+            pool.payer = min(suspects, key=standing)
+        else:
+            overdrawn = [job for job in self.jobs_in(room) if excess(job) > 0]
+            pool.payer = max(overdrawn, key=excess, default=None)
+        return pool.payer

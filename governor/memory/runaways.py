@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from governor.core import roles, text
 from governor.core.job import Job, State
 from governor.core.roles import Freeze
+from governor.memory.estimates import Estimates
 from governor.memory.payers import LEAST_GROWTH, Payers, noticeable
 from governor.memory.verdicts import Suspect, Verb, Verdict
 from governor.policy.activity import Activity
@@ -44,17 +45,13 @@ class Case:
         return self.delay_left is not None and self.delay_left <= 0
 
 
-def _cause(job: Job, room: Headroom) -> str:
-    return f"It had grown to {text.size(job.memory)}, and {room.name} was used up."
-
-
 class Runaways:
     """The caller carries out each verdict, and reports the change, before it asks for the next."""
 
-    def __init__(self, inspect: Callable[[Job], Suspect]) -> None:
+    def __init__(self, inspect: Callable[[Job], Suspect], estimates: Estimates) -> None:
         self.inspect = inspect
         self.delay: float | None = None  # `end_runaway_after`, if someone has set it
-        self.payers = Payers()
+        self.payers = Payers(estimates)
         self.cases: dict[Job, Case] = {}  # of every started job
         self.aimed: set[Job] = set()  # the caller lowers the aim at any other
         self.stopped: set[Job] = set()
@@ -90,7 +87,7 @@ class Runaways:
 
     def note_ending(self, job: Job) -> None:
         self.ending[job] = False
-        self.cases[job].stopped_at_size = job.memory
+        self.cases[job].stopped_at_size = self.payers.size(job)
 
     def decide(self, sample: Sample, activity: Activity) -> Iterator[Verdict]:
         self.elapsed = min(sample.now - self.sample.now, 1.0)
@@ -102,7 +99,7 @@ class Runaways:
             self.risen |= self.risen_before_reading & sample.usage.keys()
         self.aimed, self.to_keep_stopped = set(), set()
         for job in self.stopped:
-            self.cases[job].stopped_at_size = job.memory
+            self.cases[job].stopped_at_size = self.payers.size(job)
         for job in [job for job, is_killed in self.ending.items() if not is_killed]:
             if self._takes_more(job, LEAST_GROWTH):
                 self.ending[job] = True
@@ -120,10 +117,13 @@ class Runaways:
         lefts = (room.left for room in self.sample.headroom if room.holds(job))
         return min([self.under_cap.get(job, math.inf), *lefts])
 
+    def _cause(self, job: Job, room: Headroom) -> str:
+        return f"It had grown to {text.size(self.payers.size(job))}, and {room.name} was used up."
+
     def _ahead(self, job: Job) -> float:
         """Return what could be taken before a freeze takes effect. A frozen job keeps its rate."""
         seconds = LOOKAHEAD_S + self.sample.cost / SAMPLING_SHARE
-        return min(max(self.payers.trends[job].rate, self.rate) * seconds, job.memory)
+        return min(max(self.payers.trends[job].rate, self.rate) * seconds, self.payers.size(job))
 
     def _is_short(self, room: Headroom) -> bool:
         is_low = room.surely_left - self.rate * LOOKAHEAD_S < SHORT_SHARE * room.size
@@ -132,7 +132,8 @@ class Runaways:
 
     def _takes_more(self, job: Job, allowance: float) -> bool:
         """Whether a job grows just now. After a thaw it may take a little, as for a signal."""
-        return job in self.risen and job.memory > self.cases[job].stopped_at_size + allowance
+        taken = self.payers.size(job) - self.cases[job].stopped_at_size
+        return job in self.risen and taken > allowance
 
     def _wants_more(self, job: Job, room: Headroom) -> bool:
         return job in self.stopped or self._takes_more(job, noticeable(room))
@@ -150,17 +151,22 @@ class Runaways:
         )
         return freed >= max(ENOUGH_ROOM * job.memory, -room.left)
 
-    def _held_by_frozen(self, job: Job, room: Headroom) -> int:
-        """Our own limit bends for this memory, or jobs that take turns could not finish."""
-        others = (each for each in self.payers.jobs_in(room) if each is not job)
-        return sum(each.memory for each in others if each.state is State.FROZEN)
+    def _bend(self, job: Job, room: Headroom, growth: dict[Job, int]) -> int:
+        """Return how far a job may take a limit of our own over, for what others hold.
+
+        Steady holders are no reason to end it. Nor are jobs that we have frozen to let it finish.
+        """
+        others = [each for each in self.payers.jobs_in(room) if each is not job]
+        steady = room.used - self.payers.size(job) - sum(growth.get(each, 0) for each in others)
+        frozen = sum(each.memory for each in others if each.state is State.FROZEN)
+        return room.margin if steady > room.size / 2 else min(frozen, room.margin)
 
     # Limits of one job
 
     def _keep_caps(self) -> Iterator[Verdict]:
         inside: dict[Job, list[Job]] = {job: [] for job in self.capped - self.ending.keys()}
         for job in self.cases if inside else ():
-            for outer in inside.keys() & {job, *self.activity.around(job)}:
+            for outer in inside.keys() & {job, *job.outers}:
                 inside[outer].append(job)
         self.under_cap = {}
         for job, jobs in inside.items():
@@ -181,38 +187,47 @@ class Runaways:
     # Pools
 
     def _share_out(self, room: Headroom) -> Iterator[Verdict]:
-        if not (growers := self.payers.growers(room)):
+        growth = self.payers.growth(room)
+        payer = self.payers.choose(room, growth)
+        # The smallest come first, so that the biggest is the one that is left running.
+        others = sorted(growth.keys() - {payer}, key=lambda job: (growth[job], job.order))
+        if payer is None:
+            for job in filter(lambda job: self._is_at_the_end(job, room), others):
+                if self._may_stop(job) and self._may_get_room(job, room):
+                    yield from self._stop(job, room)
             return
-        payer, *others = growers
         suspect = self.inspect(payer)
         if not suspect.is_ours:
             if room.left <= 0 and not payer.in_use and self._wants_more(payer, room):
-                yield Verdict(Verb.WARN, payer, _cause(payer, room))
+                yield Verdict(Verb.WARN, payer, self._cause(payer, room))
             return
         if room.is_kernels and room.pool not in suspect.dies_with_others:
             self.aimed.add(payer)
-            yield Verdict(Verb.AIM, payer, _cause(payer, room))
+            yield Verdict(Verb.AIM, payer, self._cause(payer, room))
         if payer.removed or payer in self.ending:  # the others wait to see what that frees
             self.to_keep_stopped.update(filter(room.holds, self.stopped))
             return
         is_pushed = False
-        for job in others[::-1]:  # so the biggest is the one that is left running
-            if room.left <= self._ahead(job) and self._wants_more(job, room):
-                if self._must_wait(job, growers, room):
-                    yield from self._stop(job, room)
-                else:
-                    is_pushed = True
-        yield from self._judge(payer, room, is_pushed)
+        for job in filter(lambda job: self._is_at_the_end(job, room), others):
+            if self._may_stop(job) and self._must_wait(job, payer, others, room):
+                yield from self._stop(job, room)
+            else:
+                is_pushed = True
+        yield from self._judge(payer, room, is_pushed, self._bend(payer, room, growth))
 
-    def _must_wait(self, job: Job, growers: list[Job], room: Headroom) -> bool:
+    def _is_at_the_end(self, job: Job, room: Headroom) -> bool:
+        return room.left <= self._ahead(job) and self._wants_more(job, room)
+
+    def _may_stop(self, job: Job) -> bool:
+        suspect = self.inspect(job)
+        return suspect.is_ours and suspect.may_stop and not job.removed
+
+    def _must_wait(self, job: Job, payer: Job, others: list[Job], room: Headroom) -> bool:
         """Whether a job that does not pay is frozen too. If not, the payer may be ended for it."""
-        payer, suspect = growers[0], self.inspect(job)
-        if not (suspect.is_ours and suspect.may_stop) or job.removed:
-            return False
         if self.delay == math.inf:
             return True
-        others_at_the_end = sum(each.memory for each in growers[1:]) + max(room.left, 0)
-        is_far_bigger = payer.memory >= FAR_BIGGER * others_at_the_end
+        others_at_the_end = sum(each.memory for each in others) + max(room.left, 0)
+        is_far_bigger = self.payers.size(payer) >= FAR_BIGGER * others_at_the_end
         is_unfinished = payer in self.stopped or self.payers.trends[payer].keeps_its_pace()
         if is_far_bigger and is_unfinished and job.role.freeze is not Freeze.EARLY:
             return False
@@ -222,22 +237,22 @@ class Runaways:
     def _stop(self, job: Job, room: Headroom) -> Iterator[Verdict]:
         self.to_keep_stopped.add(job)
         if job not in self.stopped:
-            yield Verdict(Verb.STOP, job, _cause(job, room))
+            yield Verdict(Verb.STOP, job, self._cause(job, room))
 
-    def _judge(self, job: Job, room: Headroom, is_pushed: bool) -> Iterator[Verdict]:
+    def _judge(self, job: Job, room: Headroom, is_pushed: bool, bend: int) -> Iterator[Verdict]:
         """Decide on the payer. It `is_pushed` if other jobs go on growing at the end of memory."""
         wants_more, ahead = self._wants_more(job, room), self._ahead(job)
         if not (wants_more or is_pushed) or (room.left > ahead and not room.thrashes):
             return
         may_stop, may_get_room = self.inspect(job).may_stop, self._may_get_room(job, room)
         if not (room.is_kernels or may_get_room or is_pushed):
-            room = room._replace(left=room.left + min(self._held_by_frozen(job, room), room.margin))
+            room = room._replace(left=room.left + bend)
         dies_with_others = room.is_kernels and job not in self.aimed
         # It is frozen ahead of time only for a reason, since it might just have fitted.
         is_full = room.left <= (ahead if may_get_room or dies_with_others else 0)
         has_time = may_get_room or not self.cases[job].has_had_its_delay
         waits = wants_more and is_full and may_stop and has_time
-        runs_on, cause = wants_more and not waits, _cause(job, room)
+        runs_on, cause = wants_more and not waits, self._cause(job, room)
 
         if self.delay == math.inf or any(map(room.holds, self.ending)):
             is_ended = False

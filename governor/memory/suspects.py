@@ -86,12 +86,13 @@ class Suspects:
     def _gains(self, job: Job) -> tuple[list[proc.Process], dict[int, int]]:
         """Return the processes that count towards a job's present growth, and each one's part."""
         meter, command = self.usage.last[job].meter, self.usage.commands.by_pid.get(job.pid)
-        seconds = meter.trend.present_growth().seconds
+        growth = meter.trend.present_growth()
         processes = {each.pid: each for each in self.registry.processes_of(job)}
-        gains = meter.gains(seconds)
-        for each in command.left_behind() if command and meter.left_behind else ():
-            processes = each.processes | processes
-            gains = each.meter.gains(seconds) | gains
+        gains = meter.gains(growth.seconds)
+        if command and meter.left_behind:  # it has grown by those itself
+            gains[job.pid] = gains.get(job.pid, 0) + max(growth.size - sum(gains.values()), 0)
+            for each in command.idle_inner():
+                processes = each.processes | processes
         return list(processes.values()), gains
 
     def _pools_with_shared_fate(

@@ -71,7 +71,6 @@ class Activity:
     """The facts about jobs that several resources need."""
 
     def __init__(self) -> None:
-        self.by_pid: dict[int, Job] = {}
         self.pipelines: dict[int, set[Job]] = {}
         self.ranks = Ranks()
         self.running: dict[Job, Demand] = {}
@@ -80,7 +79,6 @@ class Activity:
         self.started_at = self.slept_at = -math.inf  # when a job last started, and fell asleep
 
     def update(self, job: Job, now: float) -> None:
-        self.by_pid[job.pid] = job
         self.ranks.update(job)
         if job.pipeline:
             self.pipelines.setdefault(job.pipeline, set()).add(job)
@@ -93,7 +91,6 @@ class Activity:
 
     def remove(self, job: Job) -> None:
         self._stop(job)
-        del self.by_pid[job.pid]
         self.ranks.remove(job)
         if job.pipeline:
             self.pipelines[job.pipeline].discard(job)
@@ -131,11 +128,4 @@ class Activity:
         """Return a job and those that cannot finish without it: outer jobs, stages and ranks."""
         stages = self.pipelines.get(job.pipeline, ())
         ranks = (*self.ranks.peers(job), *self.ranks.stuck_behind(job)) if job.launcher else ()
-        return {job, *self.around(job), *stages, *ranks}
-
-    def around(self, job: Job) -> list[Job]:
-        """List the jobs that a job runs inside. A reused pid could make them seem a circle."""
-        found: list[Job] = []
-        while job.outer and (outer := self.by_pid.get(job.outer)) and outer not in found:
-            found.append(job := outer)
-        return found
+        return {job, *job.outers, *stages, *ranks}

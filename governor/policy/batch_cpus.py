@@ -32,7 +32,7 @@ class BatchCpus:
 
     def update(self, job: Job) -> None:
         if job not in self.lender:
-            self.lender[job] = next((j for j in self.activity.around(job) if j in self.loans), None)
+            self.lender[job] = next((j for j in job.outers if j in self.loans), None)
             if job.batch:
                 self.loans[job] = Loan(similar_key(job))
         self._stop_waiting(job)

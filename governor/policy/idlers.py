@@ -51,7 +51,7 @@ class Idlers:
                 progress.at, progress.written = sample.now, written
 
     def _note_progress(self, job: Job, when: float) -> None:
-        for each in (job, *self.activity.around(job)):
+        for each in (job, *job.outers):
             if (progress := self.progress.get(each)) and when > progress.counts_from:
                 progress.at = max(progress.at, when)
 

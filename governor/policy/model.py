@@ -81,4 +81,3 @@ class Action:
     reason: str
     pin: bool = False  # the job is not to be frozen again
     page_out: bool = False  # the job is frozen for memory
-    in_the_way: tuple[Job, ...] = ()  # the jobs for whose sake it is frozen

@@ -37,8 +37,6 @@ class Places(Resource):
         self.could_start = could_start
         self.quotas: defaultdict[tuple[int, int | None], Quota] = defaultdict(Quota)
         self.quota_of: dict[Job, Quota] = {}
-        self.by_pid: dict[int, Job] = {}
-        self.around: dict[Job, tuple[Job, ...]] = {}  # the jobs that each job is inside
 
     def allows(self, job: Job) -> bool:
         return job not in self.quota_of or job.has_run or job in self.quota_of[job].allowed
@@ -51,10 +49,6 @@ class Places(Resource):
         return Obstacle(self, reason, in_the_way=tuple(islice(self.quota_of[job].started, 3)))
 
     def update(self, job: Job, now: float) -> None:
-        if job not in self.around:
-            outer = self.by_pid.get(job.outer or 0)
-            self.around[job] = (outer, *self.around.get(outer, ())) if outer else ()
-            self.by_pid[job.pid] = job
         self._leave_quota(job)
         if job.terms.at_once is not None:
             user = job.uid if job.terms.per_user else None
@@ -63,21 +57,18 @@ class Places(Resource):
                 quota.started.add(job)
             elif is_waiting(job) and self.could_start(job):
                 quota.waiting.put(job, job.order)
-                for outer in self.around[job]:
+                for outer in job.outers:
                     quota.inside[outer].put(job, job.order)
             self._hand_out(quota)
 
     def remove(self, job: Job, now: float) -> None:
         self._leave_quota(job)
-        self.around.pop(job, None)
-        if self.by_pid.get(job.pid) is job:
-            del self.by_pid[job.pid]
 
     def _leave_quota(self, job: Job) -> None:
         if quota := self.quota_of.pop(job, None):
             quota.started.discard(job)
             quota.waiting.discard(job)
-            for outer in self.around[job]:
+            for outer in job.outers:
                 quota.inside[outer].discard(job)
                 if not quota.inside[outer]:
                     del quota.inside[outer]
@@ -86,7 +77,7 @@ class Places(Resource):
     def _hand_out(self, quota: Quota) -> None:
         first, before = quota.waiting.first(), quota.allowed
         places = (first and first.terms.at_once) or 0
-        holders = quota.started - {outer for job in quota.started for outer in self.around[job]}
+        holders = quota.started - {outer for job in quota.started for outer in job.outers}
         borrowers = {next(iter(quota.inside[job])) for job in holders if job in quota.inside}
         others = (job for job in quota.waiting if job not in borrowers)
         quota.allowed = borrowers.union(islice(others, max(places - len(holders), 0)))

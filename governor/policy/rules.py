@@ -78,7 +78,7 @@ class Rules:
 
     def _keeps_its_turn(self, job: Job) -> bool:
         """Whether a job's turn never ends, as its GPUs would stand idle or other ranks spin."""
-        has_gpus = any(each.gpus for each in (job, *self.activity.around(job)))
+        has_gpus = any(each.gpus for each in (job, *job.outers))
         return has_gpus or any(self.activity.ranks.peers(job))
 
     def _refuse(self, job: Job, obstacle: Obstacle, now: float) -> None:
@@ -105,8 +105,7 @@ class Rules:
                     yield Action(job, Event.ADMIT, "it has waited long enough for memory")
             elif obstacle := memory.obstacle(job, now):
                 self._refuse(job, obstacle, now)
-                rivals = obstacle.in_the_way
-                yield Action(job, Event.PREEMPT, obstacle.reason, page_out=True, in_the_way=rivals)
+                yield Action(job, Event.PREEMPT, obstacle.reason, page_out=True)
             else:
                 memory.serve(job)
 

@@ -80,7 +80,8 @@ def _why(job: Job) -> str:
         return f"{what} ({delay.reason})"
     if delay.resource == "memory" and (size := rivals[0].memory or 0) >= NOTABLE_MEMORY:
         grown = f"{_rival(rivals[0])} had grown to {text.size(size)}"
-        return f"{what}, because {grown} ({delay.reason})"
+        beside = f", beside {Rival.listed(rivals[1:])}" if rivals[1:] else ""
+        return f"{what}, because {grown}{beside} ({delay.reason})"
     names = dict.fromkeys(
         "its own build" if each.build == job.build else _rival(each) for each in rivals
     )

@@ -5,8 +5,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from msgspec import structs
-
 from governor.core import roles, text
 from governor.core.job import Delay, Job, Rival, State
 from governor.jobs.registry import Registry
@@ -22,12 +20,6 @@ NOTED_PER_ROUND = 200
 TRACED_PER_ROUND = 8  # for each shell
 
 
-def _as_seen_from(job: Job, owner: int, rival: Rival) -> Rival:
-    if owner != job.uid:
-        return Rival(rival.program)
-    return structs.replace(rival, folder=(rival.folder or "")[-text.MAX_PATH :])
-
-
 class Delays:
     """Keeps in `Job.delay` the obstacle that a job has met most often."""
 
@@ -36,32 +28,18 @@ class Delays:
         self.scheduler = scheduler
         self.rotation: deque[Job] = deque()
         self.met: dict[Job, Counter[str]] = {}
-        self.outsider: tuple[int, Rival] | None = None
         registry.on_end.append(self._ended)
 
     def _ended(self, job: Job) -> None:
         self.met.pop(job, None)
 
-    def _biggest_outsider(self) -> tuple[int, Rival] | None:
-        """Return the biggest server or agent, which holds memory but is no job, and its owner."""
-        usage = self.scheduler.sensors.jobs
-        outside = set(usage.commands) - usage.commands_in_jobs()
-        if not (command := max(outside, key=lambda each: each.meter.size, default=None)):
-            return None
-        name, folder = command.facts.name[-text.MAX_PATH :], proc.working_directory(command.pid)
-        is_holder = command.role in (roles.SERVER, *roles.IN_USE)
-        return (command.uid, Rival(name, folder, command.meter.size)) if is_holder else None
-
     def round(self) -> None:
         policy, now = self.scheduler.policy, time.monotonic()
         if not self.rotation:
             self.rotation.extend(policy.waiting)
-        stopped = [job for job in self.registry.paused if job.out_of_room]
-        self.outsider = self._biggest_outsider() if self.rotation or stopped else None
-        if stopped:
-            biggest = max(self.registry.running | self.registry.paused, key=lambda job: job.memory)
-            for job in stopped:
-                self._note(job, "memory", "memory had run out", [biggest])
+        for job in self.registry.paused:
+            if job.out_of_room:
+                self._note(job, "memory", "memory had run out", ())
         for _ in range(min(NOTED_PER_ROUND, len(self.rotation))):
             job = self.rotation.popleft()
             if job not in policy.waiting:
@@ -78,14 +56,13 @@ class Delays:
         if met[resource] < max(met.values()):
             return
         rivals = [
-            (other.uid, Rival(other.program, other.directory, other.memory, other.build))
-            for other in in_the_way
-            if other is not job
+            Rival.seen_by(job, each.uid, each.program, each.directory, each.memory, each.build)
+            for each in in_the_way
+            if each is not job
         ]
-        if resource == "memory" and self.outsider:
-            rivals.append(self.outsider)
-            rivals.sort(key=lambda pair: pair[1].memory or 0, reverse=True)
-        job.delay = Delay(resource, reason, [_as_seen_from(job, *pair) for pair in rivals])
+        job.delay = Delay(
+            resource, reason, self.scheduler.holders_beside(job) if resource == "memory" else rivals
+        )
 
 
 def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:
@@ -130,6 +107,8 @@ class WaitNotices:
         how = "been frozen for" if job.state is State.FROZEN else "waited"
         line = f"{job.program} (job {job.pid}) has {how} {text.duration(now - job.since)}"
         line += f": {self.reason(job)}"
+        if job.delay and job.delay.resource == "memory" and job.delay.in_the_way:
+            line += f"; memory is held by {Rival.listed(job.delay.in_the_way)}"
         if command:
             advice = "it is not hung, so allow more time; see `governor explain`"
             self.notices.to_stderr(command, job.uid, f"{line}; {advice}")

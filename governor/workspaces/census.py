@@ -229,6 +229,7 @@ class Census:
         else:
             strays += command.processes
             self.commands.remove(command)
+            self._wake(command.outer if command.outer and command.outer.meter.left_behind else None)
         for pid in strays:
             self._meet(pid, now, command if exists else command.outer)
             if pid == first.pid and (heir := self.commands.by_pid.get(pid)):
@@ -255,8 +256,8 @@ class Census:
         """A script that leaves ever more commands behind it grows by those. An agent does not."""
         meter, first = command.meter, command.facts.process
         is_agent = str(first.parent) in self.shells.open and first.name not in SHELLS
-        idle = command.left_behind() if command.role is roles.PLAIN and not is_agent else ()
-        sizes = sorted(each.meter.size for each in idle if each.pid not in meter.parts)
+        idle = command.idle_inner() if command.role is roles.PLAIN and not is_agent else ()
+        sizes = sorted(each.meter.trend.size for each in idle if each.pid not in meter.parts)
         meter.left_behind = sum(sizes[:-FEW])
         if not (job or command.role is roles.LEFT_OUT):  # the sensors read a job
             meter.read(list(command.processes.values()), now - command.read_at, math.inf)

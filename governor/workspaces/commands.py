@@ -35,13 +35,8 @@ class Command:
     def pid(self) -> int:
         return self.facts.process.pid
 
-    def left_behind(self) -> Iterator["Command"]:
-        """Yield the idle commands inside it, at any depth."""
-        found = [self]
-        for command in found:
-            idle = [each for each in command.inner if each.is_idle and each.role.gives_way]
-            found += idle
-            yield from idle
+    def idle_inner(self) -> list["Command"]:
+        return [each for each in self.inner if each.is_idle and each.role.gives_way]
 
 
 class Commands:

@@ -16,7 +16,7 @@ from tests.machine import PATIENCE_S, ROOMY, is_frozen, is_stopped, lines, until
 # Stands for any command that is caught inside a transaction.
 LOCKER = """if True:
     import os, time
-    from governor.batch import directory, lock_holders, store
+    from governor.batch.store import directory, lock_holders, store
     lock_holders.accept_nudges()
     with store.opened(directory.Directory()) as jobs, jobs.transaction():
         open("locked", "w").close()

@@ -319,3 +319,15 @@ def test_only_its_owner_can_read_a_job(plain, users):
     assert "s3cret" not in str(other.ended())
     for path in (own.directory.path, own.directory.database, own.directory.output(1)):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
+
+
+def test_removing_the_job_that_started_the_runner_leaves_batch_jobs_alone(machine):
+    queue = Queue(machine)
+    machine.start_daemon()
+    starter = machine.start("governor", "run", "governor", "submit", "--follow", "sh", "-c", GATE)
+    queue.pid("b1", "running")
+    unrelated = queue.submit(GATE)
+    queue.pid(unrelated, "running")
+    machine.ask("rm", starter.pid)
+    queue.open_gate()
+    queue("wait", unrelated)

@@ -24,13 +24,36 @@ def test_an_interpreters_script_is_found_among_its_options(command, script):
     assert programs.script_argv(command.encode().split()) == (script and script.encode().split())
 
 
-@pytest.mark.parametrize("name", ["ld", "ld.lld", "ld.lld-17", "x86_64-linux-gnu-ld.gold", "mold"])
-def test_linkers_are_build_steps(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ld",
+        "ld.lld",
+        "ld.lld-17",
+        "x86_64-linux-gnu-ld.gold",
+        "mold",
+        "javac",
+        "/usr/lib/go/pkg/tool/linux_amd64/compile",
+        "/go/pkg/tool/linux_arm64/link",
+    ],
+)
+def test_linkers_and_the_compilers_of_go_and_java_are_build_steps(name):
     assert programs.is_build_step(name)
 
 
 @pytest.mark.parametrize(
-    "name", ["ldd", "ldconfig", "lldb", "build", "fold", "ld.so", "ld-linux.so.2"]
+    "name",
+    [
+        "ldd",
+        "ldconfig",
+        "lldb",
+        "build",
+        "fold",
+        "ld.so",
+        "ld-linux.so.2",
+        "/usr/bin/link",
+        "./compile",
+    ],
 )
 def test_other_programs_are_not(name):
     assert not programs.is_build_step(name)

@@ -124,7 +124,8 @@ def test_a_file_in_a_tmpfs_counts_as_its_writers_memory(small):
 def test_a_user_can_undo_roots_aim(small):
     aim = """
         import subprocess
-        from governor.kernel import oom_score, proc
+        from governor.linux import proc
+        from governor.memory import oom_score
         undo = "read go; cat /proc/$$/oom_score_adj; echo 0 >/proc/$$/oom_score_adj"
         job = subprocess.Popen(["sh", "-c", undo], user="nobody", stdin=subprocess.PIPE)
         oom_score.raise_for([(job.pid, proc.find(job.pid).start, 0)])

@@ -11,64 +11,18 @@ import pytest
 
 from tests.conftest import need_cgroups
 from tests.machine import PATIENCE_S, is_alive, is_frozen, lines, makes_progress, until
-
-MIB = 2**20
-# grow NAME MIB [MIB_PER_S]: holds that much until the file NAME.end exists. Options are variables.
-GROW = """#!/usr/bin/env python
-import os, signal, socket, sys, time
-name, size, rate = sys.argv[1], int(sys.argv[2]), float((sys.argv[3:] or [400])[0])
-option = os.environ.get
-if option("LISTEN"):
-    server = socket.create_server(("127.0.0.1", 0))
-if option("ON_TERM"):
-    signal.signal(signal.SIGTERM, lambda *_: eval(option("ON_TERM")))
-open(f"{name}.pid", "w").write(f"{os.getpid()} ")
-for _ in range(int(option("FORKS", 0))):
-    if not os.fork():
-        open(f"{name}.pid", "a").write(f"{os.getpid()} ")
-        break
-held = []
-for _ in range(size):
-    held.append(b"x" * 2**20)
-    time.sleep(1 / rate)
-open("log", "a").write(f"{name} ")
-while not os.path.exists(f"{name}.end"):
-    sum(range(10**5)) if option("BUSY") else time.sleep(0.05)
-"""
-LEAK = "./grow leak 900"
-
-
-def start(machine, limit="300M", after="0.5s", more=""):
-    machine.script("work/grow", "").write_text(GROW)
-    config = f"end_runaway_after = '{after}'\n{more}"
-    machine.start_daemon(config=f"memory_limit = '{limit}'\n{config}" if limit else config)
-
-
-def shell(machine, script, **options):
-    return machine.start("governor", "shell", "sh", "-c", script, **options)
-
-
-def pid_of(machine, name):
-    return int(until(lambda: lines(machine.work / f"{name}.pid"))[0])
-
-
-def let_end(machine, *names):
-    for name in names:
-        (machine.work / f"{name}.end").touch()
-
-
-def ended_for_memory(machine):
-    return [entry for entry in machine.ask("history") if entry["outcome"] == "out of memory"]
-
-
-def await_runaway(machine, name="leak"):
-    pid = pid_of(machine, name)
-    until(lambda: machine.jobs().get(pid, {}).get("cause") and is_frozen(pid), "a runaway")
-    return pid
-
-
-def size_of(pid):
-    return psutil.Process(pid).memory_info().rss
+from tests.promises.leaks import (
+    GROW,
+    LEAK,
+    MIB,
+    await_runaway,
+    ended_for_memory,
+    let_end,
+    pid_of,
+    shell,
+    size_of,
+    start,
+)
 
 
 @pytest.mark.parametrize(
@@ -211,11 +165,11 @@ def test_under_signals_a_typed_leak_is_ended_with_no_stop_that_its_shell_would_s
 
 def test_it_goes_on_if_memory_comes_free(machine):
     start(machine, "400M", after="never")
-    holder = shell(machine, "LISTEN=1 ./grow server 200")
+    holder = shell(machine, "LISTEN=1 ./grow server 170")
     until(lambda: lines(machine.log))
     big = shell(machine, "./grow big 300")
     pid = await_runaway(machine, "big")
-    assert size_of(pid) < 280 * MIB
+    assert size_of(pid) < 290 * MIB
     let_end(machine, "server", "big")
     assert machine.finish(holder, big) == [0, 0] and lines(machine.log) == ["server", "big"]
 

@@ -204,3 +204,13 @@ def test_a_shim_that_is_slow_to_start_still_waits_its_turn(plain):
     shell(plain, "uname")
     [job] = until(plain.jobs).values()
     assert (job["state"], job["heavy"]) == ("queued", False)
+
+
+def test_programs_whose_first_thread_sleeps_are_jobs_on_a_full_machine(plain):
+    plain.start_daemon()
+    threads = (
+        "import hashlib, threading\nthreading.Thread(target=hashlib.pbkdf2_hmac, args={}).start()"
+    )
+    python_script(plain, "packer", threads.format(("sha256", b"", b"", 10**9)))
+    shell(plain, "for n in 1 2 3 4 5 6; do taskset 1 ./packer & done; wait")
+    assert until(lambda: running(plain) == ["packer"] * 6)

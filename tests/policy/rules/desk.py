@@ -40,6 +40,7 @@ class Desk:
             terms=Terms(**terms), slot=Slot(0, (), position),
             **fields, **(batch(pid) if is_batch else {}),
         )  # fmt: skip
+        job.outers = (inside, *inside.outers) if inside else ()
         self.usage[job] = {"runnable": 1, "cpu_pool": job.cpu_pool}
         self.policy.update(job, self.now)
         return job

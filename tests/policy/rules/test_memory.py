@@ -139,7 +139,7 @@ def test_unless_it_has_yet_to_reach_a_known_peak(fields, claim):
 def test_a_run_is_learnt_when_it_ends():
     desk = room_of(9000)
     desk.end(settled(desk, 100, command="a"))
-    assert desk.estimates.commands == {"a": (100 * MIB, 4, 4)}
+    assert desk.estimates.commands == {"a": (100 * MIB, 4, 4, 100 * MIB)}
 
 
 # Starting
@@ -370,6 +370,7 @@ def beside_a_leak(leak=600, **fields):
         ({}, {}, 250, True),
         ({"program": "cc"}, {}, 250, False),
         ({"is_batch": True}, {"is_batch": True}, 250, False),
+        ({"is_batch": True}, {}, 250, True),
         ({}, {"program": "app", "asked_memory": 390 * MIB}, 380, True),
         ({"pipeline": 7}, {"program": "app", "pipeline": 7}, 380, True),
         ({"pipeline": 7, "program": "cc"}, {"pipeline": 7}, 300, True),

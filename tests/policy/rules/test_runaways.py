@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from governor.core.job import Event, Origin, State
 from governor.core.trend import Trend
+from governor.memory.estimates import Estimates, Run
 from governor.memory.runaways import Runaways
 from governor.memory.verdicts import Suspect, Verb
 from governor.policy.model import MACHINE, Headroom
@@ -24,12 +25,13 @@ class Brink(Desk):
     """
 
     def __init__(self, delay=None, **pool):
-        self.runaways = Runaways(self.inspect)
+        self.runaways = Runaways(self.inspect, estimates := Estimates())
         self.runaways.delay, self.pool = delay, pool
         self.verdicts, self.rates, self.facts = [], {}, {}
         self.outside = self.outside_rate = 0
         self.unconfirmed = None  # the job for which an exact reading has been asked
         super().__init__()
+        self.proven = estimates.commands
 
     def inspect(self, job):
         return Suspect(**{"age": job.time_in(State.RUNNING, self.now)} | self.facts[job])
@@ -278,6 +280,44 @@ def test_a_job_that_is_not_ours_to_choose_gets_only_a_warning():
     job = desk.start(900, 100, facts={"is_ours": False})
     desk.wait(5)
     assert set(desk.verdicts) == {(Verb.WARN, job)}
+
+
+@pytest.mark.parametrize("word", [{"asked_memory": 600 * MIB}, {"command": "known"}], ids=str)
+def test_a_job_within_its_word_is_never_chosen(word):
+    desk = Brink()
+    desk.proven["known"] = Run(600 * MIB, 1, 1, proven=600 * MIB)
+    leak = desk.start(400, 10)
+    desk.wait(5)
+    desk.start(1, 100, **word)
+    desk.wait(5.5)
+    assert desk.runaways.aimed == {leak}
+
+
+def test_if_that_leaves_no_grower_a_job_pays_that_is_over_what_it_has_stated():
+    desk = Brink()
+    desk.start(100)
+    liar = desk.start(600, asked_memory=50 * MIB)
+    desk.start(1, 100, asked_memory=500 * MIB)
+    desk.wait(4)
+    assert desk.runaways.aimed == {liar}
+    desk.end(liar)
+    desk.outside = 600
+    desk.wait(0.5)
+    assert not desk.runaways.aimed
+
+
+def test_a_word_that_is_more_than_the_whole_pool_protects_nothing():
+    desk = Brink(**OURS)
+    desk.until(desk.start(1, 100, asked_memory=9000 * MIB), "END")
+    assert desk.left() > -MARGIN * MIB
+
+
+@pytest.mark.parametrize(("held", "bends"), [(850, True), (450, False)])
+def test_our_limit_bends_while_steady_holders_have_over_half_of_it(held, bends):
+    desk = Brink(**OURS)
+    desk.outside = held
+    desk.until(desk.start(1, 50), "STOP")
+    assert (desk.left() <= -MARGIN * MIB) is bends and desk.left() > -(MARGIN + 10) * MIB
 
 
 # Work beside the job that pays

@@ -152,9 +152,9 @@ def test_no_job_is_frozen_for_one_that_its_user_has_just_stopped():
 def test_a_job_that_was_frozen_only_for_memory_goes_on_whatever_the_load(limit, fields, thawed):
     desk = Desk(limit, strict=True)
     desk.run()
-    job = desk.run(freeze_after=fields.get("freeze_after", 600))
+    job = desk.run(**{key: value for key, value in fields.items() if key != "held_by_owner"})
     desk.now += 1
     desk.apply(job, Event.PREEMPT)
-    desk.change(job, **{key: value for key, value in fields.items() if key != "freeze_after"})
+    desk.change(job, held_by_owner="held_by_owner" in fields)
     desk.decide()
     assert running(job) == [thawed]
