@@ -4,16 +4,16 @@ Freezing frees nothing. So each job that is still growing claims what it may gro
 renews the claims.
 """
 
-import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from governor.core.job import Job, State
+from governor.core.trend import Trend
 from governor.memory.estimates import MARGIN, Estimates, Run
-from governor.policy.activity import GROWING_ABOVE, Activity
+from governor.policy.activity import Activity
 from governor.policy.ledger import Resource
-from governor.policy.model import MACHINE, Sample, pools_of
+from governor.policy.model import MACHINE, Sample, Usage, pools_of
 
 UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
 GROWTH = 4  # a growing job with no known peak may yet reach this multiple of its size
@@ -23,33 +23,19 @@ HORIZON_S = 30.0  # a job claims no more than it would take in this time, at its
 NEGLIGIBLE_SHARE = 0.01  # of a pool
 SETTLED_BUSY_S = 3.0  # a job that works this long without growing has shown its size
 SETTLED_IDLE_S = 0.5  # a job that idles this long without growing has shown its size
+SETTLED_SHARE = 0.05  # of its size; a job that gains less in that time is not growing
 LAG_S = 0.02  # a job has grown for about this long since it was read
 
 
 @dataclass(slots=True)
-class Footprint:
-    """How a started job's memory has grown. Times are seconds of running."""
+class Started:
+    """What is kept of a job that has started."""
 
     known: Run | None = None  # of its command, when it was last let run
     size: int = 0
-    found_at: int = 0  # the size of a heavy job at its first reading
+    trend: Trend = field(default_factory=Trend)  # the sensors' own
     taught: int | None = None  # the size that it has added to its program's estimate
-    grown_to: int = 0
-    grew_at: float = 0.0  # to `grown_to`
-    rose_at: float = -math.inf  # by any amount
-    read_at: float = 0.0
-    rate: float = 0.0  # of its recent growth, in bytes a second
     growing: bool = True
-
-    @property
-    def pace(self) -> float:
-        """Its average rate of growth."""
-        return (self.size - self.found_at) / max(self.read_at, 0.001)
-
-    @property
-    def speed(self) -> float:
-        """The rate to expect. At any one reading it may have been waiting for a CPU."""
-        return max(self.rate, self.pace)
 
 
 class Claim(NamedTuple):
@@ -90,7 +76,7 @@ class Claims(Resource):
         self.estimates = estimates
         self.pools: dict[str, Pool] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
-        self.started: dict[Job, Footprint] = {}
+        self.started: dict[Job, Started] = {}
         self.claiming: set[Job] = set()  # the started jobs that are expected to grow
         self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
         self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
@@ -100,7 +86,7 @@ class Claims(Resource):
 
     def update(self, job: Job, now: float) -> None:
         if job.has_run and job not in self.started:
-            self.started[job] = Footprint()
+            self.started[job] = Started()
             self.claiming.add(job)
         if job.has_run:
             self.started[job].known = self.estimates.of(job)
@@ -115,13 +101,13 @@ class Claims(Resource):
 
     def remove(self, job: Job, now: float) -> None:
         self._forget(job)
-        if footprint := self.started.pop(job, None):
+        if started := self.started.pop(job, None):
             self.claiming.discard(job)
             for name in pools_of(job):
-                self.held[name] -= footprint.size
+                self.held[name] -= started.size
             for pool in self.pools_around(job):
-                pool.free += footprint.size
-            self.estimates.learn_run(job, job.time_in(State.RUNNING, now), footprint.taught)
+                pool.free += started.size
+            self.estimates.learn_run(job, job.time_in(State.RUNNING, now), started.taught)
 
     def _forget(self, job: Job) -> None:
         for jobs in (self.keepers, self.unpredictable, self.unserved, self.out_of_room):
@@ -137,7 +123,7 @@ class Claims(Resource):
 
     def observe(self, sample: Sample) -> None:
         for job, demand in self.activity.read_in(sample):
-            self._measure(job, demand.usage.memory, sample.now)
+            self._measure(job, demand.usage, sample.now)
             self._note_if_unpredictable(job)
         self.pools = {
             name: Pool(name, free, self.held[name], sample.reserve)
@@ -145,35 +131,28 @@ class Claims(Resource):
         }
         self.unserved = set()
         for job in self.claiming:
-            footprint, runs = self.started[job], job in self.activity.running
-            grows = runs and footprint.growing and footprint.size
+            started, runs = self.started[job], job in self.activity.running
+            grows = runs and started.growing and started.size
             if grows and self.activity.may_freeze(job, sample.now):
                 self.unserved.add(job)
             elif runs or job in self.keepers:
                 self.serve(job)
 
-    def _measure(self, job: Job, size: int, now: float) -> None:
-        footprint, ran = self.started[job], job.time_in(State.RUNNING, now)
+    def _measure(self, job: Job, usage: Usage, now: float) -> None:
+        size = usage.memory
+        started, ran = self.started[job], job.time_in(State.RUNNING, now)
         for name in pools_of(job):
-            self.held[name] += size - footprint.size
-        if job.heavy and not footprint.size:  # it grew before it was found
-            footprint.size = footprint.found_at = size
-        rate = (size - footprint.size) / max(ran - footprint.read_at, 0.001)
-        if size > footprint.size > 0 and rate > GROWING_ABOVE:
-            footprint.rose_at = ran
-        footprint.size, footprint.read_at = size, ran
-        footprint.rate = max(rate, footprint.rate / 2)
-        is_at_work = job in self.activity.awake or ran - footprint.rose_at < SETTLED_IDLE_S / 2
+            self.held[name] += size - started.size
+        trend = started.trend = usage.trend
+        started.size = size
+        is_at_work = job in self.activity.awake or trend.gain(SETTLED_IDLE_S / 2) > 0
         patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S
-        if size > footprint.grown_to * 1.05:
-            footprint.grown_to, footprint.grew_at, footprint.growing = size, ran, True
-        elif footprint.growing and ran - footprint.grew_at >= patience:
-            footprint.growing = False
-            if footprint.taught is None:
-                footprint.taught = self.estimates.learn_size(job)
-        known = footprint.known
+        started.growing = ran < patience or trend.gain(patience) > SETTLED_SHARE * size
+        if not started.growing and started.taught is None:
+            started.taught = self.estimates.learn_size(job)
+        known = started.known
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
-        if footprint.growing or before_peak or size < (job.stated_memory or 0):
+        if started.growing or before_peak or size < (job.stated_memory or 0):
             self.claiming.add(job)
         else:
             self.claiming.discard(job)
@@ -214,10 +193,10 @@ class Claims(Resource):
         size = self.size(job)
         if (peak := self.known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
-        footprint = self.started.get(job) or Footprint()
+        started = self.started.get(job) or Started()
         # A frozen job's claim must not shrink because smaller jobs have been served after it.
         is_large = pool.unknown_claims < MAX_LARGE_CLAIMS or job in pool.frozen
-        peak = (job.peak_memory + footprint.rate * LAG_S) * (GROWTH if is_large else MARGIN)
+        peak = (job.peak_memory + started.trend.rate * LAG_S) * (GROWTH if is_large else MARGIN)
         peak = max(min(peak, MAX_SHARE_OF_POOL * pool.capacity), job.peak_memory * MARGIN)
-        growth = min(peak - size, footprint.speed * HORIZON_S)
+        growth = min(peak - size, started.trend.speed * HORIZON_S)
         return Claim(growth, max(self.guess(job, pool) - size - growth, 0.0), is_unknown=True)

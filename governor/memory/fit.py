@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from governor.core import text
 from governor.core.job import Job, State
 from governor.core.roles import Freeze
-from governor.memory.claims import NO_CLAIM, Claim, Claims, Footprint, Pool
+from governor.memory.claims import NO_CLAIM, Claim, Claims, Pool
 from governor.policy.ledger import Obstacle
 from governor.policy.model import FASTEST_GROWTH, pools_of
 
@@ -45,15 +45,14 @@ class Memory(Claims):
         self, job: Job, pool: Pool, claim: Claim, family: set[Job]
     ) -> tuple[float, float] | None:
         """A job that may have a deadline waits only where else none of the growers could finish."""
-        footprint = self.started[job]
-        if footprint.size <= min(pool.negligible, TINY_JOB):  # a bigger one may be waiting for it
+        if self.size(job) <= min(pool.negligible, TINY_JOB):  # a bigger one may be waiting for it
             return None
         if not claim.is_unknown:
             return self._shortage_among_twins(job, pool, claim, family)
         ahead = sum(
             other.growth
             for each, other in pool.claims.items()
-            if each not in family and not (other.is_unknown and self._outruns(footprint, each))
+            if each not in family and not (other.is_unknown and self._outruns(job, each))
         )
         need = min(claim.growth, self._overshoot(job))
         if need <= pool.free + pool.leeway - ahead:
@@ -66,7 +65,7 @@ class Memory(Claims):
 
     def _overshoot(self, job: Job) -> float:
         """Return what a job may take before a freeze stops it. A frozen one's rate is not known."""
-        rate = FASTEST_GROWTH if job.state is State.FROZEN else self.started[job].rate
+        rate = FASTEST_GROWTH if job.state is State.FROZEN else self.started[job].trend.rate
         return rate * REACTION_S
 
     def _are_twins(self, job: Job, other: Job) -> bool:
@@ -82,10 +81,10 @@ class Memory(Claims):
         must_wait = ahead > pool.negligible and claim.growth > pool.free - ahead
         return (claim.growth, pool.free - ahead) if must_wait else None
 
-    def _outruns(self, footprint: Footprint, other: Job) -> bool:
+    def _outruns(self, job: Job, other: Job) -> bool:
         """Whether a job grows so much faster than another that it is better off finishing first."""
         slower = self.started.get(other)
-        return slower is not None and footprint.pace > FAR_FASTER * slower.speed
+        return slower is not None and self.started[job].trend.pace > FAR_FASTER * slower.trend.speed
 
     def _biggest_grower(self, job: Job, pool: Pool) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
@@ -101,7 +100,9 @@ class Memory(Claims):
             if pool.name in pools_of(each) and self.known_peak(each) is None
         )
         if biggest and job.has_run:  # if both grow fast, a later freeze would come too late
-            held += min(self.started[job].rate, self.started[biggest].speed) * REACTION_S
+            held += (
+                min(self.started[job].trend.rate, self.started[biggest].trend.speed) * REACTION_S
+            )
         return held <= FREE_SHARE * pool.capacity
 
     def _may_pass(self, job: Job, pool: Pool, claim: Claim) -> Job | None:

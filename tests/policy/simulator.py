@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from governor.core.job import Event, Job, Origin, State, Terms
 from governor.core.settings import Limits, Settings
+from governor.core.trend import Trend
 from governor.jobs.job_usage import SLEEPERS_PER_SAMPLE
 from governor.memory.estimates import Estimates
 from governor.policy.adaptive import Adaptive
@@ -112,6 +113,7 @@ class Simulation:
         self.now = 0.0
         self.sample_due = None
         self.pids = itertools.count(1)
+        self.trends = {}
         self.jobs = {}
         self.started = {}  # and running; those read longest ago come first
         self.awake = set()
@@ -163,7 +165,9 @@ class Simulation:
         usage = {}
         for job in [*self.awake, *itertools.islice(sleepers, SLEEPERS_PER_SAMPLE)]:
             work, build = self.jobs[job]
-            usage[job] = Usage(work.threads, work.done, work.resident, in_io=work.stalls)
+            trend = self.trends.setdefault(job, Trend())
+            trend.note(int(work.resident), job.time_in(State.RUNNING, self.now))
+            usage[job] = Usage(work.threads, work.done, work.resident, trend, work.stalls)
             usage[job].listens, usage[job].cpu_pool = work.listens, build.cpu_pool
             job.peak_memory, job.cpu = max(job.peak_memory, work.resident), work.done
             self.started[job] = self.started.pop(job)

@@ -7,6 +7,7 @@ import itertools
 
 from governor.core.job import Event, Job, Slot, State, Terms
 from governor.core.settings import Limits
+from governor.core.trend import Trend
 from governor.memory.estimates import Estimates, Run
 from governor.policy.adaptive import Adaptive
 from governor.policy.model import MACHINE, Sample, Usage
@@ -25,6 +26,7 @@ class Desk:
         self.pools = {}  # their sizes
         self.machine = machine  # the other fields of each sample
         self.usage = {}  # by job: the fields of its readings
+        self.trends = {}
         self.actions = {}  # the last for each job
         self.read(0)
 
@@ -99,6 +101,10 @@ class Desk:
                     job.cpu += fields.pop("speed", fields["runnable"]) * seconds
                     job.memory = fields.get("memory", 0)
                     job.peak_memory = max(job.peak_memory, job.memory)
+                    if "trend" not in fields:  # a heavy job grew before it was found
+                        first = Trend(job.memory if job.heavy else 0)
+                        trend = fields["trend"] = self.trends.setdefault(job, first)
+                        trend.note(job.memory, job.time_in(State.RUNNING, self.now))
                     usage[job] = Usage(cpu=job.cpu, **fields)
             free = {
                 pool: size - sum(

@@ -77,15 +77,6 @@ def test_a_growing_job_reserves_a_multiple_of_its_size_if_it_could_soon_take_tha
     assert (desk.policy.memory_use()[0], reserved(desk)) == (100 * MIB, claim)
 
 
-def test_a_jobs_recent_speed_of_growth_fades():
-    desk = room_of(9000)
-    job = desk.run(holding(50))
-    desk.read(100)
-    desk.usage[job] = holding(100)
-    desk.read(0.05, times=2)
-    assert reserved(desk) == 340
-
-
 def test_only_the_biggest_few_reserve_that_much():
     desk = room_of(9000)
     desk.run(holding(10), asked_memory=10 * MIB)
