@@ -151,15 +151,16 @@ class Runaways:
         )
         return freed >= max(ENOUGH_ROOM * job.memory, -room.left)
 
-    def _bend(self, job: Job, room: Headroom, growth: dict[Job, int]) -> int:
-        """Return how far a job may take a limit of our own over, for what others hold.
+    def _bent(self, job: Job, room: Headroom, growth: dict[Job, int]) -> Headroom:
+        """Return the room that a payer has if a limit of our own bends for what others hold.
 
         Steady holders are no reason to end it. Nor are jobs that we have frozen to let it finish.
         """
         others = [each for each in self.payers.jobs_in(room) if each is not job]
         steady = room.used - self.payers.size(job) - sum(growth.get(each, 0) for each in others)
         frozen = sum(each.memory for each in others if each.state is State.FROZEN)
-        return room.margin if steady > room.size / 2 else min(frozen, room.margin)
+        bend = room.margin if steady > room.size / 2 else min(frozen, room.margin)
+        return room if room.is_kernels else room._replace(left=room.left + bend)
 
     # Limits of one job
 
@@ -207,13 +208,13 @@ class Runaways:
         if payer.removed or payer in self.ending:  # the others wait to see what that frees
             self.to_keep_stopped.update(filter(room.holds, self.stopped))
             return
-        is_pushed = False
-        for job in filter(lambda job: self._is_at_the_end(job, room), others):
+        is_pushed, bent = False, self._bent(payer, room, growth)
+        for job in filter(lambda job: self._is_at_the_end(job, bent), others):
             if self._may_stop(job) and self._must_wait(job, payer, others, room):
                 yield from self._stop(job, room)
             else:
                 is_pushed = True
-        yield from self._judge(payer, room, is_pushed, self._bend(payer, room, growth))
+        yield from self._judge(payer, room, is_pushed, bent)
 
     def _is_at_the_end(self, job: Job, room: Headroom) -> bool:
         return room.left <= self._ahead(job) and self._wants_more(job, room)
@@ -239,14 +240,16 @@ class Runaways:
         if job not in self.stopped:
             yield Verdict(Verb.STOP, job, self._cause(job, room))
 
-    def _judge(self, job: Job, room: Headroom, is_pushed: bool, bend: int) -> Iterator[Verdict]:
+    def _judge(
+        self, job: Job, room: Headroom, is_pushed: bool, bent: Headroom
+    ) -> Iterator[Verdict]:
         """Decide on the payer. It `is_pushed` if other jobs go on growing at the end of memory."""
         wants_more, ahead = self._wants_more(job, room), self._ahead(job)
         if not (wants_more or is_pushed) or (room.left > ahead and not room.thrashes):
             return
         may_stop, may_get_room = self.inspect(job).may_stop, self._may_get_room(job, room)
-        if not (room.is_kernels or may_get_room or is_pushed):
-            room = room._replace(left=room.left + bend)
+        if not (may_get_room or is_pushed):
+            room = bent
         dies_with_others = room.is_kernels and job not in self.aimed
         # It is frozen ahead of time only for a reason, since it might just have fitted.
         is_full = room.left <= (ahead if may_get_room or dies_with_others else 0)

@@ -172,12 +172,11 @@ class Census:
         self.due[command] = now
 
     def _has_opted_out(self, process: proc.Process, outer: Command | None) -> bool | None:
-        """Return None if a shell may have given it `LOAD=off`, and we have come too late to see."""
+        """Return None if it has wiped its environment, and we have come too late to see that."""
         readings = {self.opt_outs.get(process.pid, (0, None))[1], facts.opts_out(process.pid)}
         if readings != {None}:
             return True in readings
-        is_from_shell = not outer or outer.facts.process.name in SHELLS
-        if is_from_shell and not process.is_fork and len(proc.environment(process.pid)) > 1:
+        if not process.is_fork and len(proc.environment(process.pid)) > 1:  # else it is only empty
             return None
         return outer.facts.opted_out if outer else False
 
