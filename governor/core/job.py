@@ -229,8 +229,7 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
 
     @cached_property
     def outers(self) -> tuple["Job", ...]:
-        """The jobs that it runs inside, the nearest first. The registry sets it once, so some may
-        have ended. This is the only tree of jobs: `outer` is what the record keeps of it."""
+        """The jobs that it runs inside, of which some may have ended. The registry sets this."""
         return ()
 
     @property

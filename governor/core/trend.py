@@ -33,16 +33,6 @@ class Trend:
     def size(self) -> int:
         return self.sizes[-1]
 
-    @property
-    def pace(self) -> float:
-        """Its average rate of growth."""
-        return (self.size - self.sizes[0]) / max(self.clock - self.times[0], 0.001)
-
-    @property
-    def speed(self) -> float:
-        """The rate to expect. At any one reading it may have been waiting for a CPU."""
-        return max(self.rate, self.pace)
-
     def note(self, size: int, clock: float) -> None:
         elapsed, self.clock = clock - self.clock, clock
         step = size - self.size

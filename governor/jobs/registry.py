@@ -248,6 +248,10 @@ class Registry:
             self.dissolve(job, directory)
             self.record(job)
 
+    def put_inside(self, job: Job, outer: Job) -> None:
+        if outer not in job.outers:
+            job.outers += (outer,)
+
     def set_suspended(self, job: Job, suspended: bool) -> None:
         job.suspended = suspended
         self._changed(job)

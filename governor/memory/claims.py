@@ -36,6 +36,12 @@ class Started:
     trend: Trend = field(default_factory=Trend)  # the sensors' own
     taught: int | None = None  # the size that it has added to its program's estimate
     growing: bool = True
+    pace: float = 0.0  # its average rate of growth since it became a job
+
+    @property
+    def speed(self) -> float:
+        """The rate to expect. At any one reading it may have been waiting for a CPU."""
+        return max(self.trend.rate, self.pace)
 
 
 class Claim(NamedTuple):
@@ -132,7 +138,8 @@ class Claims(Resource):
         self.unserved = set()
         for job in self.claiming:
             started, runs = self.started[job], job in self.activity.running
-            grows = runs and started.growing and started.size
+            is_astir = job in self.activity.awake or started.trend.has_risen
+            grows = runs and started.growing and started.size and is_astir
             if grows and self.activity.may_freeze(job, sample.now):
                 self.unserved.add(job)
             elif runs or job in self.keepers:
@@ -144,7 +151,7 @@ class Claims(Resource):
         for name in pools_of(job):
             self.held[name] += size - started.size
         trend = started.trend = usage.trend
-        started.size = size
+        started.size, started.pace = size, trend.gain(ran) / max(ran, 0.001)
         is_at_work = job in self.activity.awake or trend.gain(SETTLED_IDLE_S / 2) > 0
         patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S
         started.growing = ran < patience or trend.gain(patience) > SETTLED_SHARE * size
@@ -198,5 +205,5 @@ class Claims(Resource):
         is_large = pool.unknown_claims < MAX_LARGE_CLAIMS or job in pool.frozen
         peak = (job.peak_memory + started.trend.rate * LAG_S) * (GROWTH if is_large else MARGIN)
         peak = max(min(peak, MAX_SHARE_OF_POOL * pool.capacity), job.peak_memory * MARGIN)
-        growth = min(peak - size, started.trend.speed * HORIZON_S)
+        growth = min(peak - size, started.speed * HORIZON_S)
         return Claim(growth, max(self.guess(job, pool) - size - growth, 0.0), is_unknown=True)

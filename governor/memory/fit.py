@@ -84,7 +84,7 @@ class Memory(Claims):
     def _outruns(self, job: Job, other: Job) -> bool:
         """Whether a job grows so much faster than another that it is better off finishing first."""
         slower = self.started.get(other)
-        return slower is not None and self.started[job].trend.pace > FAR_FASTER * slower.trend.speed
+        return slower is not None and self.started[job].pace > FAR_FASTER * slower.speed
 
     def _biggest_grower(self, job: Job, pool: Pool) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
@@ -100,9 +100,7 @@ class Memory(Claims):
             if pool.name in pools_of(each) and self.known_peak(each) is None
         )
         if biggest and job.has_run:  # if both grow fast, a later freeze would come too late
-            held += (
-                min(self.started[job].trend.rate, self.started[biggest].trend.speed) * REACTION_S
-            )
+            held += min(self.started[job].trend.rate, self.started[biggest].speed) * REACTION_S
         return held <= FREE_SHARE * pool.capacity
 
     def _may_pass(self, job: Job, pool: Pool, claim: Claim) -> Job | None:

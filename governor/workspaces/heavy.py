@@ -89,7 +89,15 @@ class Heavy:
             job.command = estimates.command_key(job.uid, job.directory, command.facts.argv)
             # A server's other children may be terminals or notebooks, so they stay out of the job.
             only = set(command.processes) if is_server else None
-            intake.take(job, lambda: self.census.active, only=only)
+            intake.take(job, lambda: self.census.active, lambda _: self._adopt(command, job), only)
+
+    def _adopt(self, command: Command, job: Job) -> None:
+        """A test's driver may become a job after its browser, and must not then be waited for."""
+        inside = list(command.inner)
+        for each in inside:
+            inside += each.inner
+            if (inner := self.registry.jobs.get(each.pid)) and inner.uid == job.uid:
+                self.registry.put_inside(inner, job)
 
     def _review(self, command: Command, job: Job, now: float) -> bool:
         """Let a job go that has calmed down, or has turned out to be a server or to be in use."""
