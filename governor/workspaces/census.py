@@ -141,22 +141,32 @@ class Census:
             self.commands.join(process, parent)
             self._wake(parent)
         elif str(pid) not in self.shells.open and (who := proc.credentials(pid)):
-            self._begin(process, who, parent or before, now)
+            self._begin(process, who, parent, before or parent, now)
 
     def _begin(
-        self, process: proc.Process, who: proc.Credentials, outer: Command | None, now: float
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        outer: Command | None,
+        source: Command | None,
+        now: float,
     ) -> None:
+        """Make a new command. What it cannot show itself, it inherits from its `source`."""
         pid, job = process.pid, self.registry.jobs.get(process.pid)
-        if keeps_its_processes(self.intake.job_around(process)) and not job:
+        is_part = not job and keeps_its_processes(self.intake.job_around(process))
+        if is_part or not self.intake.may_take(process, who):
             return
-        if not self.intake.may_take(process, who):
-            return
-        opted_out, workspace = self._has_opted_out(process, outer), job.shell if job else ""
-        if not (opted_out or job):
-            shell = self.shells.around(pid, who.effective, self.intake.ancestors(process))
-            if shell is None:
-                return
+        opted_out = False if job else self._has_opted_out(process, source)
+        if job or opted_out:
+            workspace = job.shell if job else ""
+        elif shell := self.shells.around(pid, who.effective, self.intake.ancestors(process)):
             workspace = shell.id
+        elif source and process.is_fork and facts.opts_out(pid) is None:  # a server has detached
+            workspace = source.workspace
+        else:
+            return
+        if source and not outer:
+            outer = source if source.processes else source.outer
         known = facts.Facts(process, opted_out, self.intake.is_exempt)
         if known.name.startswith("governor."):  # a helper of ours, which may outlive every shell
             return
@@ -171,14 +181,14 @@ class Census:
         command.processes[pid] = process._replace(own_cpu=0.0) if age < YOUNG_S else process
         self.due[command] = now
 
-    def _has_opted_out(self, process: proc.Process, outer: Command | None) -> bool | None:
+    def _has_opted_out(self, process: proc.Process, source: Command | None) -> bool | None:
         """Return None if it has wiped its environment, and we have come too late to see that."""
         readings = {self.opt_outs.get(process.pid, (0, None))[1], facts.opts_out(process.pid)}
         if readings != {None}:
             return True in readings
         if not process.is_fork and len(proc.environment(process.pid)) > 1:  # else it is only empty
             return None
-        return outer.facts.opted_out if outer else False
+        return source.facts.opted_out if source else False
 
     # Reading
 
@@ -186,7 +196,7 @@ class Census:
         began, job = time.thread_time(), self.registry.jobs.get(command.pid)
         self.due.pop(command, None)
         before, was_idle = dict(command.processes), command.is_idle
-        if not self._regroup(command, now):
+        if not (before and self._regroup(command, now)):
             return
         self._note_work(command, before, now)
         if command.facts.is_at_terminal and command.role.gives_way:
@@ -230,7 +240,7 @@ class Census:
             self.commands.remove(command)
             self._wake(command.outer if command.outer and command.outer.meter.left_behind else None)
         for pid in strays:
-            self._meet(pid, now, command if exists else command.outer)
+            self._meet(pid, now, command)
             if pid == first.pid and (heir := self.commands.by_pid.get(pid)):
                 heir.processes[pid] = heir.facts.process  # the work so far was another program's
         return exists
