@@ -81,11 +81,13 @@ class Payers:
         def standing(job: Job) -> tuple[float, tuple[int, ...]]:
             return -growth[job] * (HEAD_START if job is pool.payer else 1), job.order
 
-        if max(growth.values(), default=-math.inf) < pool.rest.present_growth().size:
+        suspects = [job for job in growth if not is_within_its_word(job)]
+        most = max((growth[job] for job in suspects or growth), default=-math.inf)
+        if most < pool.rest.present_growth().size:
             pool.payer = None
-        elif suspects := [job for job in growth if not is_within_its_word(job)]:
+        elif suspects:
             pool.payer = min(suspects, key=standing)
         else:
-            overdrawn = [job for job in self.jobs_in(room) if excess(job) > 0]
-            pool.payer = max(overdrawn, key=excess, default=None)
+            jobs = (job for job in self.jobs_in(room) if job.state is not State.HELD)
+            pool.payer = max(filter(lambda job: excess(job) > 0, jobs), key=excess, default=None)
         return pool.payer

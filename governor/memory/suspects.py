@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from governor.core import roles
 from governor.core.job import Job, State
+from governor.core.roles import Role
 from governor.jobs.job_usage import JobUsage
 from governor.jobs.registry import Registry
 from governor.linux import proc
@@ -15,7 +16,7 @@ from governor.memory import oom_groups
 from governor.memory.verdicts import Suspect
 from governor.policy.model import MACHINE, pools_of
 from governor.workspaces import relatives
-from governor.workspaces.facts import Facts
+from governor.workspaces.facts import Facts, opts_out
 
 KEPT_S = 0.1
 READING_SHARE = 0.05  # of a CPU, for each job
@@ -72,8 +73,7 @@ class Suspects:
             return Part([], [], False, Suspect(is_ours=False), -math.inf)
         processes = relatives.with_descendants(roots, among=everything) or roots
         grower = max(processes, key=lambda each: gains.get(each.pid, 0))
-        command = self.usage.commands.by_pid.get(grower.pid)
-        role = roles.classify(command.facts if command else Facts(grower, False, lambda *_: False))
+        role = self._role_of(grower, job)
         facts = Suspect(
             age=max(proc.age(roots[0].start) - job.time_in(State.FROZEN, now), 0),
             is_ours=(role.gives_way or role is roles.OWN) and not job.terms.exempt,
@@ -82,6 +82,14 @@ class Suspects:
         )
         pause = max(KEPT_S, (time.thread_time() - began) / READING_SHARE)
         return Part(roots, processes, role in roles.IN_USE, facts, now + pause)
+
+    def _role_of(self, grower: proc.Process, job: Job) -> Role:
+        """Inside a job that someone has named, `LOAD=off` does not count."""
+        if command := self.usage.commands.by_pid.get(grower.pid):
+            command.facts.hurry()
+            return roles.classify(command.facts)
+        opted_out = job.heavy and bool(opts_out(grower.pid))
+        return roles.classify(Facts(grower, opted_out, lambda pid, name: False))
 
     def _gains(self, job: Job) -> tuple[list[proc.Process], dict[int, int]]:
         """Return the processes that count towards a job's present growth, and each one's part."""

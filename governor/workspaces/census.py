@@ -24,6 +24,7 @@ WORKING_ABOVE = 0.5  # CPUs, for a command that is not seen to want one
 YOUNG_S = 1.0
 SCAN_S = 10.0  # between two searches for processes that we have missed
 SWEEP_SHARE = 0.0005  # of a CPU, for finding the sleepers that have ended
+ZOMBIE_SIZE = 2**24  # bytes; it does no harm to count a smaller command until it is reaped
 FEW = 4  # so many idle commands are nothing but what a script has started
 
 
@@ -78,15 +79,22 @@ class Census:
         self.due = dict.fromkeys(self.due, now)
         self.new += self.reader.new(now, scan_every=0)
         self._look()
+        self._stir()
 
     def sweep(self) -> None:
         """Notice the sleepers that have ended. The kernel sends no signal for those."""
         if time.monotonic() >= self.sweep_due:
             began = time.thread_time()
             self._wake_rung()
+            for command in self.commands:  # a zombie's alarm is still set
+                matters = command.counted > ZOMBIE_SIZE or self.shells.has_ended(command.workspace)
+                if matters and not proc.find(command.pid):
+                    self._wake(command)
             self.sweep_due = time.monotonic() + (time.thread_time() - began) / SWEEP_SHARE
 
     def _job_changed(self, job: Job) -> None:
+        for command in self.commands.led_by([job.pid]):
+            self.commands.recount(command, is_job=True)  # also at its end, until it is read again
         self._wake(self.commands.by_pid.get(job.pid))
 
     def _stir(self) -> None:
@@ -136,12 +144,18 @@ class Census:
                 return
             self._visit(known, now)  # its pid has been used again
         parent = self.commands.by_pid.get(process.parent)
-        may_join = parent and (parent.role.gives_way or parent.facts.opted_out is not False)
-        if parent and may_join and not job and relatives.is_worker(process):
+        if parent and not job and self._works_for(parent, process):
             self.commands.join(process, parent)
             self._wake(parent)
         elif str(pid) not in self.shells.open and (who := proc.credentials(pid)):
             self._begin(process, who, parent, before or parent, now)
+
+    def _works_for(self, parent: Command, process: proc.Process) -> bool:
+        """The workers of a program in use are commands, and so is one that has its own LOAD=off."""
+        if parent.facts.opted_out:
+            return relatives.is_worker(process)
+        is_open = parent.role.gives_way or parent.role is roles.UNREADABLE
+        return is_open and relatives.is_worker(process) and not self._has_opted_out(process, None)
 
     def _begin(
         self,
@@ -156,7 +170,8 @@ class Census:
         is_part = not job and keeps_its_processes(self.intake.job_around(process))
         if is_part or not self.intake.may_take(process, who):
             return
-        opted_out = False if job else self._has_opted_out(process, source)
+        opted_out = self._has_opted_out(process, source)
+        opted_out = bool(opted_out) if job else opted_out  # an earlier daemon has seen it in time
         if job or opted_out:
             workspace = job.shell if job else ""
         elif shell := self.shells.around(pid, who.effective, self.intake.ancestors(process)):
@@ -204,7 +219,7 @@ class Census:
         self._note_size(command, job, now)
         command.read_at = now
         is_wanted = self.judge(command, now)
-        self.commands.recount(command)
+        self.commands.recount(command, is_job=job is not None)
         has_grown = any(each.rss > before[pid].rss for pid, each in command.processes.items())
         is_frozen = job is not None and job.state is not State.RUNNING
         command.is_idle = not (command.worked or command.wants_cpu or has_grown or is_frozen)
@@ -241,7 +256,7 @@ class Census:
             self._wake(command.outer if command.outer and command.outer.meter.left_behind else None)
         for pid in strays:
             self._meet(pid, now, command)
-            if pid == first.pid and (heir := self.commands.by_pid.get(pid)):
+            if (heir := self.commands.by_pid.get(pid)) and heir.pid == pid == first.pid:
                 heir.processes[pid] = heir.facts.process  # the work so far was another program's
         return exists
 
@@ -268,5 +283,6 @@ class Census:
         idle = command.idle_inner() if command.role is roles.PLAIN and not is_agent else ()
         sizes = sorted(each.meter.trend.size for each in idle if each.pid not in meter.parts)
         meter.left_behind = sum(sizes[:-FEW])
-        if not (job or command.role is roles.LEFT_OUT):  # the sensors read a job
-            meter.read(list(command.processes.values()), now - command.read_at, math.inf)
+        if not job:  # the sensors read a job
+            processes = [] if command.role is roles.LEFT_OUT else list(command.processes.values())
+            meter.read(processes, now - command.read_at, math.inf)

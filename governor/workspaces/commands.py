@@ -44,7 +44,7 @@ class Commands:
         self.meters = Meters()
         self.by_pid: dict[int, Command] = {}  # of every process in one
         self.workspaces: Counter[str] = Counter()  # how many commands each has
-        self.total = 0  # bytes, of those that count towards `memory_limit`
+        self.total = 0  # bytes, of those that count towards `memory_limit` and are not jobs
 
     def __iter__(self) -> Iterator[Command]:
         return (command for pid, command in self.by_pid.items() if pid == command.pid)
@@ -74,10 +74,10 @@ class Commands:
             command.outer.inner.remove(command)
             command.outer.inner |= command.inner
 
-    def recount(self, command: Command) -> None:
+    def recount(self, command: Command, is_job: bool = False) -> None:
         is_counted = command.role.gives_way or command.role is roles.UNREADABLE
         self.total -= command.counted
-        command.counted = command.meter.size if is_counted else 0
+        command.counted = command.meter.size if is_counted and not is_job else 0
         self.total += command.counted
 
     def led_by(self, pids: Iterable[int]) -> set[Command]:

@@ -9,7 +9,7 @@ from governor.linux import job_control, proc, sockets, tty
 from governor.shim import program
 from governor.workspaces import desktop, naming
 
-ASKING_SHARE = 0.0005  # of a CPU, for each fact that takes a search through sockets
+ASKING_SHARE = 0.005  # of a CPU, for each fact that takes a search through sockets
 
 
 def opts_out(pid: int) -> bool | None:
@@ -35,6 +35,7 @@ class Facts:
         self._is_exempt = is_exempt
         self._found: set[str] = set()
         self._due: dict[str, float] = {}
+        self.put_off: set[str] = set()  # the searches that were skipped when last asked for
 
     @property
     def is_left_out(self) -> bool:
@@ -62,10 +63,19 @@ class Facts:
     def listens(self) -> bool:
         return self._search("listens", lambda: sockets.Listeners().include(self.process.pid))
 
+    def hurry(self) -> None:
+        """Let the next answers be fresh, whatever that costs."""
+        self._due.clear()
+
     def _search(self, fact: str, holds: Callable[[], bool]) -> bool:
-        if fact not in self._found and time.monotonic() >= self._due.get(fact, 0):
-            began = time.thread_time()
-            if holds():
-                self._found.add(fact)
-            self._due[fact] = time.monotonic() + (time.thread_time() - began) / ASKING_SHARE
+        if fact in self._found:
+            return True
+        if time.monotonic() < self._due.get(fact, 0):
+            self.put_off.add(fact)
+            return False
+        self.put_off.discard(fact)
+        began = time.thread_time()
+        if holds():
+            self._found.add(fact)
+        self._due[fact] = time.monotonic() + (time.thread_time() - began) / ASKING_SHARE
         return fact in self._found

@@ -109,7 +109,8 @@ class Heavy:
         elif role.gives_way and (
             job.state is not State.RUNNING or self._is_needed(command, job, now)
         ):
-            return job.state is State.RUNNING and not self._stays_for_its_size(command, job)
+            may_change = bool(command.facts.put_off) or not self._stays_for_its_size(command, job)
+            return job.state is State.RUNNING and may_change
         self.registry.release(job)
         self.needed_at.pop(command, None)
         command.worked = 0.0
@@ -117,8 +118,9 @@ class Heavy:
 
     def _stays_for_its_size(self, command: Command, job: Job) -> bool:
         """A script with many small commands in it does not, since reading those is slow."""
-        is_one_program = command.meter.parts.keys() <= command.processes.keys()
-        is_big = sum(each.rss for each in command.processes.values()) >= HEAVY_MEMORY
+        parts = command.meter.parts
+        own = [parts[pid].size for pid in command.processes if pid in parts]
+        is_one_program, is_big = len(own) == len(parts), sum(own) >= HEAVY_MEMORY
         was_big = job.peak_memory >= HEAVY_MEMORY and (is_one_program or is_big)
         return was_big and command.role is not roles.SERVER
 

@@ -55,7 +55,10 @@ class Shells:
     @property
     def has_leftovers(self) -> bool:
         """Whether a shell has ended, and a command from it still runs."""
-        return any(each.isdecimal() and each not in self.open for each in self.commands.workspaces)
+        return any(map(self.has_ended, self.commands.workspaces))
+
+    def has_ended(self, workspace: str) -> bool:
+        return workspace.isdecimal() and workspace not in self.open
 
     def pids(self) -> list[int]:
         return list(map(int, self.open))

@@ -214,3 +214,16 @@ def test_programs_whose_first_thread_sleeps_are_jobs_on_a_full_machine(plain):
     python_script(plain, "packer", threads.format(("sha256", b"", b"", 10**9)))
     shell(plain, "for n in 1 2 3 4 5 6; do taskset 1 ./packer & done; wait")
     assert until(lambda: running(plain) == ["packer"] * 6)
+
+
+def test_a_job_that_goes_on_as_a_program_with_load_off_is_let_go(plain):
+    plain.start_daemon()
+    python_script(plain, "train", SPIN)
+    wait = "import os\nwhile not os.path.exists('go'): pass\n"
+    python_script(
+        plain, "setup", f"{wait}os.execve('train', ['train'], os.environ | {{'LOAD': 'off'}})"
+    )
+    shell(plain, "./setup")
+    until(lambda: running(plain))
+    (plain.work / "go").touch()
+    assert [entry["outcome"] for entry in until(lambda: plain.ask("history"))] == ["left alone"]

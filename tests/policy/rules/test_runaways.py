@@ -306,6 +306,15 @@ def test_if_that_leaves_no_grower_a_job_pays_that_is_over_what_it_has_stated():
     assert not desk.runaways.aimed
 
 
+def test_a_small_job_does_not_pay_for_a_browser_because_a_bigger_one_keeps_its_word():
+    desk = Brink()
+    desk.start(1, 60, asked_memory=900 * MIB)
+    desk.start(1, 5)
+    desk.outside_rate = 40
+    desk.wait(9)
+    assert not desk.runaways.aimed
+
+
 def test_a_word_that_is_more_than_the_whole_pool_protects_nothing():
     desk = Brink(**OURS)
     desk.until(desk.start(1, 100, asked_memory=9000 * MIB), "END")
