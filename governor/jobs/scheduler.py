@@ -72,8 +72,8 @@ class Scheduler:
         now = time.monotonic()
         return {job: self.policy.reason(job, now) for job in jobs}
 
-    def holders_beside(self, job: Job) -> list[Rival]:
-        return self.holders.beside(job, self.latest.headroom)
+    def holders_beside(self, job: Job, of_all: bool = False) -> list[Rival]:
+        return self.holders.beside(job, self.latest.headroom, of_all)
 
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):

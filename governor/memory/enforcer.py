@@ -120,7 +120,7 @@ class Enforcer:
     # Telling
 
     def _with_holders(self, job: Job, cause: str) -> str:
-        holders = self.holders_beside(job)
+        holders = self.holders_beside(job, of_all=True)
         return f"{cause} Memory is also held by {Rival.listed(holders)}." if holders else cause
 
     def _warn(self, job: Job, cause: str) -> None:

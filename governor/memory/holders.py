@@ -32,15 +32,19 @@ class Holders:
         self.listed: list[Holder] = []
         self.due = -math.inf
 
-    def beside(self, job: Job, rooms: list[Headroom]) -> list[Rival]:
-        """Return the programs that hold most of a job's fullest pool, each with all its copies."""
+    def beside(self, job: Job, rooms: list[Headroom], of_all: bool) -> list[Rival]:
+        """Return the programs that hold most of a job's fullest pool, each with all its copies.
+
+        Unless `of_all`, those that are not governed are left out, since no job waits for them.
+        """
         if time.monotonic() >= self.due:
             began = time.thread_time()
-            self.listed = sorted(self._list(), key=lambda each: each.size, reverse=True)
+            self.listed = list(self._governed())
             self.due = time.monotonic() + (time.thread_time() - began) / LISTING_SHARE
         room = min((each for each in rooms if each.holds(job)), key=lambda r: r.left, default=None)
         biggest: dict[tuple[int, str], Holder] = {}
-        for each in self.listed:
+        holders = [*self.listed, *(self._others() if of_all else ())]
+        for each in sorted(holders, key=lambda each: each.size, reverse=True):
             is_inside = room is None or room.pool in (MACHINE, *each.pools)
             counts = room is None or room.is_kernels or each.counts_for_our_limit
             if is_inside and counts and each.pid != job.pid:
@@ -53,7 +57,7 @@ class Holders:
             for each in sorted(biggest.values(), key=lambda each: each.size, reverse=True)[:NAMED]
         ]
 
-    def _list(self) -> Iterator[Holder]:
+    def _governed(self) -> Iterator[Holder]:
         usage, now = self.usage, time.monotonic()
         for job in usage.last:
             if job.memory >= LEAST_HELD:
@@ -66,6 +70,9 @@ class Holders:
                 yield Holder(
                     command.pid, command.uid, command.facts.name, size, pools, bool(command.counted)
                 )
+
+    def _others(self) -> Iterator[Holder]:
+        usage, now = self.usage, time.monotonic()
         measured = {pid for last in usage.last.values() for pid in last.pids}
         measured.update(pid for pid, each in usage.commands.by_pid.items() if each.meter.size)
         for pid in set(usage.processes.table.all(now)) - measured:  # such as a browser

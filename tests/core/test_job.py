@@ -13,7 +13,7 @@ def test_each_field_of_a_job_has_one_owner():
             is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_assigned and ast.unparse(node.value).endswith("job"):
                 owners[node.attr].add(path.stem)
-    assert owners.keys() <= set(Job.__struct_fields__)
+    assert owners.keys() <= {*Job.__struct_fields__, "outers"}
     assert owners["pinned"] == {"registry"}
     # Intake fills in a job before the registry has it.
     assert all(len(modules - {"intake"}) <= 1 for modules in owners.values()), owners

@@ -16,7 +16,7 @@ from tests.machine import BURN, is_frozen, lines, makes_progress, until
 CLIENT = """
 import os, socket, sys
 from governor.shim import cgroup, files
-from governor.kernel import proc
+from governor.linux import proc
 from governor.shim import protocol
 spool = os.environ["GOVERNOR_SPOOL"].encode()
 me = proc.find(os.getpid())

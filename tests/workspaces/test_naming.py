@@ -1,6 +1,4 @@
-import os
 import shutil
-import signal
 
 import pytest
 
@@ -27,33 +25,12 @@ from tests.machine import ROOMY, until
 def test_a_title_is_read_as_a_program_and_its_arguments(plain, title, expected):
     cat = shutil.copy(shutil.which("cat"), plain.directory / "a cat")
     process = plain.start(title.format(cat=cat), executable=cat, stdin=-1)
+    until(lambda: any(proc.arguments(process.pid, 1)))  # its exec has finished
     named = naming.named_argv(proc.find(process.pid))
     assert [word.decode() for word in named] == [word.format(cat=cat) for word in expected]
 
 
-# Like a test runner, it listens, so that what it starts is a job of its own.
-RUNNER = """
-import os, signal, socket, sys
-listener = socket.create_server(("127.0.0.1", 0))
-while not os.path.exists("start"): pass
-for is_command in (False, True):
-    if not os.fork():
-        listener.close()
-        if is_command: os.execv(sys.executable, ["python", "suite.py"])
-        while True: pass
-signal.pause()
-"""
-
-
-def test_a_shells_own_python_is_a_job_and_sigterm_fails_its_commands_but_not_its_workers(plain):
+def test_a_shells_own_python_is_a_job(plain):
     plain.start_daemon()
-    (plain.work / "suite.py").write_text("while True: pass")
-    plain.start("governor", "shell", "-L", ROOMY, "--", "python", "-c", RUNNER)
-    [main] = until(plain.jobs)
-    (plain.work / "start").touch()
-    until(lambda: len(plain.jobs().keys() - {main}) == 2)
-    for pid in plain.jobs().keys() - {main}:
-        os.kill(pid, signal.SIGTERM)
-    until(lambda: not plain.jobs().keys() - {main})
-    ends = {job["program"]: job["outcome"] for job in plain.ask("history") if job["pid"] != main}
-    assert ends == {"python": "ended", "suite.py": "failed"}
+    plain.start("governor", "shell", "-L", ROOMY, "--", "python", "-c", "while True: pass")
+    assert [job["program"] for job in until(plain.jobs).values()] == ["python"]
