@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import time
 
@@ -62,9 +63,7 @@ def test_a_server_that_is_no_job_is_named_if_it_has_the_memory(plain):
     plain.burner()
     test = plain.start("governor", "run", "--memory", "100T", "true")
     said = lambda: plain.governor("explain", test.pid, status=None).stdout  # noqa: E731
-    assert "had grown to 2" in until(
-        lambda: (line := said()) and "because vite in" in line and line
-    )
+    assert until(lambda: re.search(r"because vite in \S+ had grown to 2\d\d MiB", said()))
 
 
 @pytest.mark.parametrize("is_rebooted", [False, True])
