@@ -440,6 +440,16 @@ def test_a_job_that_gives_back_its_memory_as_it_ends_is_not_frozen_for_a_newcome
     assert running(ending) == [True]
 
 
+def test_a_frozen_job_does_not_wait_for_a_server_which_may_be_waiting_for_it():
+    desk = room_of(1000)
+    settled(desk, 900, origin=Origin.SERVER)
+    client = desk.run(holding(60), program="client")
+    desk.read(1)
+    desk.apply(client, Event.PREEMPT)
+    desk.read()
+    assert running(client) == [True]
+
+
 def test_a_slow_leak_keeps_nothing_from_a_job_that_fits():
     desk = room_of(1000)
     desk.estimates.programs[1, "app"] = [1]
