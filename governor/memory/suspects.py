@@ -84,10 +84,15 @@ class Suspects:
         return Part(roots, processes, role in roles.IN_USE, facts, now + pause)
 
     def _role_of(self, grower: proc.Process, job: Job) -> Role:
-        """Inside a job that someone has named, `LOAD=off` does not count."""
+        """Inside a job that someone has named, `LOAD=off` does not count.
+
+        A worker may have a window of its own, so it is also asked about by itself.
+        """
         if command := self.usage.commands.by_pid.get(grower.pid):
             command.facts.hurry()
-            return roles.classify(command.facts)
+            role = roles.classify(command.facts)
+            if grower.pid == command.pid or not role.gives_way:
+                return role
         opted_out = job.heavy and bool(opts_out(grower.pid))
         return roles.classify(Facts(grower, opted_out, lambda pid, name: False))
 

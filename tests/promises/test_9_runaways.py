@@ -304,6 +304,20 @@ def test_a_program_with_a_window_is_never_ended_and_its_owner_is_warned(plain, h
             terminal.expect("status 0")
 
 
+def test_a_fork_with_a_window_is_not_ended_although_its_parent_has_none(plain):
+    start(plain, "60M", after="0s")
+    fork = "os.fork() and sys.exit(os.wait()[1] > 0)\n"
+    connect = "s = socket.socket(socket.AF_UNIX); s.connect('wayland-0')\n"
+    viewer = GROW.replace("held = []", f"{fork}{connect}held = []")
+    plain.script("work/viewer", "").write_text(viewer)
+    let_end(plain, "viewer")
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        job = plain.start("governor", "shell", "./viewer", "viewer", 200, 100)
+        with display.accept()[0]:
+            assert plain.finish(job) == [0]
+    assert lines(plain.log) == ["viewer"]
+
+
 def test_a_job_with_a_window_does_not_count_against_the_limit(plain):
     start(plain, "100M", after="0s")
     connect = "s = socket.socket(socket.AF_UNIX); s.connect('wayland-0')\n"
