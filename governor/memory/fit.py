@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from governor.core import text
 from governor.core.job import Job, State
 from governor.core.roles import SERVER, Freeze
-from governor.core.trend import SHORTEST_SPAN_S
 from governor.memory.claims import NO_CLAIM, Claim, Claims, Pool
 from governor.policy.ledger import Obstacle
 from governor.policy.model import FASTEST_GROWTH, pools_of
@@ -84,10 +83,8 @@ class Memory(Claims):
 
     def _outruns(self, job: Job, other: Job) -> bool:
         """Whether a job grows so much faster than another that it is better off finishing first."""
-        if (slower := self.started.get(other)) is None:
-            return False
-        lately = slower.trend.gain(SHORTEST_SPAN_S) / SHORTEST_SPAN_S  # its `rate` comes in bursts
-        return self.started[job].pace > FAR_FASTER * max(slower.pace, lately)
+        slower = self.started.get(other)
+        return slower is not None and self.started[job].pace > FAR_FASTER * slower.speed
 
     def _biggest_grower(self, job: Job, pool: Pool) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
