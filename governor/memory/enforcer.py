@@ -48,6 +48,8 @@ class Enforcer:
                 self.registry.stop_for_memory(job, cause)
             case Verb.RESUME:
                 self.registry.admit(job, "there may be memory for it now")
+            case Verb.SPARE:
+                self.registry.spare(job, "the jobs that it waits for are starved of memory")
             case Verb.TELL:
                 self._tell(
                     job,

@@ -17,7 +17,7 @@ from governor.memory.estimates import Estimates
 from governor.memory.payers import LEAST_GROWTH, Payers, noticeable
 from governor.memory.verdicts import Suspect, Verb, Verdict
 from governor.policy.activity import Activity
-from governor.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample
+from governor.policy.model import FASTEST_GROWTH, SHORT_SHARE, Headroom, Sample, is_waiting
 from governor.policy.pressure import MEMORY_PRESSURE
 
 LOOKAHEAD_S = 0.03  # from one reading until a freeze that follows the next, if readings are cheap
@@ -130,6 +130,14 @@ class Runaways:
         is_waited_for = any(map(room.holds, self.stopped))
         return is_low or is_waited_for or room.left <= 0 or room.pressure > MEMORY_PRESSURE
 
+    def _starves(self, room: Headroom) -> bool:
+        """Whether programs stall at the end of memory, as they do when their code is dropped.
+
+        They may then never finish, so a payer that waited for them would only keep them starving.
+        """
+        is_stalled = room.is_kernels and room.pressure > MEMORY_PRESSURE
+        return is_stalled and room.left <= 0 and self.delay != math.inf
+
     def _takes_more(self, job: Job, allowance: float) -> bool:
         """Whether a job grows just now. After a thaw it may take a little, as for a signal."""
         taken = self.payers.size(job) - self.cases[job].stopped_at_size
@@ -140,6 +148,8 @@ class Runaways:
 
     def _may_get_room(self, job: Job, room: Headroom) -> bool:
         """Whether other jobs are at work, and would make room by finishing."""
+        if self._starves(room):
+            return False
         activity, stuck_with_it = self.activity, self.activity.family(job)
         lately = self.sample.now - max(self.inspect(job).age, LONG_IDLE_S)
         freed = sum(
@@ -208,6 +218,9 @@ class Runaways:
         if payer.removed or payer in self.ending:  # the others wait to see what that frees
             self.to_keep_stopped.update(filter(room.holds, self.stopped))
             return
+        is_taking_turns = payer.state is State.FROZEN and is_waiting(payer)
+        if is_taking_turns and self._starves(room):
+            yield Verdict(Verb.SPARE, payer)
         is_pushed, bent = False, self._bent(payer, room, growth)
         for job in filter(lambda job: self._is_at_the_end(job, bent), others):
             if self._may_stop(job) and self._must_wait(job, payer, others, room):

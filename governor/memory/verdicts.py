@@ -11,6 +11,7 @@ class Verb(Enum):
     WARN = auto()  # it would be frozen, but is not ours to touch
     STOP = auto()
     RESUME = auto()
+    SPARE = auto()  # the policy has frozen it, and must let it run for a moment
     TELL = auto()  # it waits for other jobs to make room
     ACCUSE = auto()  # it is a runaway, since no other job can
     MEASURE = auto()  # it seems to be over a limit of ours, which an exact reading must confirm

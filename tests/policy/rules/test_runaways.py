@@ -371,6 +371,22 @@ def test_smaller_work_may_use_the_margin_of_our_limit_and_beyond_that_ends_the_r
     assert running(tool) == [True]
 
 
+@pytest.mark.parametrize("frozen_by", ["the end of memory", "the policy"])
+def test_it_does_not_wait_for_a_job_that_starves_at_the_end_of_memory(frozen_by):
+    desk = Brink()
+    desk.start(100, busy=True)
+    leak = stopped_leak(desk)
+    if frozen_by == "the policy":
+        desk.change(leak, out_of_room=False, held_by_owner=True)
+        desk.policy.limits = Desk(0).policy.limits
+        desk.runaways.update(leak)
+    desk.outside = 10
+    desk.wait(3)
+    assert running(leak) == [False]
+    desk.pool["pressure"] = 0.5
+    assert desk.until(leak, "SPARE" if frozen_by == "the policy" else "RESUME") < 1.5
+
+
 def test_memory_is_read_often_only_while_it_could_soon_be_gone():
     desk = Brink()
     assert desk.runaways.next_sample() is None
