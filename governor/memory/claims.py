@@ -44,6 +44,9 @@ class Started:
         return max(self.trend.rate, self.pace)
 
 
+NOT_STARTED = Started()
+
+
 class Claim(NamedTuple):
     growth: float = 0.0  # the bytes that a job has yet to take, on the evidence
     guess: float = 0.0  # what it may take besides, if it has yet to show its size
@@ -200,7 +203,7 @@ class Claims(Resource):
         size = self.size(job)
         if (peak := self.known_peak(job)) is not None:
             return Claim(max(peak - size, 0.0))
-        started = self.started.get(job) or Started()
+        started = self.started.get(job, NOT_STARTED)
         # A frozen job's claim must not shrink because smaller jobs have been served after it.
         is_large = pool.unknown_claims < MAX_LARGE_CLAIMS or job in pool.frozen
         peak = (job.peak_memory + started.trend.rate * LAG_S) * (GROWTH if is_large else MARGIN)

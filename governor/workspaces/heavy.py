@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from governor.core import roles, text
 from governor.core.job import Job, Origin, State
 from governor.jobs.scheduler import Scheduler
-from governor.memory import enforcer, estimates
+from governor.memory import enforcer
 from governor.report.notices import Notices
 from governor.workspaces.census import Census, keeps_its_processes
 from governor.workspaces.commands import Command
@@ -86,7 +86,6 @@ class Heavy:
         if job := intake.unasked(
             process, command.facts.argv, shell.id if shell else workspace, origin
         ):
-            job.command = estimates.command_key(job.uid, job.directory, command.facts.argv)
             # A server's other children may be terminals or notebooks, so they stay out of the job.
             only = set(command.processes) if is_server else None
             intake.take(job, lambda: self.census.active, lambda _: self._adopt(command, job), only)
