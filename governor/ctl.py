@@ -1,6 +1,5 @@
 """`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
-import time
 from typing import Annotated
 
 import typer
@@ -29,6 +28,7 @@ from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
 from governor.core import text
 from governor.core.errors import Problem
+from governor.linux.polling import until
 
 GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
 
@@ -45,9 +45,9 @@ def status(as_json: Json = False) -> None:
     Example:
       governor status --json
     """
-    deadline = time.monotonic() + GPU_READING_S
-    while (state := api.status()).get("gpus", []) is None and time.monotonic() < deadline:
-        time.sleep(0.05)
+    if (state := api.status()).get("gpus", []) is None:
+        until(lambda: api.status().get("gpus", []) is not None, GPU_READING_S)
+        state = api.status()
     if as_json:
         print_json(dict(state))
         return

@@ -30,7 +30,6 @@ from governor.jobs.scheduler import Scheduler
 from governor.jobs.sensors import Sensors
 from governor.jobs.spool import Spool
 from governor.linux import proc
-from governor.linux.process_table import ProcessTable
 from governor.memory.enforcer import Enforcer
 from governor.memory.estimates import Estimates
 from governor.memory.estimates_file import EstimatesFile
@@ -76,9 +75,7 @@ class Daemon:
         self.configuration = Configuration(self.life, load, settings)
 
         # What we know of the machine, and what we keep.
-        table, placements = ProcessTable(), Placements()
-        processes = JobProcesses(table)
-        commands = Commands()
+        processes, placements, commands = JobProcesses(), Placements(), Commands()
         sensors = Sensors(processes, placements, commands)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
@@ -106,13 +103,11 @@ class Daemon:
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.gpus = gpus = GpuWatch(spool, registry, scheduler, self.intake.job_around)
         self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
-        self.census = census = Census(commands, self.shells, self.intake, registry, table)
+        self.census = census = Census(commands, self.shells, self.intake, registry)
         census.judge = Heavy(census, scheduler, self.notices).judge
         self.shells.before_closing = census.catch_up
         self.swapping = Swapping()
-        self.watcher = Watcher(
-            self.intake, self.shells, table, self.estimates, census.hear, for_shells
-        )
+        self.watcher = Watcher(self.intake, self.shells, self.estimates, census.hear, for_shells)
         patrol = Patrol(registry, processes, self.guardian)
 
         # What we tell, and the commands.

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from governor.core.job import Job, State
 from governor.jobs import job_cgroups
 from governor.jobs.job_processes import JobProcesses
-from governor.linux import job_control, proc
+from governor.linux import job_control, pauses, proc
 from governor.memory.page_out import page_out
 
 
@@ -17,7 +17,7 @@ class CgroupFreezer:
         job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"1")
 
     def is_frozen(self, job: Job) -> bool:
-        return job_cgroups.is_frozen(str(job.cgroup))
+        return pauses.is_cgroup_frozen(str(job.cgroup))
 
     def thaw(self, job: Job) -> None:
         job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"0")
@@ -112,7 +112,7 @@ class Freezer:
             return True
         if not job_control.may_stop(process, proc.ancestors(process)):
             return False
-        others = (each for each in self.processes.glance(job) if each.pid != job.pid)
+        others = (each for each in self.processes.of(job) if each.pid != job.pid)
         return not any(job_control.is_traced(each.pid) for each in others)
 
     def freeze(self, job: Job, record: Callable[[Job], None]) -> None:

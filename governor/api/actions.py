@@ -1,15 +1,14 @@
 """The commands that act on jobs, and who may give them."""
 
-import asyncio
-import time
 from collections.abc import Callable
 
 from governor.api.api import Reply, Request
-from governor.core.job import KILL_AFTER_S, Job, Slot, State
+from governor.core.job import Job, Slot, State
 from governor.jobs.registry import Registry
+from governor.linux import timer
+from governor.linux.endings import OVER_WITHIN_S
 
 CONFIRM_S = 2.0
-POLL_S = 0.005
 
 
 def _select(
@@ -38,12 +37,8 @@ def _select(
 
 
 async def _not_done(jobs: list[Job], is_done: Callable[[Job], bool], seconds: float) -> list[Job]:
-    deadline = time.monotonic() + seconds
-    pause = POLL_S
-    while (jobs := [job for job in jobs if not is_done(job)]) and time.monotonic() < deadline:
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 0.1)
-    return jobs
+    await timer.until(lambda: all(map(is_done, jobs)), seconds)
+    return [job for job in jobs if not is_done(job)]
 
 
 async def remove(registry: Registry, request: Request, viewer: int | None) -> Reply:
@@ -51,7 +46,7 @@ async def remove(registry: Registry, request: Request, viewer: int | None) -> Re
     for job in jobs:
         if not job.removed:
             registry.remove(job)
-    for job in await _not_done(jobs, lambda job: job not in registry, KILL_AFTER_S + CONFIRM_S):
+    for job in await _not_done(jobs, lambda job: job not in registry, OVER_WITHIN_S):
         problems.append(
             f"job {job.pid} has not ended; it is in the kernel, or runs as another user"
         )

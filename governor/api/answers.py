@@ -5,9 +5,7 @@ through inotify, and writes the files afresh. `public` has what every user may s
 by uid has one user's own jobs.
 """
 
-import fcntl
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,11 @@ from typing import Any
 import msgspec
 
 from governor.core.errors import Problem
+from governor.linux.open_file_locks import flock
+from governor.linux.polling import until
 
 DIRECTORY, KNOCK, PUBLIC = "answers", "knock", "public"
 OPERATIONS = ("status", "queue", "history")
-POLL_S = 0.01
 
 Entries = list[dict[str, Any]]
 
@@ -38,20 +37,19 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 def refresh(spool: Path, patience: float) -> bool:
     """Have the files written afresh. Returns whether there is a daemon, which locks `knock`."""
-    directory, deadline = spool / DIRECTORY, time.monotonic() + patience
+    directory = spool / DIRECTORY
     try:
         before, knock = _version(directory / PUBLIC), (directory / KNOCK).open("rb")
     except OSError:
         return False
+
+    def is_answered() -> bool:
+        return _version(directory / PUBLIC) != before
+
     with knock:
-        while _version(directory / PUBLIC) == before:
-            with suppress(BlockingIOError):
-                fcntl.flock(knock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return False
-            if time.monotonic() > deadline:
-                raise Problem(f"the daemon at {spool} has not answered in {patience:g} s")
-            time.sleep(POLL_S)
-    return True
+        if not until(lambda: is_answered() or flock(knock.fileno(), is_shared=True), patience):
+            raise Problem(f"the daemon at {spool} has not answered in {patience:g} s")
+    return is_answered()
 
 
 def read(spool: Path) -> Answers:

@@ -11,10 +11,9 @@ from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
 from governor.api.api import Backlog, Operation, Orders
-from governor.linux import proc, users
+from governor.linux import proc, timer, users
 
 OBEY_S = 10.0
-POLL_S = 0.02
 MAX_RUNNERS_PER_USER = 64
 
 
@@ -90,9 +89,7 @@ class Backlogs:
             is_due = any(owner == uid for owner, _ in self._removals)
             return not is_due and all(each.heard > since for each in self._stores(uid).values())
 
-        deadline = time.monotonic() + OBEY_S
-        while not all(map(has_obeyed, uids)) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_S)
+        await timer.until(lambda: all(map(has_obeyed, uids)), OBEY_S)
         problems = [
             f"the batch runner of {users.name(uid)} does not answer; it will obey when it does"
             for uid in uids

@@ -6,7 +6,6 @@ It keeps alive a daemon that was started for them, and replaces such a daemon if
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,13 +16,22 @@ from governor.api import api
 from governor.api.api import Client, Request, Status
 from governor.core.errors import Problem
 from governor.jobs.spool import Spool
-from governor.linux import inheritance, open_file_locks, proc
+from governor.linux import helpers, inheritance, open_file_locks, proc
 from governor.shim import locate, login
 
 START_S = 60.0
 POLL_S = 0.01
 NOT_PASSED_ON = ("NOTIFY_SOCKET", "GOVERNOR_SHELL")  # to a daemon that we start
 HANDOVER_S = 15.0  # for one daemon to end and the next to answer
+
+
+def start_daemon(path: Path, flags: list[str], stderr: int = subprocess.DEVNULL) -> helpers.Helper:
+    (spool := Spool(path)).create()
+    command = helpers.python("governor", "daemon", "--spool", spool.path, *flags)
+    environment = {name: value for name, value in os.environ.items() if name not in NOT_PASSED_ON}
+    daemon = helpers.start(command, stderr=stderr, env=environment)
+    inheritance.relax(daemon.pid)
+    return daemon
 
 
 @contextmanager
@@ -46,7 +54,7 @@ class Link:
         self.spools = api.spools()
         self.client: Client | None = None
         self.status = Status()  # of the daemon, when we joined it
-        self.started: subprocess.Popen[bytes] | None = None
+        self.started: helpers.Helper | None = None
         self.anchor: int | None = None  # a descriptor that keeps our login open for its jobs
 
     def connect(self) -> Client:
@@ -129,7 +137,8 @@ class Link:
                 return client, status
             if starting is None:
                 chosen = self.limit if limit is None else limit
-                starting = self.started = self._start(self.spools[-1], chosen)
+                flags = ["--for-shells"] + ([] if chosen is None else ["-L", f"{chosen:f}"])
+                starting = self.started = start_daemon(self.spools[-1], flags, subprocess.PIPE)
             elif starting.poll() is not None:
                 complaint = starting.communicate()[1].decode(errors="replace").strip()
                 # It may only have lost the race for the lock, to one that has ended since.
@@ -141,20 +150,3 @@ class Link:
                 starting = None
             time.sleep(POLL_S)
         raise Problem(f"no daemon came up at {self.spools[-1]}; see its `errors` file")
-
-    def _start(self, path: Path, limit: float | None) -> "subprocess.Popen[bytes]":
-        spool = Spool(path)
-        spool.create()
-        flags = [] if limit is None else ["-L", f"{limit:f}"]
-        arguments = ["daemon", "--for-shells", "--spool", str(spool.path), *flags]
-        daemon = subprocess.Popen(
-            [sys.executable, "-EP", "-m", "governor", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd="/",
-            env={name: value for name, value in os.environ.items() if name not in NOT_PASSED_ON},
-            start_new_session=True,
-        )
-        inheritance.relax(daemon.pid)
-        return daemon

@@ -4,29 +4,22 @@ A job that has yet to start is changed in the store. The daemon holds and thaws 
 """
 
 import time
-from collections.abc import Callable
 from itertools import dropwhile
 
 from governor.api import api
-from governor.batch.run import process_tree, stand_in, supervisor
+from governor.batch.run import stand_in, supervisor
 from governor.batch.store import database, store
 from governor.batch.store.attempt import Attempt, Refusal, Start
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
-from governor.core.job import KILL_AFTER_S
 from governor.linux import proc
+from governor.linux.endings import OVER_WITHIN_S
+from governor.linux.polling import until
 from governor.report import view
 
-POLL_S = 0.02
 WITHDRAWAL_S = 2.0  # for a withdrawn job's process to leave the daemon's queue
-REMOVAL_S = KILL_AFTER_S + process_tree.GIVE_UP_S + 3
-
-
-def _until(is_done: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not is_done() and time.monotonic() < deadline:
-        time.sleep(POLL_S)
+REMOVAL_S = OVER_WITHIN_S + 3
 
 
 def _at_daemon() -> dict[str | None, view.Pending]:
@@ -90,7 +83,7 @@ class Control:
         else:
             {"rm": self._remove, "freeze": self._hold, "thaw": self._release}[operation]()
         if self.withdrawn:
-            _until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
+            until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
         self.directory.resume()
 
     def _remove(self) -> None:
@@ -118,7 +111,7 @@ class Control:
         attempts = {job.id: jobs.attempt(job) for job in started}
         for attempt in attempts.values():
             _end_started(attempt)
-        _until(lambda: all(attempt.is_over() for attempt in attempts.values()), REMOVAL_S)
+        until(lambda: all(attempt.is_over() for attempt in attempts.values()), REMOVAL_S)
         left = [id_ for id_, attempt in attempts.items() if not attempt.is_over()]
         self.problems += [
             f"job {id_} has not ended; it is in the kernel, or runs as another user" for id_ in left

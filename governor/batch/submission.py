@@ -1,7 +1,6 @@
 """Putting jobs in the store, and seeing that they get started."""
 
 import os
-import time
 
 from governor.api import api
 from governor.batch.store import store
@@ -11,10 +10,10 @@ from governor.batch.store.groups import stored_name
 from governor.batch.store.job import Submission
 from governor.batch.store.post import own_key
 from governor.core.errors import Problem
+from governor.linux.polling import until
 from governor.shim.program import CannotRun
 
 DAEMON_S = 20.0  # for a daemon to come up; the jobs are safe whether it does or not
-POLL_S = 0.01
 MAX_NAME = 200  # characters
 MOST_RUNNERS = 16  # each takes about 20 MB
 
@@ -75,9 +74,7 @@ def start(directory: Directory) -> list[str]:
                 notes.append(logout.ADVICE)
     except OSError as error:
         return [f"the jobs are queued, but their runner cannot start: {error}"]
-    deadline = time.monotonic() + DAEMON_S
-    while not api.answers() and time.monotonic() < deadline:
-        if obstacle := directory.obstacle():
-            return [*notes, f"the jobs are queued, but cannot start: {obstacle}"]
-        time.sleep(POLL_S)
+    obstacle = until(lambda: api.answers() or directory.obstacle(), DAEMON_S)
+    if obstacle and isinstance(obstacle, str):
+        notes.append(f"the jobs are queued, but cannot start: {obstacle}")
     return notes

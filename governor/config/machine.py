@@ -12,10 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-from governor.linux import open_file_locks
+from governor.linux import open_file_locks, proc
 from governor.shim import files, locate
 
-FIRST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's own; a container has another
 LOCAL_FILE_SYSTEMS = (b"ext4", b"xfs", b"btrfs", b"f2fs", b"bcachefs", b"zfs", b"ecryptfs")
 MAX_ADDRESSES = 16
 
@@ -53,7 +52,7 @@ def _is_on_own_disk(path: Path) -> bool:
     mounts = (line.split() for line in reversed(files.read("/proc/self/mounts").splitlines()))
     above = (mount for mount in mounts if target.startswith(mount[1].rstrip(b"/") + b"/"))
     kind = max(above, key=lambda mount: len(mount[1]), default=[b""] * 3)[2]
-    return kind in LOCAL_FILE_SYSTEMS and pid_namespace() == FIRST_PID_NAMESPACE
+    return kind in LOCAL_FILE_SYSTEMS and proc.is_in_first_pid_namespace()
 
 
 class Machines:

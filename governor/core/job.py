@@ -13,7 +13,6 @@ Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
 
 FREEZE_AFTER_S = 600.0  # longer than nearly every compile, test or request that has a timeout
-KILL_AFTER_S = 5.0  # what a removed job gets for cleaning up
 OUT_OF_MEMORY = "out of memory"  # an outcome
 # One of these ends a runaway's cause, unless it is governor that has ended it.
 KERNEL_KILLED, OOMD_KILLED = "The kernel killed it.", "systemd-oomd killed it."

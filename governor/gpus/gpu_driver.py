@@ -6,8 +6,6 @@ then not even exit. And once the helper has gone, nothing keeps the devices open
 
 import asyncio
 import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from functools import cache
@@ -15,8 +13,8 @@ from functools import cache
 import msgspec
 
 from governor.core.gpu import NO_DRIVER, Reading
+from governor.linux import helpers
 
-COMMAND = [sys.executable, "-EP", "-m", "governor.gpus.nvml"]
 HANG_S = 20.0  # without persistence mode, the first reading takes a second or two for each GPU
 HANGS = "the NVIDIA driver does not answer; see `nvidia-smi`"
 MAX_READING = 2**18  # bytes
@@ -34,7 +32,7 @@ def is_installed() -> bool:
 
 class Driver:
     def __init__(self) -> None:
-        self._helper: subprocess.Popen[bytes] | None = None
+        self._helper: helpers.Helper | None = None
         self._line: socket.socket | None = None
 
     async def read(self) -> Reading:
@@ -63,10 +61,7 @@ class Driver:
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.setblocking(False)
         with theirs:
-            nowhere = subprocess.DEVNULL
-            self._helper = subprocess.Popen(
-                COMMAND, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, cwd="/"
-            )
+            self._helper = helpers.start(helpers.python("governor.gpus.nvml"), stdin=theirs)
         return self._line
 
     def close(self) -> None:
@@ -77,7 +72,7 @@ class Driver:
             self._helper.kill()
             self._reap(self._helper)
 
-    def _reap(self, helper: "subprocess.Popen[bytes]") -> None:
+    def _reap(self, helper: helpers.Helper) -> None:
         if helper.poll() is None:
             asyncio.get_running_loop().call_later(1, self._reap, helper)
 

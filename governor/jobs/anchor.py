@@ -8,25 +8,23 @@ It also stays while anyone has its standard input open for writing: they may yet
 After `governor install --user`, so may any process in the login.
 
 Nothing outside a login can put a new anchor into it without root. So the anchor keeps an
-understudy there: a small `sh`, which becomes the anchor if that is killed.
+understudy there, which becomes the anchor if that is killed.
 """
 
 import glob
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 
+from governor.linux import helpers
 from governor.shim import files, locate, login
 
 POLL_S = 1.0
 SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
-# `pkill -f` finds neither Python nor governor in this. The pause outlasts a series of such kills.
-UNDERSTUDY = b'read line <&1; sleep 1; exec "$PROGRAM" -EP -m "$MODULE" "$LOGIN" >/dev/null'
+COMMAND = helpers.python("governor.jobs.anchor")
 
 
 def scopes_of(home: str, inode: int) -> list[str]:
@@ -51,7 +49,7 @@ def may_get_jobs(home: str) -> bool:
         return False
     own = files.read("/proc/self/cmdline")
     commands = (files.read(f"/proc/{pid}/cmdline") for pid in members(home))
-    return any(command != own and UNDERSTUDY not in command for command in commands)
+    return any(command != own and helpers.UNDERSTUDY not in command for command in commands)
 
 
 def is_login_ending() -> bool:
@@ -62,37 +60,18 @@ def is_login_ending() -> bool:
     return False
 
 
-@contextmanager
-def understudy(home: str) -> Iterator[int | None]:
-    """Yield the pid of an understudy, if one can be started. It waits for our end of a pipe."""
-    given = {"PROGRAM": sys.executable, "MODULE": "governor.jobs.anchor", "LOGIN": home}
-    reader, writer = os.pipe()
-    with open(reader), open(writer, "w"):
-        try:
-            shell = subprocess.Popen(
-                ["/bin/sh", "-c", UNDERSTUDY], stdout=reader, env=os.environ | given
-            )
-        except OSError:  # out of processes or memory
-            yield None
-            return
-        try:
-            yield shell.pid
-        finally:
-            shell.kill()
-            shell.wait()
-
-
 def stay(home: str, inode: int) -> list[str]:
     """Return when the login needs no anchor, or with the scopes to stop when it is ended."""
+    script = f"sleep 1; {helpers.becoming([*COMMAND, home])}"  # it outlasts a series of kills
     while True:
-        with understudy(home) as pid:
+        with closing(helpers.Understudy(script, stdin=0)) as understudy:
             while True:
                 time.sleep(POLL_S)
                 if is_login_ending():
                     return scopes_of(home, inode)
                 if not (may_get_jobs(home) or is_held() or scopes_of(home, inode)):
                     return []
-                if pid not in members(home):  # it was killed, or root had yet to move us there
+                if understudy.pid not in members(home):  # killed, or root had yet to move us
                     break
 
 

@@ -9,7 +9,6 @@ import math
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -21,19 +20,18 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.jobs import recovery
 from governor.jobs.spool import Spool, log
-from governor.linux import proc
+from governor.linux import helpers, proc
+from governor.linux.polling import until
 from governor.memory import oom_score
 from governor.priority.cpu_groups import Group
 from governor.shim import rescue
 
-MODULE = "governor.jobs.guardian"
-POLL_S = 0.1
+COMMAND = helpers.python("governor.jobs.guardian")
+CALL_PAUSE_S = 0.1
 SILENCE_SLICE_S = 1.0
 STARVING_S = 2.0  # after this much silence, nobody is watching whether lowered jobs starve
 UNANSWERED_S = 8.0  # the silence that is allowed once a caller has complained
 PING = signal.SIGUSR1  # the daemon answers it with a pulse
-# This outlives `pkill -9 -f governor`, since its command line does not have that word.
-UNDERSTUDY = 'read line; exec "$RESCUE_PYTHON" -EP -m "$RESCUE_MODULE" $RESCUE_ARGUMENTS'
 MIN_HANG_S = 3.0  # however short the grace, a busy machine must not get its daemon killed
 
 
@@ -60,7 +58,7 @@ class Guardian:
         self.terminated_at = -math.inf
         self.has_hung = False
         self.inputs = [0]
-        self.understudy: subprocess.Popen[bytes] | None = None
+        self.understudy: helpers.Understudy | None = None
 
     def take_calls(self) -> None:
         with suppress(OSError):
@@ -68,26 +66,18 @@ class Guardian:
 
     def is_relieved(self) -> bool:
         """Wait for the daemon to start another guardian. Returns False if it dies first."""
-        while proc.find(*self.daemon):
-            if rescue.call_guardian(bytes(self.spool.path)):
-                return True
-            time.sleep(POLL_S)
-        return False
+        until(lambda: not proc.find(*self.daemon) or rescue.call_guardian(bytes(self.spool.path)))
+        return proc.find(*self.daemon) is not None
 
     def _brief_understudy(self) -> None:
         """Keep a small process ready that becomes a guardian, in case we die with the daemon."""
         self.dismiss_understudy()
-        arguments = f"{self.daemon[0]} {self.daemon[1]} {self.pulse.grace}"
-        given = {"PYTHON": sys.executable, "MODULE": MODULE, "ARGUMENTS": arguments}
-        environment = os.environ | {f"RESCUE_{name}": value for name, value in given.items()}
-        with suppress(OSError):
-            command = ["/bin/sh", "-c", UNDERSTUDY]
-            self.understudy = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+        command = [*COMMAND, *map(str, (*self.daemon, self.pulse.grace))]
+        self.understudy = helpers.Understudy(helpers.becoming(command))
 
     def dismiss_understudy(self) -> None:
         if self.understudy:
-            with self.understudy:
-                self.understudy.kill()
+            self.understudy.close()
 
     def outlive_daemon(self) -> float:
         """Return, with the grace that is left, when the daemon is gone."""
@@ -112,7 +102,7 @@ class Guardian:
             if 0 not in ready:
                 with suppress(BlockingIOError):
                     os.read(ready[0], 2**16)
-                time.sleep(POLL_S)  # anyone may call, so this bounds what calls can cost
+                time.sleep(CALL_PAUSE_S)  # anyone may call, so this bounds what calls can cost
                 proc.send(*self.daemon, PING)
                 is_pinged = True
                 continue
@@ -138,11 +128,8 @@ class Guardian:
     def is_replaced(self, grace: float) -> bool:
         """Wait for a new daemon, and return whether one took over in time."""
         died_at = time.monotonic()
-        while not self._has_new_daemon():
-            if self.terminated_at > died_at - MIN_HANG_S or time.monotonic() >= died_at + grace:
-                return False
-            time.sleep(POLL_S)
-        return True
+        until(lambda: self._has_new_daemon() or self.terminated_at > died_at - MIN_HANG_S, grace)
+        return self._has_new_daemon()
 
     def stand_by(self) -> None:
         # A shutdown sends TERM to the daemon and to us, and KILL soon after: it ends the grace.
@@ -175,8 +162,7 @@ class Guardian:
     def restart_daemon(self) -> None:
         directory, *command = self.pulse.restart
         self.spool.unlock()
-        quiet = subprocess.DEVNULL
-        subprocess.Popen(command, cwd=directory, stdin=quiet, start_new_session=True)
+        helpers.start(command, cwd=directory)
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -12,13 +11,12 @@ from contextlib import suppress
 import msgspec
 
 from governor.core.job import Job
-from governor.jobs.guardian import MIN_HANG_S, MODULE, PING, Note, Pulse
+from governor.jobs.guardian import COMMAND, MIN_HANG_S, PING, Note, Pulse
 from governor.jobs.spool import Spool, log
-from governor.linux import pidfd, proc
+from governor.linux import helpers, pidfd, proc
 from governor.priority.cpu_groups import Group
 from governor.systemd import systemd
 
-COMMAND = [sys.executable, "-EP", "-m", MODULE]
 GUARDIAN_UNIT = "governor-guardian-"
 RESPAWN_PAUSE_S = 0.5
 MAX_UNSENT = 2**24  # bytes; a guardian this far behind is not reading
@@ -65,19 +63,9 @@ class GuardianLink:
         command = [*COMMAND, str(me.pid), str(me.start)]
         if self.own_unit:
             manager = "--system" if os.geteuid() == 0 else "--user"
-            scope = [
-                "--scope",
-                "--quiet",
-                "--collect",
-                f"--unit={GUARDIAN_UNIT}{time.monotonic_ns()}",
-            ]
-            command = [
-                "systemd-run",
-                manager,
-                *scope,
-                "--description=governor's guardian",
-                *command,
-            ]
+            scope = ["systemd-run", manager, "--scope", "--quiet", "--collect"]
+            unit = f"--unit={GUARDIAN_UNIT}{time.monotonic_ns()}"
+            command = [*scope, unit, "--description=governor's guardian", *command]
         # The first pulse is in the pipe before the guardian exists, however soon we die.
         reader, self.pipe = os.pipe()
         os.set_blocking(self.pipe, False)
@@ -88,16 +76,8 @@ class GuardianLink:
         with suppress(OSError):
             fifo.append(self.spool.open_guardian_fifo())
         try:
-            self.process = subprocess.Popen(
-                command,
-                stdin=reader,
-                pass_fds=fifo,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={**os.environ, "GOVERNOR_SPOOL": str(self.spool.path)},
-                start_new_session=True,
-            )
+            environment = os.environ | {"GOVERNOR_SPOOL": str(self.spool.path)}
+            self.process = helpers.start(command, stdin=reader, pass_fds=fifo, env=environment)
         except OSError as error:  # out of processes or memory
             log.error("cannot start a guardian: %s; trying again", error)
             asyncio.get_running_loop().call_later(RESPAWN_PAUSE_S, self._respawn)

@@ -15,7 +15,6 @@ from governor.systemd import job_tree
 
 MAX_PASSES = 50  # a job can fork as fast as we catch up with its processes
 EXIT_PAUSE_S = 0.01  # an exiting process cannot be moved, and keeps its cgroup busy for a moment
-YOUNG_S = 1.0  # too short for pids to wrap around twice
 # systemd removes a scope, and our cgroups with it, at logout. ENODEV: it went while we had it open.
 GONE = (errno.ENOENT, errno.ENODEV)
 
@@ -84,25 +83,22 @@ def move_in(
     except OSError:
         remove_if_empty(directory)
         raise
-    tried: set[int] = set()
+    tried = {job.pid}
     for _ in range(MAX_PASSES if job.launched else 0):
-        children = set(_children_left_behind(job, source, directory)) - tried
-        children.intersection_update(children if only is None else only)
-        if not children:
+        neighbours = set(_own_pids(source))
+        neighbours.intersection_update(neighbours if only is None else only)
+        if not (children := _left_behind(directory, neighbours - tried)):
             break
-        tried |= children
+        tried.update(children)
         for pid in children:
             with suppress(OSError):  # it has ended, or is not ours to move
                 move(directory, pid)
 
 
-def _children_left_behind(job: Job, source: str, directory: str) -> list[int]:
-    members = set(pids_in(directory))
-    neighbours = _own_pids(source)
-    # Pids rise, so most neighbours need not be read, unless the numbers may have wrapped around.
-    if proc.age(job.start) < YOUNG_S and job.pid <= proc.newest_pid():
-        neighbours = [pid for pid in neighbours if pid > job.pid]
-    return [p.pid for p in map(proc.find, neighbours) if p and p.parent in members]
+def _left_behind(directory: str, candidates: set[int]) -> list[int]:
+    members = filter(None, map(proc.find, pids_in(directory)))
+    family = proc.with_descendants(members, lambda _, child: child.pid in candidates)
+    return [each.pid for each in family if each.pid in candidates]
 
 
 def remove_if_empty(directory: str) -> bool:
@@ -137,7 +133,3 @@ def of_spool(spool: Path) -> Iterator[tuple[str, int, int]]:
         name = os.path.basename(directory)
         if found := re.fullmatch(rf"{prefix}(\d{{1,9}})-(\d+)", name, re.ASCII):
             yield directory, int(found[1]), int(found[2])
-
-
-def is_frozen(directory: str) -> bool:
-    return b"frozen 1" in files.read(f"{directory}/cgroup.events")

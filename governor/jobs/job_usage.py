@@ -97,14 +97,14 @@ class JobUsage:
         parts = {each: list(each.processes.values()) for each in outside if each.counted}
         jobs = [job for job in jobs or self.last if job in self.last]
         readings = [each.meter.gauge.start_reading(parts[each]) for each in parts]
-        readings += [self.last[j].meter.gauge.start_reading(self.processes.glance(j)) for j in jobs]
+        readings += [self.last[j].meter.gauge.start_reading(self.processes.of(j)) for j in jobs]
         await asyncio.gather(*map(asyncio.wrap_future, readings))
         for command in filter(lambda each: each.processes, parts):
             command.meter.read(parts[command], 0, math.inf)
             self.commands.recount(command)
         for job in jobs:
             if last := self.last.get(job):
-                last.usage.memory = self._measure(job, last, self.processes.glance(job), 0)
+                last.usage.memory = self._measure(job, last, self.processes.of(job), 0)
 
     def read(self, now: float, stalled: float) -> dict[Job, Usage]:
         """Read every job that is awake, and the next few sleepers.
@@ -114,8 +114,7 @@ class JobUsage:
         self.absent = []
         self.oom_kills.check(now)
         jobs = [*self.awake, *islice(self.asleep, SLEEPERS_PER_SAMPLE)]
-        with self.processes.one_look():
-            return {job: self._read(job, now, max(1 - stalled, LEAST_UNSTALLED)) for job in jobs}
+        return {job: self._read(job, now, max(1 - stalled, LEAST_UNSTALLED)) for job in jobs}
 
     def _read(self, job: Job, now: float, unstalled: float) -> Usage:
         last, before = self.last[job], job.cpu

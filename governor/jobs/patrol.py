@@ -20,7 +20,6 @@ from governor.linux.timer import Timer
 
 ROUND_S = 0.5  # signals are promised within a second
 SLOW_CHECKS_PER_ROUND = 32  # jobs take turns at the checks that no promise puts a time on
-SCAN_EVERY_S = 10.0  # for a process that the table's quick look has missed
 CONFIRM_S = 2.0
 HANDLER_POLL_S = 0.02
 CLEAN_UP_S = 5.0  # for a handler that ends the job
@@ -78,10 +77,9 @@ class Patrol:
             self.timer.within(ROUND_S)
         if waiting or self.guardian.pulse.armed:
             self.guardian.beat(armed=waiting)
-        with self.processes.one_look():
-            for job in list(registry.paused):
-                with recovery.logging_errors(job.pid):
-                    self._visit(job)
+        for job in list(registry.paused):
+            with recovery.logging_errors(job.pid):
+                self._visit(job)
         if not self.rotation and again:
             self.rotation.extend(registry.jobs.values())
         for _ in range(min(SLOW_CHECKS_PER_ROUND, len(self.rotation))):
@@ -184,10 +182,7 @@ class Patrol:
 
         A whole build can inherit one lock, and then one of its jobs at work is enough.
         """
-        pids = self.processes.table.all(time.monotonic(), SCAN_EVERY_S)
-        files = await asyncio.to_thread(file_locks.contended, pids)
-        if not files:
-            return
+        files = await asyncio.to_thread(file_locks.contended)
         for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.order)]:
             if not files or job.suspended:
                 continue

@@ -2,9 +2,9 @@
 
 import os
 import signal
-import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from governor.core.errors import Problem
@@ -14,6 +14,8 @@ from governor.jobs import job_cgroups
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.spool import Spool, log
 from governor.linux import proc
+from governor.linux.endings import Ending
+from governor.linux.polling import until
 from governor.memory import oom_score
 from governor.priority import cpu_groups, niceness
 from governor.priority.cpu_groups import Group
@@ -43,7 +45,7 @@ def release(job: Job) -> None:
     with logging_errors(job.pid):
         try:
             if job.removed:
-                terminate(job, processes.of(job), signal.SIGKILL)
+                end(job, lambda: processes.of(job), signal.SIGKILL)
             Freezer(processes).thaw(job)
             oom_score.give_back(job)
             if job.nice:
@@ -55,20 +57,14 @@ def release(job: Job) -> None:
                 proc.send(job.pid, job.start, protocol.WAKE)
 
 
-def terminate(job: Job, members: list[proc.Process], number: int) -> list[proc.Process]:
-    """Signal a removed job, and return the processes that were told."""
-    processes = [p for p in members if proc.may_signal(job.uid, p.pid)]
-    numbers: tuple[int, ...] = (number,)
-    if is_shim(job):
-        # It exits by itself, with its own status, and first cancels what it has in Slurm.
-        processes = [process for process in processes if process.pid == job.pid]
-        numbers = (protocol.REMOVED, protocol.WAKE)
-    # A stopped process would never act on the signal, so here alone we continue the user's stop.
-    for process in processes:
-        proc.send(process.pid, process.start, *numbers)
-        if process.stopped:
-            proc.send(process.pid, process.start, signal.SIGCONT)
-    return processes
+def end(
+    job: Job, members: Callable[[], list[proc.Process]], number: int = signal.SIGTERM
+) -> Ending:
+    """Signal a removed job. A shim exits by itself, and first cancels what it has in Slurm."""
+    is_alone = is_shim(job)
+    ending = Ending(job.uid, lambda _: (p for p in members() if p.pid == job.pid or not is_alone))
+    ending.send(*(protocol.REMOVED, protocol.WAKE) if is_alone else [number])
+    return ending
 
 
 def release_unreadable(spool: Spool, pid: int, start: int, has_cgroup: bool) -> None:
@@ -125,13 +121,8 @@ def release_all(spool: Spool, jobs: Iterable[Job]) -> None:
 
 def restore_priorities(groups: Iterable[Group]) -> None:
     for group in groups:
-        deadline = time.monotonic() + LOCK_PATIENCE_S
-        while time.monotonic() < deadline:
-            try:
-                cpu_groups.restore(group)
-                break
-            except BlockingIOError:
-                time.sleep(cpu_groups.RETRY_S / 2)
+        with suppress(BlockingIOError):
+            until(partial(cpu_groups.restore, group), LOCK_PATIENCE_S, BlockingIOError)
 
 
 def forget_priorities(spool: Spool, groups: Iterable[Group]) -> None:

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from governor.core.gpu import Grant
-from governor.core.job import KILL_AFTER_S, Aim, Event, Job, Slot, State, Terms
+from governor.core.job import Aim, Event, Job, Slot, State, Terms
 from governor.freezer import Freezer
 from governor.jobs import job_cgroups, recovery
 from governor.jobs.exit_events import ExitEvents
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.spool import Spool, log
 from governor.linux import proc
+from governor.linux.endings import KILL_AFTER_S
 from governor.memory import oom_score
 from governor.priority import niceness
 from governor.shim import protocol
@@ -62,7 +63,7 @@ class Registry:
         return sorted(chosen.union(inner), key=lambda job: job.order)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
-        return self._processes.glance(job)
+        return self._processes.of(job)
 
     def is_stopped_by_user(self, job: Job) -> bool:
         if (job.pid, job.start) in job.stopped_by_us or job is self._asking:
@@ -197,16 +198,9 @@ class Registry:
         self.record(job)
         self.notice_launch(job)
         self.notice_departure(job)
-        told = recovery.terminate(job, self._processes.of(job), signal.SIGTERM)
+        ending = recovery.end(job, lambda: self._processes.of(job) if job in self else [])
         self.admit(job, "it is being removed")
-
-        def kill() -> None:
-            for process in told:
-                proc.send(process.pid, process.start, signal.SIGKILL)
-            if job in self:
-                recovery.terminate(job, self._processes.of(job), signal.SIGKILL)
-
-        asyncio.get_running_loop().call_later(KILL_AFTER_S, kill)
+        asyncio.get_running_loop().call_later(KILL_AFTER_S, ending.send, signal.SIGKILL)
 
     def _pause(self, job: Job, event: Event, reason: str) -> bool:
         if job.can(event):
@@ -243,7 +237,6 @@ class Registry:
         if proc.find(job.pid, job.start):
             self.unfreeze(job)
             job.cgroup = None
-            self._processes.track(job)
             job.preemptible = self.freezer.may_stop(job)
             self.dissolve(job, directory)
             self.record(job)
@@ -414,11 +407,9 @@ class Registry:
         if job in self.paused:
             self.unfreeze(job)
         if job.nice:
-            niceness.give_back(job, self._processes.glance(job))
+            niceness.give_back(job, self._processes.of(job))
         self.lower_aim(job)
         self._processes.forget(job)
-        if job.exit_status is not None:
-            self._processes.table.remove(job.pid)
         self._guardian.forget(job)
         try:
             for observer in self.on_end:  # they may still read the job's cgroup

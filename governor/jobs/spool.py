@@ -1,13 +1,11 @@
 """The spool directory: its lock, sockets, job records and error log."""
 
-import fcntl
 import logging
 import os
 import re
 import socket
 import struct
 import sys
-import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
@@ -20,13 +18,14 @@ from governor.core import text
 from governor.core.errors import Problem
 from governor.core.job import Job, Origin
 from governor.linux import proc
+from governor.linux.open_file_locks import flock
+from governor.linux.polling import until
 from governor.priority.cpu_groups import Group
 from governor.shim import locate
 
 RECORD_VERSION = 2
 LOG_SIZE = 512 * 1024  # bytes, for `errors` and again for `errors.1`
 BACKLOG = 256  # the kernel queues further callers in order; a longer one only helps a flood
-ANCHOR_COMMAND = [sys.executable, "-EP", "-m", "governor.jobs.anchor"]
 
 log = logging.getLogger("governor")
 
@@ -186,20 +185,13 @@ class Spool:
     def lock(self, patience: float = 0.0) -> bool:
         # Private, since whoever can open a lock can hold it.
         descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        deadline = time.monotonic() + patience
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    os.close(descriptor)
-                    return False
-                time.sleep(0.02)
-            else:
-                self.unlock()
-                self._lock = descriptor
-                os.ftruncate(descriptor, 0)
-                return True
+        if not until(lambda: flock(descriptor), patience):
+            os.close(descriptor)
+            return False
+        self.unlock()
+        self._lock = descriptor
+        os.ftruncate(descriptor, 0)
+        return True
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -213,14 +205,8 @@ class Spool:
 
     def signer(self) -> int | None:
         """Return the pid of the daemon that holds the lock."""
-        try:
-            with open(self.path / "lock", "rb") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return int(file.read())
-        except (OSError, ValueError):
-            pass
+        with suppress(OSError, ValueError), open(self.path / "lock", "rb") as file:
+            return None if flock(file.fileno(), is_shared=True) else int(file.read())
         return None
 
     def is_intact(self) -> bool:
@@ -259,27 +245,17 @@ class Spool:
         path.chmod(0o622 if os.geteuid() == 0 else 0o600)
         return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, it never sees an end
 
-    def save_rescue_command(self, command: list[str]) -> None:
-        replace(self.path / locate.RESCUE_COMMAND.decode(), os.fsencode("\0".join(command)))
+    def mark(self, name: bytes, words: list[str] | None) -> None:
+        """Write a file that shims look for or, given None, remove it. `locate` has the names."""
+        if words is None:
+            (self.path / name.decode()).unlink(missing_ok=True)
+        else:
+            replace(self.path / name.decode(), os.fsencode("\0".join(words)))
 
     def remove_sockets(self) -> None:
         for path in self._sockets():
             with suppress(OSError):
                 path.unlink()
-
-    def allow_cgroups(self, allowed: bool) -> None:
-        marker = self.path / locate.NO_CGROUPS.decode()
-        if allowed:
-            marker.unlink(missing_ok=True)
-        else:
-            marker.touch()
-
-    def ask_for_anchors(self, wanted: bool) -> None:
-        path = self.path / locate.ANCHOR_COMMAND.decode()
-        if wanted:
-            replace(path, os.fsencode("\0".join(ANCHOR_COMMAND)))
-        else:
-            path.unlink(missing_ok=True)
 
     def save_lowered(self, groups: Collection[Group]) -> None:
         replace(self.path / "lowered", msgspec.json.encode((self.boot, list(groups))))

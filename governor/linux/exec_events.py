@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 
+import psutil
+
 from governor.linux import proc
-from governor.linux.process_table import ProcessTable, Reader
+from governor.linux.new_processes import NewProcesses
 from governor.linux.timer import Timer
 
 SUBSCRIBE_S = 2.0  # in a container the kernel never replies
@@ -22,14 +24,10 @@ BATCH_S = 0.005  # the pause after a batch of other events, which bounds their c
 MAX_BATCH = 2000
 BUFFER_SIZE = 2**22  # bytes
 POLL_S = 0.04
-IDLE_POLL_S = 0.25
 YOUNG_S = 1.0  # a process is looked at again for this long, since its exec follows its fork
-IDLE_AFTER_S = 2.0  # without a fork
+ALERT_S = 10.0  # after a program of interest, since one brings more
 RESCAN_S = 0.25
-RESCAN_SHARE = 0.005  # of one CPU
-RESTING_RESCAN_SHARE = 0.0003
-RESTING_POLL_S = 1.0
-REST_AFTER_S = 10.0  # without a program of interest
+RESCAN_SHARE, RESTING_RESCAN_SHARE = 0.005, 0.0003  # of one CPU
 # Every dynamically linked glibc program opens this file as it starts.
 LOADER_CACHE = b"/etc/ld.so.cache"
 IN_ATTRIB, IN_OPEN, IN_DELETE_SELF = 0x4, 0x20, 0x400
@@ -85,10 +83,7 @@ class Connector:
 
     method = "connector"
 
-    def __init__(
-        self, events: socket.socket, table: ProcessTable, heard: Heard, broken: Callable[[], None]
-    ) -> None:
-        self.table = table
+    def __init__(self, events: socket.socket, heard: Heard, broken: Callable[[], None]) -> None:
         self.events = events
         self.heard = heard
         self.broken = broken
@@ -119,7 +114,7 @@ class Connector:
                 kind, pid = EVENT.unpack_from(message)
                 if kind == PROC_EVENT_EXEC:
                     pids[pid] = None
-        if self.heard(self.table.all(time.monotonic()) if dropped else pids):
+        if self.heard(psutil.pids() if dropped else pids):
             self.pause.cancel()  # one match brings more
             self._listen()
 
@@ -159,29 +154,21 @@ class Poller:
     """Looks for new programs when inotify says so, and polls for the static ones.
 
     While no process starts, a poll reads only the number of the newest one. Even an idle desktop
-    starts threads and processes, so a poller that `may_rest` does less until one is of interest.
+    starts threads and processes, so it polls only each `resting_period` until one is of interest.
     """
 
     def __init__(
-        self,
-        table: ProcessTable,
-        heard: Heard,
-        is_job: Callable[[int], bool],
-        may_rest: Callable[[], bool],
+        self, heard: Heard, is_job: Callable[[int], bool], resting_period: Callable[[], float]
     ) -> None:
-        self.may_rest = may_rest
-        self.found_at = -math.inf
+        self.heard, self.is_job, self.resting_period = heard, is_job, resting_period
+        self.found_at, self.rescanned_at = -math.inf, time.monotonic()
         self.rescan_cost = 0.0  # seconds of CPU
-        self.table = table
-        self.reader = Reader(table)
-        self.heard = heard
-        self.is_job = is_job
+        self.new = NewProcesses()
         self.loop = asyncio.get_running_loop()
         self.events = FileOpens()
         self.method = "inotify" if self.events.watch() else "polling"
         self.young: dict[int, float] = {}
-        self.heard_at = self.rescanned_at = now = time.monotonic()
-        self.names = {pid: proc.short_name(pid) for pid in self.reader.new(now, scan_every=0)}
+        self.names = {pid: proc.short_name(pid) for pid in self.new.find(self.rescanned_at)}
         self.pause, self.timer = Timer(self._listen), Timer(self._poll)
         self.pause.within(0)
         self.timer.within(POLL_S)
@@ -191,38 +178,32 @@ class Poller:
             self.loop.add_reader(self.events.descriptor, self._started)
 
     def _started(self) -> None:
-        self.heard_at = time.monotonic()
+        now = time.monotonic()
         if not self.events.drain():
             self.method = "polling"
         self.timer.within(POLL_S)
-        if not self._look(self.heard_at, ()) or self.method == "polling":
+        if not self._look(now, ()) or self.method == "polling":
             self.loop.remove_reader(self.events.descriptor)
             self.pause.within(BATCH_S)
-        if self.heard_at - self.table.forked_at > YOUNG_S:  # so an old process has made this exec
-            self.found_at = self.heard_at
+        if now - self.new.forked_at > YOUNG_S:  # so an old process has made this exec
+            self.found_at = now
 
     def _poll(self) -> None:
         now = time.monotonic()
-        idle_at = max(self.table.forked_at, self.heard_at) + IDLE_AFTER_S
-        rests = self.may_rest() and now > self.found_at + REST_AFTER_S
-        if rests and self.method == "inotify" and not self.young:
-            self.timer.within(RESTING_POLL_S)
-        else:
-            self.timer.within(IDLE_POLL_S if now > idle_at else POLL_S)
-        pause = max(RESCAN_S, self.rescan_cost / (RESTING_RESCAN_SHARE if rests else RESCAN_SHARE))
-        is_early = now < self.rescanned_at + pause
-        if is_early or (self.method == "inotify" and self.rescanned_at > idle_at):
+        is_alert = now < self.found_at + ALERT_S
+        share = RESCAN_SHARE if is_alert else RESTING_RESCAN_SHARE
+        if now < self.rescanned_at + max(RESCAN_S, self.rescan_cost / share):
             self._look(now, ())
-            return
-        began = time.thread_time()
-        pids = self.table.all(now, RESCAN_S)
-        self.names = {pid: name for pid, name in self.names.items() if pid in self.table}
-        self._look(now, pids)  # for an exec that came long after its fork
-        self.rescanned_at, self.rescan_cost = now, time.thread_time() - began
+        else:
+            began, pids = time.thread_time(), psutil.pids()
+            self.names = {pid: self.names[pid] for pid in pids if pid in self.names}
+            self._look(now, pids)  # for an exec that came long after its fork
+            self.rescanned_at, self.rescan_cost = now, time.thread_time() - began
+        self.timer.within(POLL_S if is_alert or self.young else self.resting_period())
 
     def _look(self, now: float, older: Iterable[int]) -> bool:
         """Report the processes that are new, or whose name has changed."""
-        for pid in self.reader.new(now):
+        for pid in self.new.find(now):
             self.young[pid] = now
             self.names.pop(pid, None)
         changed = []

@@ -5,21 +5,22 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+import psutil
+
 from governor.linux import proc
 from governor.shim import files
 
 # The inode alone: on btrfs and overlayfs the device differs from the one that stat gives.
 FILE = rb" [0-9a-f]+:[0-9a-f]+:(\d+) "
-FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 WAITING = re.compile(rb"lock_inode_wait|lock_file_wait|fcntl_setlk")
 
 
-def contended(pids: list[int]) -> set[bytes]:
+def contended() -> set[bytes]:
     """Return the files whose lock something waits for. This can take tens of milliseconds."""
     found = set(re.findall(rb"-> .*?" + FILE, files.read(b"/proc/locks")))
-    if os.readlink("/proc/self/ns/pid") != FIRST_PID_NAMESPACE:
+    if not proc.is_in_first_pid_namespace():
         # There /proc/locks hides a lock, with its waiters, once the process that took it has gone.
-        for pid in pids:
+        for pid in psutil.pids():
             if WAITING.search(files.read(f"/proc/{pid}/wchan")):
                 found.update(_open_files(pid))
     return found

@@ -1,4 +1,4 @@
-"""Locks that belong to an open file, as flock's do, but that can be tested without being taken."""
+"""Locks that belong to an open file. Unlike flock's, `take`'s can be tested without being taken."""
 
 import fcntl
 import os
@@ -6,6 +6,15 @@ import struct
 from pathlib import Path
 
 FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length and pid
+
+
+def flock(descriptor: int, is_shared: bool = False) -> bool:
+    """Lock a file or a directory, and return whether that worked. It does not wait."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def take(descriptor: int, is_shared: bool = False) -> bool:

@@ -1,14 +1,19 @@
 """Whether a process is kept from running, by a signal or by a cgroup."""
 
+import os
 import signal
 
 from governor.linux import proc
 from governor.shim import cgroup, files
 
 
+def is_cgroup_frozen(directory: str) -> bool:
+    return b"frozen 1" in files.read(f"{directory}/cgroup.events")
+
+
 def is_frozen(pid: int) -> bool:
     directory = cgroup.directory_of(pid, cgroup.mount())
-    return directory is not None and b"frozen 1" in files.read(directory + b"/cgroup.events")
+    return directory is not None and is_cgroup_frozen(os.fsdecode(directory))
 
 
 def is_paused(pid: int) -> bool:

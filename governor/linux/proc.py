@@ -6,7 +6,7 @@ psutil would do, at several times the cost; these reads run for every job many t
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -144,6 +144,32 @@ def ancestors(process: Process) -> Iterator[Process]:
 def children(pid: int) -> list[int]:
     """Return the children of a process's first thread, oldest first."""
     return list(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
+
+
+def with_descendants(
+    roots: Iterable[Process], is_inside: Callable[[Process, Process], bool]
+) -> list[Process]:
+    """Return processes and those below them, parents first, as far as `is_inside(parent, child)`.
+
+    While some of a process's children end, the kernel's list can lack another.
+    """
+    found = {root.pid: root for root in roots}
+    parents = list(found.values())
+    for parent in parents:
+        tasks = f"/proc/{parent.pid}/task"
+        for thread in entries(tasks) if parent.threads > 1 else [str(parent.pid)]:
+            for pid in map(int, read(f"{tasks}/{thread}/children").split()):
+                if pid not in found and (child := find(pid)) and is_inside(parent, child):
+                    parents.append(found.setdefault(pid, child))
+    return sorted(parents, key=lambda each: each.start)
+
+
+def everything() -> list[Process]:
+    return list(filter(None, (find(int(name)) for name in entries("/proc") if name.isdecimal())))
+
+
+def is_in_first_pid_namespace() -> bool:
+    return link(os.getpid(), "ns/pid") == "pid:[4026531836]"  # PROC_PID_INIT_INO
 
 
 def link(pid: int, name: str) -> str:

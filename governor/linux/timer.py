@@ -1,7 +1,16 @@
-"""A timer that can be asked for again and again, and goes off once."""
+"""Waiting on the event loop: for a time, or for a condition."""
 
 import asyncio
 from collections.abc import Callable
+
+from governor.linux import polling
+
+
+async def until(is_done: Callable[[], object], seconds: float) -> None:
+    for pause in polling.pauses(seconds):
+        if is_done():
+            return
+        await asyncio.sleep(pause)
 
 
 class Timer:

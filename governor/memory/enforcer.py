@@ -3,22 +3,20 @@
 import asyncio
 import math
 import signal
-import time
 from collections.abc import Awaitable
 
 from governor.core import text
-from governor.core.job import KERNEL_KILLED, KILL_AFTER_S, OOMD_KILLED, OUT_OF_MEMORY, Job, Rival
+from governor.core.job import KERNEL_KILLED, OOMD_KILLED, OUT_OF_MEMORY, Job, Rival
 from governor.jobs.scheduler import Scheduler
 from governor.jobs.spool import log
-from governor.linux import proc
+from governor.linux import proc, timer
+from governor.linux.endings import OVER_WITHIN_S, Ending
 from governor.memory import oom_kills
 from governor.memory.suspects import Part
 from governor.memory.targets import Target, name_of
 from governor.memory.verdicts import Verb, Verdict
 from governor.report.notices import Notices
 from governor.workspaces import relatives
-
-ENDING_POLL_S = 0.01  # the job may go on to its next command, which must be watched too
 
 
 def warning(name: str, cause: str) -> str:
@@ -33,7 +31,7 @@ class Enforcer:
         self.notices = notices
         self.targets: dict[Job, Target] = {}  # of the jobs that are aimed at, or frozen as payers
         self.endings: set[asyncio.Task[None]] = set()
-        self.told_to_end: dict[Job, list[proc.Process]] = {}
+        self.told_to_end: dict[Job, Ending] = {}
         self.grew: dict[Job, proc.Process] = {}  # a job starts afresh when this command has ended
         registry.on_end.insert(0, self._ended)  # the estimates and the history need to know why
 
@@ -61,8 +59,8 @@ class Enforcer:
                 self._end(job, self._with_holders(job, cause), is_whole=False)
             case Verb.END_ALL:
                 self._end(job, cause, is_whole=True)
-            case Verb.KILL:
-                self._kill(job)
+            case Verb.KILL if job in self.told_to_end:
+                self.told_to_end[job].send(signal.SIGKILL)
 
     def review(self) -> None:
         """Call this after each sample."""
@@ -79,7 +77,7 @@ class Enforcer:
         self.grew.pop(job, None)
         self._let_go(job)
         if job.ended_as and job.cgroup and job in self.told_to_end:  # it may have forked meanwhile
-            self.told_to_end[job] += self.registry.processes_of(job)
+            self.told_to_end[job].found += self.registry.processes_of(job)
 
     # Aiming
 
@@ -170,44 +168,32 @@ class Enforcer:
         writing = target.close()
         said = writing if may_wait else None
         is_whole = any(root.pid == job.pid for root in target.part.roots)
-        doomed = self.told_to_end[job] = list(target.part.processes)
+        ending = self.told_to_end[job] = Ending(job.uid, relatives.with_descendants)
+        ending.found += target.part.processes
         self.registry.note_oom_kill(job, cause, OUT_OF_MEMORY if is_whole else "")
         if job in self.registry:
             self.runaways.note_ending(job)
-            doomed += self.registry.processes_of(job) if is_whole else []
+            ending.found += self.registry.processes_of(job) if is_whole else []
         if not said:  # it may be about to take the last memory
-            self._signal(job, signal.SIGTERM)
-        ending = asyncio.create_task(self._terminate(job, is_whole, said))
-        self.endings.add(ending)
-        ending.add_done_callback(self.endings.discard)
+            ending.send(signal.SIGTERM)
+        task = asyncio.create_task(self._terminate(job, ending, is_whole, said))
+        self.endings.add(task)
+        task.add_done_callback(self.endings.discard)
 
-    async def _terminate(self, job: Job, is_whole: bool, said: Awaitable[None] | None) -> None:
+    async def _terminate(
+        self, job: Job, ending: Ending, is_whole: bool, said: Awaitable[None] | None
+    ) -> None:
         try:
             if said:
                 await said
-                self._signal(job, signal.SIGTERM)
+                ending.send(signal.SIGTERM)
             if job in self.registry:
                 self.registry.admit(job, "it is being ended", pin=is_whole)
-            deadline = time.monotonic() + KILL_AFTER_S
-            while self._survivors(job) and time.monotonic() < deadline:
-                await asyncio.sleep(ENDING_POLL_S)
+            await timer.until(ending.is_over, OVER_WITHIN_S)
         finally:  # also when the daemon ends
-            self._kill(job)
+            ending.send(signal.SIGKILL)
             del self.told_to_end[job]
             self.suspects.forget(job)
             if job in self.registry:
                 self.registry.lower_aim(job)
                 self.runaways.start_afresh(job)
-
-    def _survivors(self, job: Job) -> list[proc.Process]:
-        return [each for each in self.told_to_end.get(job, []) if proc.find(each.pid, each.start)]
-
-    def _signal(self, job: Job, number: int) -> None:
-        if alive := self._survivors(job):
-            everything = relatives.with_descendants(alive)
-            self.told_to_end[job] = [p for p in everything if proc.may_signal(job.uid, p.pid)]
-            for process in self.told_to_end[job]:
-                proc.send(process.pid, process.start, number)
-
-    def _kill(self, job: Job) -> None:
-        self._signal(job, signal.SIGKILL)

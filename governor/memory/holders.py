@@ -1,13 +1,15 @@
 """Who holds the memory. A tool that is ended for it may look just like a leak, so we always say."""
 
-import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import psutil
+
 from governor.core.job import Job, Rival
 from governor.jobs.job_usage import JobUsage
 from governor.linux import proc
+from governor.linux.polling import Paced
 from governor.policy.model import MACHINE, Headroom
 from governor.shim import files
 
@@ -29,21 +31,16 @@ class Holder(NamedTuple):
 class Holders:
     def __init__(self, usage: JobUsage) -> None:
         self.usage = usage
-        self.listed: list[Holder] = []
-        self.due = -math.inf
+        self.listed = Paced(lambda: list(self._governed()), LISTING_SHARE)
 
     def beside(self, job: Job, rooms: list[Headroom], of_all: bool) -> list[Rival]:
         """Return the programs that hold most of a job's fullest pool, each with all its copies.
 
         Unless `of_all`, those that are not governed are left out, since no job waits for them.
         """
-        if time.monotonic() >= self.due:
-            began = time.thread_time()
-            self.listed = list(self._governed())
-            self.due = time.monotonic() + (time.thread_time() - began) / LISTING_SHARE
         room = min((each for each in rooms if each.holds(job)), key=lambda r: r.left, default=None)
         biggest: dict[tuple[int, str], Holder] = {}
-        holders = [*self.listed, *(self._others() if of_all else ())]
+        holders = [*self.listed(), *(self._others() if of_all else ())]
         for each in sorted(holders, key=lambda each: each.size, reverse=True):
             is_inside = room is None or room.pool in (MACHINE, *each.pools)
             counts = room is None or room.is_kernels or each.counts_for_our_limit
@@ -75,7 +72,7 @@ class Holders:
         usage, now = self.usage, time.monotonic()
         measured = {pid for last in usage.last.values() for pid in last.pids}
         measured.update(pid for pid, each in usage.commands.by_pid.items() if each.meter.size)
-        for pid in set(usage.processes.table.all(now)) - measured:  # such as a browser
+        for pid in set(psutil.pids()) - measured:  # such as a browser
             size = proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"VmSwap")
             if (
                 size >= LEAST_HELD

@@ -71,7 +71,8 @@ class Suspects:
         everything, gains = self._gains(job)
         if not (roots := relatives.growers(everything, gains)):
             return Part([], [], False, Suspect(is_ours=False), -math.inf)
-        processes = relatives.with_descendants(roots, among=everything) or roots
+        inside = {each.pid for each in everything}
+        processes = [each for each in relatives.with_descendants(roots) if each.pid in inside]
         grower = max(processes, key=lambda each: gains.get(each.pid, 0))
         role = self._role_of(grower, job)
         facts = Suspect(

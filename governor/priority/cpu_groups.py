@@ -89,9 +89,11 @@ def lower(group: Group) -> bool:
     return _change(group, NORMAL_NICE, LOW_NICE)
 
 
-def restore(group: Group) -> None:
+def restore(group: Group) -> bool:
+    """Returns True, or raises BlockingIOError."""
     if group.tree:
         _change(group, b"1", b"0", "cpu.idle")  # this also gives it the normal weight
         _change(group, LOW_WEIGHT, NORMAL_WEIGHT)
     else:
         _change(group, LOW_NICE, NORMAL_NICE)
+    return True

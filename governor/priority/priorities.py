@@ -39,7 +39,7 @@ class Priorities:
         self.spool = spool
         self.guardian = guardian
         self.placements = placements
-        self.processes, self.table = processes, processes.table
+        self.processes = processes
         self.enabled = False
         self.default_nice = 0  # for a job that nothing else lowers
         self.on_survey: list[Callable[[Survey], None]] = []
@@ -77,7 +77,7 @@ class Priorities:
         if nice and not (job.nice or job.heavy):  # a heavy job is given back as it was
             job.nice = nice
             if job.launched:  # a shim does it for itself
-                niceness.apply(job, self.processes.glance(job))
+                niceness.apply(job, self.processes.of(job))
 
     def _discount(self, job: Job) -> None:
         """Stop counting a process as other work, now that it is a job. Its workers may be too."""
@@ -190,13 +190,12 @@ class Priorities:
             self.surveying = asyncio.create_task(self._take_survey(now))
 
     async def _take_survey(self, now: float) -> None:
-        pids = self.table.all(now, SURVEY_S)
         jobs = {job.pid for job in self.group_of}
         groups = set(self.members) if self.enabled else set()
 
         def take() -> tuple[Survey, float]:
             began = time.thread_time()
-            return self.surveyor.take(pids, jobs, groups, now), time.thread_time() - began
+            return self.surveyor.take(jobs, groups, now), time.thread_time() - began
 
         try:
             self.survey, cost = await asyncio.to_thread(take)

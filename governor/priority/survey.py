@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import psutil
+
 from governor.linux import proc, sockets, tty
 from governor.linux.job_control import BUILD_TOOLS
 from governor.priority.cpu_groups import Group
@@ -39,11 +41,9 @@ class Surveyor:
         self.runnable: dict[int, int] = {}
         self.worked_at: dict[Group, float] = {}
 
-    def take(
-        self, pids: list[int], jobs: set[int], groups: Collection[Group], now: float
-    ) -> Survey:
+    def take(self, jobs: set[int], groups: Collection[Group], now: float) -> Survey:
         """Find other work, and the groups where lowering the jobs would slow something else."""
-        outside = self._outside(pids, jobs)
+        outside = self._outside(jobs)
         by_session = {group.session: group for group in groups if group.session}
         survey, listeners = Survey(groups), sockets.Listeners()
         runnable = {}
@@ -73,10 +73,10 @@ class Surveyor:
         self.before, self.before_at, self.runnable = outside, now, runnable
         return survey
 
-    def _outside(self, pids: list[int], jobs: set[int]) -> dict[int, proc.Process]:
+    def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:
         """Return the processes that are not the kernel's, nor jobs or their descendants."""
         inside, outside = set(jobs), {}
-        found = (proc.find(pid) for pid in pids if pid not in jobs)
+        found = (proc.find(pid) for pid in psutil.pids() if pid not in jobs)
         for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
             if process.parent in inside:
                 inside.add(process.pid)

@@ -1,7 +1,6 @@
 """Telling people and their programs what governor is doing to them."""
 
 import asyncio
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,10 +8,10 @@ from subprocess import DEVNULL, PIPE
 from typing import NamedTuple
 
 from governor.core import text
-from governor.linux import proc
+from governor.linux import helpers, proc
 from governor.workspaces.shells import Shell
 
-MESSENGER = (sys.executable, "-EP", "-m", "governor.report.messenger")
+MESSENGER = helpers.python("governor.report.messenger")
 PATIENCE_S = 10.0  # for one notice; a bus or a terminal may never answer
 RELAY_S = 0.1  # for a shell to pass a notice on
 MAX_UNDER_WAY = 8  # for each user; further notices are dropped

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from governor.core.errors import Problem
 from governor.core.job import Job
-from governor.jobs import guardian_link
+from governor.jobs import guardian
 from governor.jobs.background_file import BackgroundFile
 from governor.jobs.registry import Registry
 from governor.jobs.spool import Spool, log, replace
 from governor.linux.timer import Timer
 from governor.report.history import History
 from governor.service.life import Life
+from governor.shim import locate
 
 PUBLISH_AFTER_S = 1.0
 
@@ -40,7 +41,7 @@ class Upkeep:
 
     def open(self) -> None:
         self.spool.sign_lock()
-        self.spool.save_rescue_command(guardian_link.COMMAND)
+        self.spool.mark(locate.RESCUE_COMMAND, guardian.COMMAND)
         sockets = self.spool.listen()
         for observer in self.on_open:
             observer(*sockets)

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from governor.linux import proc
+from governor.linux import helpers, proc
 from governor.shim import files
 from governor.shim.login import SLICE, scope_prefix
 from governor.systemd import homes, manager, systemd
@@ -58,12 +58,9 @@ def weighted(directory: str | None) -> str | None:
     return top if top and os.access(f"{top}/cpu.weight", os.W_OK) else None
 
 
-def start_helper(command: list[str]) -> "subprocess.Popen[bytes]":
+def start_helper(command: list[str]) -> helpers.Helper:
     """Start a keeper or an anchor. The end of its standard input tells it that we have gone."""
-    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
-    return subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=nowhere, cwd="/", env={}, start_new_session=True
-    )
+    return helpers.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={})
 
 
 class Scope:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from governor.core import roles
 from governor.core.job import Job
 from governor.core.settings import Settings
-from governor.jobs import job_cgroups
+from governor.jobs import anchor, job_cgroups
 from governor.jobs.placement import Placements
 from governor.jobs.spool import Spool
 from governor.linux import proc
@@ -59,14 +59,14 @@ class Mover:
         self.tell_shims()
 
     def tell_shims(self) -> None:
+        # Under systemd only the daemon knows where a job belongs.
+        may_join = self._uses_cgroups and not self._has_systemd
+        needs_anchors = self._uses_cgroups and self._has_systemd and os.geteuid() > 0
         with suppress(OSError):
-            # Under systemd only the daemon knows where a job belongs.
-            self._spool.allow_cgroups(self._uses_cgroups and not self._has_systemd)
-            self._spool.ask_for_anchors(
-                self._uses_cgroups and self._has_systemd and os.geteuid() > 0
-            )
+            self._spool.mark(locate.NO_CGROUPS, None if may_join else [])
+            self._spool.mark(locate.ANCHOR_COMMAND, anchor.COMMAND if needs_anchors else None)
             if self._is_installed:
-                (self._spool.path / locate.INSTALLED.decode()).touch()
+                self._spool.mark(locate.INSTALLED, [])
 
     @property
     def _uses_cgroups(self) -> bool:

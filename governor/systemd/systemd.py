@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from governor.linux import proc
+from governor.linux.polling import until
 
 if TYPE_CHECKING:
     import asyncio
@@ -65,9 +66,5 @@ def is_oomd_running() -> bool:
 
 def await_scope(pid: int, unit: str) -> bool:
     """Wait until systemd has moved a process, and return whether it has."""
-    deadline = time.monotonic() + PATIENCE_S
-    while unit.encode() not in proc.cgroups(pid):
-        if not proc.find(pid) or time.monotonic() > deadline:
-            return False
-        time.sleep(0.002)
-    return True
+    until(lambda: unit.encode() in proc.cgroups(pid) or not proc.find(pid), PATIENCE_S)
+    return unit.encode() in proc.cgroups(pid)

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-import subprocess
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from governor.jobs.spool import ANCHOR_COMMAND, Spool, log
+from governor.jobs.anchor import COMMAND as ANCHOR
+from governor.jobs.spool import Spool, log
+from governor.linux.helpers import Helper
 from governor.linux.timer import Timer
 from governor.shim import cgroup, login
 from governor.systemd import homes, job_tree
@@ -24,7 +25,7 @@ MAX_SCOPES_PER_USER = 100  # each costs a process
 @dataclass
 class Kept:
     scope: Scope
-    anchor: "subprocess.Popen[bytes] | None"  # if it is ours to start
+    anchor: Helper | None  # if it is ours to start
     used_at: float
 
     def close(self) -> None:
@@ -34,9 +35,9 @@ class Kept:
             self.anchor.communicate()
 
 
-def _start_anchor(home: Home) -> "subprocess.Popen[bytes]":
+def _start_anchor(home: Home) -> Helper:
     """Put an anchor into a login, which only root may do from outside."""
-    anchor = job_tree.start_helper([*ANCHOR_COMMAND, home.directory])
+    anchor = job_tree.start_helper([*ANCHOR, home.directory])
     try:
         job_tree.move(home.directory, anchor.pid)
     except OSError:

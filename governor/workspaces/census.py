@@ -11,7 +11,8 @@ from governor.jobs.intake import Intake
 from governor.jobs.registry import Registry
 from governor.linux import cpu_alarms, proc, tty
 from governor.linux.job_control import SHELLS
-from governor.linux.process_table import ProcessTable, Reader
+from governor.linux.new_processes import NewProcesses
+from governor.linux.polling import Paced
 from governor.linux.timer import Timer
 from governor.workspaces import facts, relatives
 from governor.workspaces.commands import Command, Commands
@@ -22,7 +23,6 @@ READING_SHARE = 0.02  # of a CPU, for each command
 FAST_GROWTH = 2**25  # bytes a second; such a command is read again as soon as can be
 WORKING_ABOVE = 0.5  # CPUs, for a command that is not seen to want one
 YOUNG_S = 1.0
-SCAN_S = 10.0  # between two searches for processes that we have missed
 SWEEP_SHARE = 0.0005  # of a CPU, for finding the sleepers that have ended
 ZOMBIE_SIZE = 2**24  # bytes; it does no harm to count a smaller command until it is reaped
 FEW = 4  # so many idle commands are nothing but what a script has started
@@ -38,22 +38,17 @@ def keeps_its_processes(job: Job | None) -> bool:
 
 class Census:
     def __init__(
-        self,
-        commands: Commands,
-        shells: Shells,
-        intake: Intake,
-        registry: Registry,
-        table: ProcessTable,
+        self, commands: Commands, shells: Shells, intake: Intake, registry: Registry
     ) -> None:
         self.commands, self.shells, self.intake, self.registry = commands, shells, intake, registry
-        self.reader = Reader(table)
+        self.reader = NewProcesses()
         self.timer = Timer(self._look)
         self.alarms = cpu_alarms.CpuAlarms()
         self.active = False
         self.new: list[int] = []  # most end before the next look, and so cost nothing
         self.opt_outs: dict[int, tuple[float, bool | None]] = {}  # as each program started
         self.due: dict[Command, float] = {}  # the commands that are awake
-        self.sweep_due = 0.0
+        self.sweep = Paced(self._sweep, SWEEP_SHARE)
         # It is told of each reading, and returns whether it needs more even if the command idles.
         self.judge: Callable[[Command, float], bool] = lambda command, now: False
         asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung)
@@ -77,20 +72,17 @@ class Census:
         now = time.monotonic()
         self._wake_rung()
         self.due = dict.fromkeys(self.due, now)
-        self.new += self.reader.new(now, scan_every=0)
+        self.new += self.reader.find(now, scan_every=0)
         self._look()
         self._stir()
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Notice the sleepers that have ended. The kernel sends no signal for those."""
-        if time.monotonic() >= self.sweep_due:
-            began = time.thread_time()
-            self._wake_rung()
-            for command in self.commands:  # a zombie's alarm is still set
-                matters = command.counted > ZOMBIE_SIZE or self.shells.has_ended(command.workspace)
-                if matters and not proc.find(command.pid):
-                    self._wake(command)
-            self.sweep_due = time.monotonic() + (time.thread_time() - began) / SWEEP_SHARE
+        self._wake_rung()
+        for command in self.commands:  # a zombie's alarm is still set
+            matters = command.counted > ZOMBIE_SIZE or self.shells.has_ended(command.workspace)
+            if matters and not proc.find(command.pid):
+                self._wake(command)
 
     def _job_changed(self, job: Job) -> None:
         for command in self.commands.led_by([job.pid]):
@@ -118,7 +110,7 @@ class Census:
             return
         for pid in self.new:
             self._meet(pid, now)
-        self.new = self.reader.new(now, SCAN_S)
+        self.new = self.reader.find(now)
         self.opt_outs = {pid: at for pid, at in self.opt_outs.items() if now - at[0] < YOUNG_S}
         self.sweep()
         for command in [each for each, due in self.due.items() if due <= now + SOONEST_S / 10]:
@@ -128,7 +120,7 @@ class Census:
         if self.due:
             self.timer.within(max(min(self.due.values()) - now, SOONEST_S))
         if self.shells.has_leftovers:  # nothing else would tell us that the last one has ended
-            self.timer.within(max(self.sweep_due - now, 2 * LATEST_S))
+            self.timer.within(max(self.sweep.due - now, 2 * LATEST_S))
         elif had_leftovers:
             self.shells.note_change()
 

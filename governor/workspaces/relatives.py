@@ -4,8 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-import psutil
-
 from governor.core import programs
 from governor.linux import proc
 from governor.linux.job_control import BUILD_TOOLS, SHELLS
@@ -75,20 +73,9 @@ def growers(processes: list[proc.Process], gains: Mapping[int, int]) -> list[pro
     return sorted(found, key=lambda each: grown[each.pid], reverse=True)
 
 
-def with_descendants(
-    roots: list[proc.Process], among: list[proc.Process] | None = None
-) -> list[proc.Process]:
+def with_descendants(roots: list[proc.Process]) -> list[proc.Process]:
     """Add what these have started, except for the terminals that they have opened."""
-    children: dict[int, list[proc.Process]] = {}
-    for process in among or filter(None, map(proc.find, psutil.pids())):
-        children.setdefault(process.parent, []).append(process)
-    found = {root.pid: root for root in roots if proc.find(root.pid, root.start)}
-    parents = list(found.values())
-    for parent in parents:
-        for child in children.pop(parent.pid, []):
-            if child.terminal in (0, parent.terminal) and child.pid not in found:
-                parents.append(found.setdefault(child.pid, child))
-    return parents
+    return proc.with_descendants(roots, lambda parent, it: it.terminal in (0, parent.terminal))
 
 
 def pipeline(process: proc.Process, parent: proc.Process) -> int:

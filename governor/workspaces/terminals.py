@@ -16,7 +16,7 @@ class Terminal(NamedTuple):
     key: int | str  # its session, or the id of a governed shell that has no terminal
     name: str  # such as "pts/3"; for a governed shell with no terminal, "shell" and its pid
     front: proc.Process  # the program in the foreground, or else the shell
-    pids: list[int]
+    processes: list[proc.Process]
 
 
 def session_of(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
@@ -43,8 +43,7 @@ def _name(leader: proc.Process) -> str:
 
 def find_all() -> list[Terminal]:
     """List the terminals. A process that has detached counts for its governed shell's."""
-    found = (proc.find(int(name)) for name in proc.entries("/proc") if name.isdecimal())
-    table = {process.pid: process for process in found if process and not process.is_kernel}
+    table = {process.pid: process for process in proc.everything() if not process.is_kernel}
 
     def leader_of(process: proc.Process) -> int:
         if session := session_of(process, proc.ancestors(process)):
@@ -56,7 +55,7 @@ def find_all() -> list[Terminal]:
 
     members = defaultdict(list)
     for process in table.values():
-        members[leader_of(process)].append(process.pid)
+        members[leader_of(process)].append(process)
     terminals = []
     for leader in filter(None, map(table.get, members)):
         front = table.get(leader.foreground_group, leader)

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Iterable
+
+import psutil
 
 from governor.core import programs, roles
 from governor.core.job import Job, Origin
@@ -12,7 +13,6 @@ from governor.jobs.intake import Intake
 from governor.jobs.spool import log
 from governor.linux import exec_events, proc
 from governor.linux.job_control import SHELLS
-from governor.linux.process_table import ProcessTable
 from governor.memory import estimates
 from governor.memory.estimates import Estimates
 from governor.shim import program, protocol
@@ -21,6 +21,7 @@ from governor.workspaces.facts import Facts
 from governor.workspaces.logins import is_system_service
 from governor.workspaces.shells import Shells
 
+POLL_S, STANDING_BY_POLL_S = 0.25, 1.0  # for static programs, while none is of interest
 NAME_LENGTH = 15  # the kernel cuts a process's name here
 
 
@@ -61,14 +62,12 @@ class Watcher:
         self,
         intake: Intake,
         shells: Shells,
-        table: ProcessTable,
         known: Estimates,
         hear: Callable[[Iterable[int]], None],
         for_shells: bool,
     ) -> None:
         self.intake = intake
         self.shells = shells
-        self.table = table
         self.known = known
         self.hear = hear  # it is told of every program that has started
         self.for_shells = for_shells
@@ -107,20 +106,19 @@ class Watcher:
             self._use(None)
             return
         if self.source is None:
-            self._use(
-                exec_events.Poller(self.table, self._heard, self.intake.is_taken, self._may_rest)
-            )
+            self._use(exec_events.Poller(self._heard, self.intake.is_taken, self._resting_period))
         # One shell is not worth the time that pyroute2 takes to import.
         may_connect = os.geteuid() == 0 and (watch or not self.for_shells)
         if may_connect and self.connecting is None:
             self.connecting = asyncio.create_task(self._connect())
         if (watch, bool(self.shells)) != self.scanned_for:
             self.scanned_for = watch, bool(self.shells)
-            self._heard(self.table.all(time.monotonic()))
+            self._heard(psutil.pids())
 
-    def _may_rest(self) -> bool:
-        """Whether we only stand by for all terminals, as we may do for days."""
-        return not (self.settings.watch or self.shells.open or self.shells.batch)
+    def _resting_period(self) -> float:
+        """We may stand by for all terminals for days."""
+        is_standing_by = not (self.settings.watch or self.shells.open or self.shells.batch)
+        return STANDING_BY_POLL_S if is_standing_by and self.method == "inotify" else POLL_S
 
     def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
         if self.source:
@@ -138,8 +136,8 @@ class Watcher:
             events.close()
             self.connecting = None
         else:
-            self._use(exec_events.Connector(events, self.table, self._heard, self._reopen))
-            self._heard(self.table.all(time.monotonic()))
+            self._use(exec_events.Connector(events, self._heard, self._reopen))
+            self._heard(psutil.pids())
 
     def _reopen(self) -> None:
         self._use(None)

@@ -13,7 +13,6 @@ import pytest
 
 from governor.core.errors import Problem
 from governor.jobs import anchor as anchor_module
-from governor.jobs.spool import ANCHOR_COMMAND
 from governor.linux import proc
 from governor.shim import locate
 from governor.workspaces.logins import Logins
@@ -244,7 +243,11 @@ def test_an_ssh_login_has_an_anchor_for_as_long_as_anything_else_is_in_it(plain,
 def test_an_anchor_that_is_killed_by_name_is_replaced_while_its_login_has_jobs(plain, desktop):
     login = desktop.login()
     (scope := desktop.tree / f"governor-jobs-{login.stat().st_ino}-1.scope").mkdir(parents=True)
-    command = ("python", *ANCHOR_COMMAND[1:], "/sys/fs/cgroup" / login.relative_to(desktop.root))
+    command = (
+        "python",
+        *anchor_module.COMMAND[1:],
+        "/sys/fs/cgroup" / login.relative_to(desktop.root),
+    )
     plain.start(*command, **desktop.at(login))
 
     def is_whole():

@@ -1,25 +1,23 @@
 """Carrying a job's output to its log.
 
 The job writes to a pipe. If it had the file itself, `echo x > /dev/stderr` would open that again,
-and empty it. A thread of the supervisor copies the pipe to the log. A small shell stands by, and
-takes over when the supervisor is killed, or has ended before something that the job left behind.
+and empty it. A thread of the supervisor copies the pipe to the log. Its understudy takes over
+when the supervisor is killed, or has ended before something that the job left behind.
 """
 
 import errno
 import fcntl
 import os
 import select
-import signal
 import threading
 from contextlib import suppress
 
 from governor.batch.store.directory import Directory
-from governor.linux import proc
+from governor.linux import helpers
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 RETRY_S = 1.0  # while the disk is full; the job waits once the pipe is full too
 RESERVE_TRIES = 30  # a command has used the reserve for this many seconds, or has been killed
-STANDBY = "trap '' HUP INT TERM; read line <&2; cat 2>/dev/null || cat >/dev/null"
 
 
 class Output:
@@ -32,17 +30,12 @@ class Output:
         self.is_mid_line = False
         self.error: str | None = None  # why some of the output is not in the log
         self.is_unwanted = threading.Event()  # set it to stop waiting for room on the disk
-        # The shell's `read` returns when this process ends, since nothing else has the other end.
-        lifeline, _ = os.pipe()
-        streams = enumerate((self.reader, self.log, lifeline))
-        standby = os.posix_spawn(
-            "/bin/sh",
-            ["sh", "-c", STANDBY],
-            {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}", "LOAD": "off"},
-            file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in streams],
+        self.understudy = helpers.Understudy(
+            "cat || cat >/dev/null",
+            stdin=self.reader,
+            stdout=self.log,
+            env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}", "LOAD": "off"},
         )
-        os.close(lifeline)
-        self.standby = proc.find(standby)
 
     def start(self) -> None:
         """Begin to copy. Call this once the job's process has been forked."""
@@ -70,14 +63,10 @@ class Output:
             if select.select([self.reader], [], [], 0)[0]:
                 chunk = os.read(self.reader, fcntl.fcntl(self.reader, fcntl.F_GETPIPE_SZ))
                 if not chunk:  # nothing can write any more, so there is nothing to take over
-                    self._dismiss_standby()
+                    self.understudy.close()
                     return
                 self.is_mid_line = not chunk.endswith(b"\n")
                 self._write(chunk)
-
-    def _dismiss_standby(self) -> None:
-        if self.standby:
-            proc.send(self.standby.pid, self.standby.start, signal.SIGKILL)
 
     def _await_room(self) -> bool:
         """Pause, and return whether to try again. Space that `rm` has just freed is not ours."""

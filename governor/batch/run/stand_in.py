@@ -8,27 +8,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from governor.batch.run import process_tree, supervisor
+from governor.batch.run import supervisor
 from governor.batch.run.clock import Clock
 from governor.batch.store.attempt import Attempt, Refusal, Start
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import BatchJob, State
+from governor.linux import proc
 
 
 def end(attempt: Attempt, start: Start, ending: Refusal, spools: list[Path] | None = None) -> None:
     """End a job that has no supervisor, and note why."""
     with suppress(OSError):  # the disk is full, or someone else is ending it too
         attempt.write(ending)
-    supervisor.announce_end(start.process[0], ending.state, spools)
-    found: set[psutil.Process] = set()  # kept, since a parent may end before its children
-
-    def members() -> list[psutil.Process]:
-        found.update(process_tree.of_session(start.process[0]))
-        return list(found)
-
-    process_tree.end(members)
+    pid = start.process[0]  # it leads a Unix session, which its orphans keep
+    supervisor.end(
+        pid, ending.state, spools, lambda: [p for p in proc.everything() if p.session == pid]
+    )
 
 
 def run(directory: Directory, job: BatchJob, start: Start, spools: list[Path] | None) -> None:

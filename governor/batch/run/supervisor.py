@@ -6,6 +6,7 @@ Each job has its own, forked from the runner, so that the runner's death loses n
 import ctypes
 import math
 import os
+import re
 import resource
 import signal
 import time
@@ -15,10 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from governor.api import api
-from governor.batch.run import process_tree
 from governor.batch.run.clock import Clock
 from governor.batch.run.launch import Cues, Launch, Offer
 from governor.batch.run.output import DISK_FULL, Output
@@ -26,7 +25,8 @@ from governor.batch.store.attempt import Refusal, Start
 from governor.batch.store.directory import LOOK
 from governor.batch.store.job import Result, State
 from governor.core.errors import Problem
-from governor.linux import proc
+from governor.linux import helpers, polling, proc
+from governor.linux.endings import OVER_WITHIN_S, Ending
 from governor.report import view
 from governor.shim import protocol
 from governor.systemd import systemd
@@ -39,6 +39,7 @@ WATCH_S = 0.2  # between looks at a job that waits, or has a time limit
 REVIVE_S = 2.0  # between checks that there is a runner
 SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
+SERVERS = re.compile(rb"-m governor( runner| daemon|\.jobs\.anchor)\b")
 
 _prctl = ctypes.CDLL(None).prctl
 msgspec.json.Decoder(view.Ended)  # studies the type now, so that each supervisor need not
@@ -56,11 +57,25 @@ def fork(work: Callable[[], object]) -> int:
         os._exit(protocol.EXIT_REFUSED)  # a launch that returns must not look like a success
 
 
-def announce_end(pid: int, state: State, spools: list[Path] | None = None) -> None:
-    """Tell the daemon why a job is about to be killed, or its history would call it a failure."""
+def end(
+    pid: int, state: State, spools: list[Path] | None, roots: Callable[[], list[proc.Process]]
+) -> None:
+    """End a job: `roots` and all below, but for a runner, daemon or anchor that started there."""
+
+    def is_inside(_: proc.Process, child: proc.Process) -> bool:
+        words = proc.arguments(child.pid, 4096)
+        is_ours = SERVERS.match(b" ".join(words[2:5])) or helpers.UNDERSTUDY in words
+        return child.pid == pid or not is_ours
+
+    def find(left: list[proc.Process]) -> list[proc.Process]:
+        return [p for p in proc.with_descendants(roots() + left, is_inside) if p.pid != os.getpid()]
+
     outcome: api.Ending = "timed out" if state is State.TIMED_OUT else "removed"
-    with suppress(Problem):
+    with suppress(Problem):  # the daemon's history would otherwise call it a failure
         api.ask(api.Request("ending", ids=[pid], outcome=outcome), spools)
+    ending = Ending(os.geteuid(), find)
+    ending.send(signal.SIGTERM, signal.SIGCONT)
+    polling.until(ending.is_over, OVER_WITHIN_S)
 
 
 class Supervisor:
@@ -153,13 +168,8 @@ class Supervisor:
         if self.ended_as is None and proc.find(self.pid):
             self.ended_as = state
             self.output.is_unwanted.set()
-            announce_end(self.pid, state, self.spools)
-            process_tree.end(self._processes)
-
-    def _processes(self) -> list[psutil.Process]:
-        below = process_tree.below(psutil.Process(), self.pid)
-        spared = self.output.standby and self.output.standby.pid
-        return [process for process in below if process.pid != spared]
+            us = proc.find(os.getpid())
+            end(self.pid, state, self.spools, lambda: [us] if us else [])
 
     def _is_shutting_down(self) -> bool:
         if pending := signal.sigpending() & STOPS:

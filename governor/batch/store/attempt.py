@@ -20,6 +20,7 @@ import msgspec
 from governor.batch.store.directory import Directory, sync
 from governor.batch.store.job import Result, State
 from governor.linux import proc
+from governor.linux.open_file_locks import flock
 
 T = TypeVar("T")
 
@@ -58,23 +59,16 @@ class Attempt:
     def create(self) -> int:
         """Make the directory, and return the lock that its supervisor is to hold."""
         self.path.mkdir(0o700, parents=True)
-        return self._lock(fcntl.LOCK_EX)
-
-    def take_over(self) -> int | None:
-        """Return the lock, unless a supervisor or a stand-in has it."""
-        try:
-            return self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (FileNotFoundError, BlockingIOError):
-            return None
-
-    def _lock(self, operation: int) -> int:
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, operation)
-        except OSError:
-            os.close(lock)
-            raise
+        fcntl.flock(lock := os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX)
         return lock
+
+    def take_over(self, is_shared: bool = False) -> int | None:
+        """Return the lock, unless a supervisor or a stand-in has it, or the attempt has gone."""
+        with suppress(FileNotFoundError):
+            if flock(lock := os.open(self.path, os.O_RDONLY), is_shared):
+                return lock
+            os.close(lock)
+        return None
 
     def write(self, note: Start | Refusal | Result | Waiter) -> None:
         """Add a note, durably. Raises FileNotFoundError if the attempt has been withdrawn."""
@@ -118,13 +112,9 @@ class Attempt:
         return True
 
     def is_supervised(self) -> bool:
-        try:
-            os.close(self._lock(fcntl.LOCK_SH | fcntl.LOCK_NB))
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False
+        if (lock := self.take_over(is_shared=True)) is not None:
+            os.close(lock)
+        return lock is None and self.path.exists()
 
     def is_over(self) -> bool:
         if self.read(Result):

@@ -4,7 +4,6 @@ Every command imports this, so it imports little.
 """
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -106,18 +105,12 @@ class Directory:
         if (lock := post.take()) is None:
             return False
 
-        import subprocess
+        from governor.linux import helpers
 
         try:
             with open(os.open(self.errors, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
-                runner = subprocess.Popen(
-                    [sys.executable, "-EP", "-m", "governor", "runner", self.path, message],
-                    stdin=lock,
-                    stdout=log,
-                    stderr=log,
-                    cwd="/",
-                    start_new_session=True,
-                )
+                command = helpers.python("governor", "runner", self.path, message.decode())
+                runner = helpers.start(command, stdin=lock, stdout=log, stderr=log)
             post.sign(lock, runner.pid)
         finally:
             os.close(lock)

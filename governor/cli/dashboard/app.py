@@ -15,8 +15,7 @@ from governor.api import api
 from governor.api.api import Operation, Request
 from governor.batch import views
 from governor.batch.store.directory import Directory
-from governor.cli.dashboard import panels
-from governor.cli.dashboard.terminal_panel import TerminalPanel
+from governor.cli.dashboard import panels, terminal_panel
 from governor.cli.selection import Selection, carry_out
 from governor.core import text
 from governor.core.errors import Problem
@@ -72,7 +71,7 @@ class Top(App[None]):
         self.summary, self.chart, self.shares, self.progress, self.output = (
             Static(id=name) for name in ("summary", "chart", "shares", "progress", "output")
         )
-        self.terminals, self.by_terminal = TerminalPanel(), Static(id="terminals")
+        self.by_terminal = Static(id="terminals")
         self.graphs = Horizontal(self.chart, self.shares)
         self.progress.display = self.output.display = self.shares.display = False
         self.table: DataTable[Text] = DataTable(cursor_type="row")
@@ -118,9 +117,11 @@ class Top(App[None]):
             self.progress.update(panels.progress(queue.progress, views.summary(queue.progress)))
         self._show(list(panels.rows(queue.jobs, queue.unlisted)))
         self._show_output()
-        await asyncio.to_thread(self.terminals.read)
-        self.by_terminal.display = bool(self.terminals.lines)
-        self.by_terminal.update(self.terminals.draw(jobs, most=max(self.size.height // 5, 1)))
+        lines = await asyncio.to_thread(terminal_panel.read)
+        self.by_terminal.display = bool(lines)
+        self.by_terminal.update(
+            terminal_panel.draw(lines, jobs, most=max(self.size.height // 5, 1))
+        )
 
     def _complain(self, problem: Problem) -> None:
         self.summary.add_class("lost")

@@ -1,6 +1,5 @@
 """The panel with a line for each terminal: its directory, all its memory, and its jobs."""
 
-import time
 from typing import NamedTuple
 
 from rich.table import Table
@@ -8,6 +7,7 @@ from rich.text import Text
 
 from governor.core import text
 from governor.linux import proc
+from governor.linux.polling import Paced
 from governor.memory import job_memory
 from governor.report.explanation import short_path
 from governor.report.view import Pending
@@ -23,43 +23,34 @@ class Line(NamedTuple):
     terminal: terminals.Terminal
 
 
-def _processes(terminal: terminals.Terminal) -> list[proc.Process]:
-    return list(filter(None, map(proc.find, terminal.pids)))
+def _read() -> list[Line]:
+    """Measure the terminals whose directory we may see."""
+    lines = [
+        Line(job_memory.read_exactly(each.processes).size, directory, each)
+        for each in terminals.find_all()
+        if (directory := proc.working_directory(each.front.pid))
+    ]
+    return sorted(lines, key=lambda line: -line.memory)
 
 
-class TerminalPanel:
-    def __init__(self) -> None:
-        self.lines: list[Line] = []
-        self.due = 0.0
+read = Paced(_read, READING_SHARE)  # it needs a thread
 
-    def read(self) -> None:
-        """Measure the terminals whose directory we may see, if that is due. It needs a thread."""
-        if time.monotonic() < self.due:
-            return
-        began = time.thread_time()
-        lines = [
-            Line(job_memory.read_exactly(_processes(each)).size, directory, each)
-            for each in terminals.find_all()
-            if (directory := proc.working_directory(each.front.pid))
-        ]
-        self.lines = sorted(lines, key=lambda line: -line.memory)
-        self.due = time.monotonic() + (time.thread_time() - began) / READING_SHARE
 
-    def draw(self, jobs: list[Pending], most: int) -> Table:
-        table = Table(box=None, pad_edge=False, expand=True)
-        for heading in HEADINGS:
-            table.add_column(heading, no_wrap=True, ratio=1 if heading == "DIRECTORY" else None)
-        for memory, directory, terminal in self.lines[:most]:
-            own = [job for job in jobs if terminal.key == (job.terminal or job.shell)]
-            cells = (
-                terminal.name,
-                terminal.front.name,
-                text.size(memory),
-                f"{sum(job.load for job in own):.1f}",
-                str(sum(job.state in ("queued", "frozen") for job in own)),
-                short_path(directory),
-            )
-            table.add_row(*(Text(text.printable(cell)) for cell in cells))
-        if rest := self.lines[most:]:
-            table.add_row(f"{len(rest)} more", "", text.size(sum(line.memory for line in rest)))
-        return table
+def draw(lines: list[Line], jobs: list[Pending], most: int) -> Table:
+    table = Table(box=None, pad_edge=False, expand=True)
+    for heading in HEADINGS:
+        table.add_column(heading, no_wrap=True, ratio=1 if heading == "DIRECTORY" else None)
+    for memory, directory, terminal in lines[:most]:
+        own = [job for job in jobs if terminal.key == (job.terminal or job.shell)]
+        cells = (
+            terminal.name,
+            terminal.front.name,
+            text.size(memory),
+            f"{sum(job.load for job in own):.1f}",
+            str(sum(job.state in ("queued", "frozen") for job in own)),
+            short_path(directory),
+        )
+        table.add_row(*(Text(text.printable(cell)) for cell in cells))
+    if rest := lines[most:]:
+        table.add_row(f"{len(rest)} more", "", text.size(sum(line.memory for line in rest)))
+    return table

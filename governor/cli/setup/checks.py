@@ -3,12 +3,12 @@
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any, Literal, NamedTuple
 
 from governor.api import api
@@ -22,7 +22,8 @@ from governor.jobs import job_cgroups, recovery
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.placement import Placements
 from governor.jobs.sensors import Sensors
-from governor.linux import exec_events, proc
+from governor.linux import exec_events, helpers, proc
+from governor.linux.polling import until
 from governor.shim import locate
 from governor.workspaces.commands import Commands
 
@@ -45,8 +46,7 @@ def _failure(subject: str, problem: Exception) -> Finding:
 
 def daemon() -> Iterator[Finding]:
     try:
-        with closing(api.Client()) as client:
-            status = client.ask(api.Request("status")).result
+        status = api.ask(api.Request("status"))
     except api.NoDaemon:
         remedy = "`governor shell` starts one, and `governor install --user` one for good"
         yield Finding("note", "daemon", "none is running, so programs run ungoverned", remedy)
@@ -158,12 +158,9 @@ def _shims_in(directory: Path) -> list[Path]:
 
 
 def _await(condition: Callable[[], Any], failure: str) -> Any:
-    deadline = time.monotonic() + PATIENCE_S
-    while time.monotonic() < deadline:
-        with suppress(api.NoDaemon):
-            if result := condition():
-                return result
-        time.sleep(0.02)
+    with suppress(api.NoDaemon):
+        if result := until(condition, PATIENCE_S, api.NoDaemon):
+            return result
     raise Problem(failure)
 
 
@@ -177,20 +174,14 @@ def _run_trial_job() -> tuple[str, dict[str, Any]]:
         environment = {**os.environ, "GOVERNOR_SPOOL": str(spool), "LOAD": "quiet"}
         environment["XDG_STATE_HOME"] = str(spool)  # it must not replace the real estimates
 
-        def start(*arguments: str) -> "subprocess.Popen[bytes]":
-            command = [sys.executable, "-EP", "-m", "governor", *arguments]
-            process = stack.enter_context(
-                subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
-            )
+        def start(*arguments: str) -> helpers.Helper:
+            command = helpers.python("governor", *arguments)
+            process = stack.enter_context(subprocess.Popen(command, env=environment, stdin=DEVNULL))
             stack.callback(process.kill)
             return process
 
         def ask(operation: api.Operation) -> Any:
-            with closing(api.Client([spool])) as client:
-                reply = client.ask(api.Request(operation, everything=True))
-            if reply.problems:
-                raise Problem(reply.problems[0])
-            return reply.result
+            return api.ask(api.Request(operation, everything=True), [spool])
 
         def stop() -> None:
             with suppress(Problem):
@@ -299,7 +290,7 @@ def _cluster(cluster: Slurm) -> Iterator[Finding]:
             text=True,
             errors="replace",
             timeout=SLURM_S,
-            stdin=subprocess.DEVNULL,
+            stdin=DEVNULL,
         )
     except FileNotFoundError:
         yield Finding("FAIL", "Slurm", "srun is not on PATH", "install Slurm's client")

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from governor.api import api
+from governor.api import api, link
 from governor.cli import completion
 from governor.cli.setup import at_login, manual, shims, trust, units
 from governor.config import paths
@@ -22,13 +22,13 @@ from governor.core.programs import COMPILER, OWN
 from governor.jobs import recovery
 from governor.jobs.spool import replace
 from governor.linux import proc
+from governor.linux.polling import until
 from governor.report import history
 from governor.shim import locate
 
 SERVICE = "governor.service"
 BATCH_SERVICE = "governor-batch.service"
 DEBIAN_ZSH_PROFILE = Path("/etc/zsh/zprofile")  # unlike Fedora's, it does not read /etc/profile
-POLL_S = 0.02
 COMPLETIONS = {
     "bash": "bash-completion/completions/governor",
     "zsh": "zsh/site-functions/_governor",
@@ -185,19 +185,21 @@ class Installer:
         """Start the user's daemon, or restart it. Each login then sees that it runs."""
         if not self._will("start", "the daemon"):
             return
-        spool, deadline = self.spool.resolve(), time.monotonic() + at_login.START_S
+        spool = self.spool.resolve()
+        status = partial(api.ask, api.Request("status"), [spool])
         with suppress(Problem):
-            status = api.ask(api.Request("status"), [spool])
-            if not status.get("for_shells") and (old := proc.find(status["pid"])):
+            if not (found := status()).get("for_shells") and (old := proc.find(found["pid"])):
                 proc.send(old.pid, old.start, signal.SIGTERM)  # it leaves its jobs to the next
-                while proc.find(old.pid, old.start) and time.monotonic() < deadline:
-                    time.sleep(POLL_S)
-        daemon = at_login.start_daemon(spool)
-        while daemon.poll() is None and time.monotonic() < deadline:
-            with suppress(Problem):
-                if api.ask(api.Request("status"), [spool])["pid"] == daemon.pid:
-                    return
-            time.sleep(POLL_S)
+                until(lambda: not proc.find(old.pid, old.start), at_login.START_S)
+        new = link.start_daemon(spool, [])
+        with suppress(Problem):
+            until(
+                lambda: new.poll() is not None or status()["pid"] == new.pid,
+                at_login.START_S,
+                Problem,
+            )
+            if status()["pid"] == new.pid:
+                return
         raise Problem("the daemon did not start; run `governor daemon` to see why")
 
     def _start(self) -> None:
