@@ -11,9 +11,9 @@ from typing import Any
 
 from governor.api.answer_files import AnswerFiles
 from governor.api.control import Control
+from governor.api.inner_waits import InnerWaits
 from governor.api.requests import Requests
 from governor.api.shim_requests import ShimRequests
-from governor.api.status import Status
 from governor.config import paths
 from governor.core.settings import Settings
 from governor.freezer import Freezer
@@ -35,7 +35,7 @@ from governor.memory.estimates import Estimates
 from governor.memory.estimates_file import EstimatesFile
 from governor.memory.swapping import Swapping
 from governor.priority.priorities import Priorities
-from governor.report.dry_run import Commentary, DryFreezer, DrySpool, harmless
+from governor.report.dry_run import Commentary, DryEnforcer, DryFreezer, DrySpool, harmless
 from governor.report.history import History
 from governor.report.metrics import Metrics
 from governor.report.notices import Notices
@@ -55,7 +55,6 @@ from governor.workspaces.heavy import Heavy
 from governor.workspaces.shells import Shells
 from governor.workspaces.watch import Watcher
 
-SAVE_ESTIMATES_AFTER_S = 5.0
 FIRST_SHELL_S = 30.0  # the shell that has started us must have joined by then
 RESTORED_PER_TURN = 100  # then the event loop answers the shims that are waiting
 
@@ -72,111 +71,121 @@ class Daemon:
         """A daemon `for_shells` was started by `governor shell`, and ends with its workspaces."""
         self.spool, self.dry_run = spool, dry_run
         self.life = Life(for_shells)
-        self.configuration = Configuration(self.life, load, settings)
+        self.configuration = Configuration(self.life, load, settings, self._configure)
 
         # What we know of the machine, and what we keep.
         processes, placements, commands = JobProcesses(), Placements(), Commands()
-        sensors = Sensors(processes, placements, commands)
+        self.sensors = sensors = Sensors(processes, placements, commands)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
-        self.estimates = Estimates()
+        self.estimates = estimates = Estimates()
         self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
         self.saver = BackgroundFile(
-            lambda: self.estimates_file.prepare(self.estimates),
-            SAVE_ESTIMATES_AFTER_S,
-            "estimates will end with the daemon",
+            lambda: self.estimates_file.prepare(estimates), "estimates will end with the daemon"
         )
 
         # A job's path, from its end: the registry, the policy, intake, and the ways in.
         freezer = (DryFreezer if dry_run else Freezer)(processes)
         self.registry = registry = Registry(spool, freezer, self.guardian)
-        # These two must hear of a job's exit before the policy starts the next job.
         is_installed = paths.governs_logins(spool.path) and not for_shells
-        self.shells = Shells(registry, commands, is_installed, spool.path)
-        self.notices = Notices(self.shells.open)
+        self.shells = shells = Shells(registry, commands, is_installed, spool.path)
+        notices = Notices(shells.open)
         self.priorities = Priorities(spool, self.guardian, placements, processes)
-        registry.on_change.append(self.priorities.add)
-        self.scheduler = scheduler = Scheduler(registry, sensors, self.estimates)
-        trees = Trees(spool, self.shells.pids)
-        self.mover = Mover(spool, placements, trees, is_installed)
-        self.intake = Intake(spool, registry, scheduler, placements, self.mover)
+        enforcer = (DryEnforcer if dry_run else Enforcer)(
+            registry, sensors.jobs, estimates, notices
+        )
+        self.scheduler = scheduler = Scheduler(registry, sensors, estimates, enforcer)
+        self.trees = Trees(spool, shells.pids)
+        self.mover = Mover(spool, placements, self.trees, is_installed)
+        self.intake = intake = Intake(spool, registry, scheduler, placements, self.mover)
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
-        self.gpus = gpus = GpuWatch(spool, registry, scheduler, self.intake.job_around)
-        self.shims = ShimRequests(spool, registry, self.intake, self.overflow, self.shells, gpus)
-        self.census = census = Census(commands, self.shells, self.intake, registry)
-        census.judge = Heavy(census, scheduler, self.notices).judge
-        self.shells.before_closing = census.catch_up
+        self.gpus = gpus = GpuWatch(spool, registry, scheduler, intake.job_around)
+        self.shims = ShimRequests(spool, registry, intake, self.overflow, shells, gpus)
+        self.census = census = Census(commands, shells, intake, registry)
         self.swapping = Swapping()
-        self.watcher = Watcher(self.intake, self.shells, self.estimates, census.hear, for_shells)
-        patrol = Patrol(registry, processes, self.guardian)
+        self.watcher = Watcher(intake, shells, estimates, census.hear, for_shells)
+        patrol = Patrol(registry, self.guardian, self._after_round)
 
         # What we tell, and the commands.
-        reports = Reports(registry, scheduler)
+        self.reports = reports = Reports(registry, scheduler)
+        self.delays, inner_waits = Delays(registry, scheduler), InnerWaits()
+        self.wait_notices = WaitNotices(shells, notices, reports.reason)
         self.metrics = Metrics(registry, lambda: reports.figures() | gpus.figures(however_old=True))
-        gpus.on_change.append(self.metrics.refresh)
-        self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing)
-        status = Status(self.configuration, reports, sensors, self.mover, gpus, self._facts)
-        self.answer_files = AnswerFiles(spool.path, reports, history, status.of_daemon)
+        self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing, self._listen)
+        self.answer_files = AnswerFiles(spool.path, reports, history, self._status)
         requests = Requests(
             self.life,
             registry,
             scheduler,
             reports,
             history,
-            self.shells,
+            shells,
             self.configuration,
-            status,
+            self._status,
             self.mover,
+            intake,
+            gpus,
+            inner_waits,
         )
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
-        if dry_run:
-            Commentary(registry, scheduler)
-        else:
-            enforcer = Enforcer(scheduler, self.notices)
-            scheduler.on_verdict.append(enforcer.carry_out)
-            scheduler.on_sample.append(enforcer.review)
 
-        self.configuration.on_change += [
-            lambda settings: self.guardian.set_grace(settings.grace),
-            scheduler.configure,
-            self.mover.configure,
-            self.intake.configure,
-            self.priorities.configure,
-            self.shims.configure,
-            self.watcher.configure,
-            self.metrics.configure,
-            lambda _: self.overflow.reconsider(),
-            lambda _: scheduler.decide(),
-        ]
-        self.upkeep.on_open.append(self._listen)
-        self.shells.on_change += [self.watcher.adjust, trees.tidy_later, self._end_if_unused]
-        patrol.on_round += [
-            self.upkeep.repair,
-            scheduler.decide,
-            Delays(registry, scheduler).round,
-            WaitNotices(self.shells, self.notices, reports.reason).round,
-        ]
-        scheduler.on_sample.append(lambda: self.priorities.follow(scheduler.policy))
-        scheduler.on_sample.append(lambda: self.swapping.follow(scheduler.latest))
-        scheduler.on_sample.append(census.sweep)
-        self.priorities.on_survey.append(sensors.note_survey)
-        registry.on_change.append(lambda _: self.saver.changed())
-        registry.on_end += [
-            self.priorities.remove,
-            self.swapping.forget,
-            history.add,
-            lambda _: self.saver.changed(),
-            lambda _: self._end_if_unused(),
-        ]
+        registry.observers += [shells, self.priorities, scheduler, self.overflow, gpus, census]
+        registry.observers += [patrol, inner_waits, self.metrics, self.upkeep]
+        registry.observers += [Commentary(registry, scheduler)] if dry_run else []
+        registry.before_end, registry.after_end = enforcer.conclude, self._after_end
+        scheduler.after_sample = self._after_sample
+        census.judge = Heavy(census, scheduler, notices).judge
+        shells.before_closing, shells.after_change = census.catch_up, self._after_shells_change
+        gpus.after_change = self.metrics.changed
 
-    def _facts(self) -> dict[str, Any]:
-        return {
+    # What follows each event, in order.
+
+    def _configure(self) -> None:
+        settings = self.configuration.settings
+        self.guardian.set_grace(settings.grace)
+        for part in (self.scheduler, self.mover, self.intake, self.priorities, self.metrics):
+            part.configure(settings)
+        self.watcher.adjust()
+        self.overflow.reconsider()
+        self.scheduler.decide()
+
+    def _after_end(self) -> None:
+        self.scheduler.decide()
+        self._end_if_unused()
+
+    def _after_sample(self) -> None:
+        self.priorities.follow(self.scheduler.policy)
+        self.sensors.background = self.priorities.survey.background
+        self.swapping.follow(self.scheduler.latest)
+        self.census.sweep()
+
+    def _after_round(self) -> None:
+        self.upkeep.repair()
+        self.scheduler.decide()
+        self.delays.round()
+        self.wait_notices.round()
+
+    def _after_shells_change(self) -> None:
+        self.watcher.adjust()
+        self.trees.tidy_later()
+        self._end_if_unused()
+
+    def _status(self) -> dict[str, Any]:
+        settings = self.configuration.settings
+        return self.reports.figures() | {
             "spool": str(self.spool.path).encode(errors="backslashreplace").decode(),
             "dry_run": self.dry_run,
             "for_shells": self.life.is_for_shells,
             "terminals": bool(self.shells.logins),
             "guardian": self.guardian.pid,
             "watch": self.watcher.method,
+            "pid": os.getpid(),
+            "uid": os.geteuid(),
+            "policy": settings.policy,
+            "freeze_after": settings.freeze_after,
+            "grace": settings.grace,
+            "wrap": settings.wrap,
+            "cpus": self.sensors.cpus,
         }
 
     def _listen(self, for_shims: socket.socket, for_control: socket.socket) -> None:
@@ -196,8 +205,10 @@ class Daemon:
             loop.add_signal_handler(number, self.life.end, False)
         loop.add_signal_handler(signal.SIGHUP, self.configuration.reload_soon)
         await self.guardian.wait_until_safe()  # the last one's stays until we sign the lock
-        await asyncio.to_thread(self.estimates_file.load, self.estimates)
-        self.configuration.apply(self.configuration.settings)
+        if await asyncio.to_thread(self.estimates_file.load, self.estimates):
+            self.saver.changed()
+        self.estimates.after_change = self.saver.changed
+        self._configure()
         try:
             self.upkeep.open()
         except OSError as error:
@@ -214,9 +225,9 @@ class Daemon:
             if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.swapping.lift(self.registry.jobs.values())
+        await self.gpus.start()
         self.shims.recovering = self.scheduler.paused = False
         self.scheduler.decide()
-        self.gpus.start()
         self.overflow.start()
         self.census.start()
         await self.watcher.start()

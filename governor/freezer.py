@@ -3,13 +3,11 @@
 import os
 import signal
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from governor.core.job import Job, State
 from governor.jobs import job_cgroups
 from governor.jobs.job_processes import JobProcesses
 from governor.linux import job_control, pauses, proc
-from governor.memory.page_out import page_out
 
 
 class CgroupFreezer:
@@ -92,7 +90,6 @@ class Freezer:
 
     def __init__(self, processes: JobProcesses) -> None:
         self.processes = processes
-        self.pager = ThreadPoolExecutor(1)
         self.cgroups = CgroupFreezer()
         self.signals = SignalFreezer(processes)
 
@@ -124,6 +121,3 @@ class Freezer:
 
     def thaw(self, job: Job) -> None:
         self._for(job).thaw(job)
-
-    def page_out(self, job: Job) -> None:
-        self.pager.submit(page_out, self.processes.of(job))

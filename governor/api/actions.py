@@ -71,9 +71,7 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
                     f"job {job.pid} is in Slurm, and cannot be frozen; `governor rm` cancels it"
                 )
         elif not job.removed and not registry.hold(job, by_owner=viewer is not None):
-            problems.append(
-                f"job {job.pid} runs, as {registry.reasons[job]}; see the spool's `errors`"
-            )
+            problems.append(f"job {job.pid} runs, as {job.reason}; see the spool's `errors`")
 
     def is_done(job: Job) -> bool:
         return job not in registry.paused or registry.freezer.is_frozen(job)
@@ -112,7 +110,8 @@ def _move_among_own(registry: Registry, own: list[Job], moving: list[Job], posit
     order[position - 1 : position - 1] = moving
     for job, before, slot in zip(order, own, slots, strict=True):
         if job is not before:
-            registry.set_slot(job, slot)
+            job.slot = slot
+            registry.note_change(job)
 
 
 def move(registry: Registry, order: list[Job], request: Request, viewer: int | None) -> Reply:
@@ -132,7 +131,8 @@ def move(registry: Registry, order: list[Job], request: Request, viewer: int | N
     fixed = max(request.position - 1, placed) + len(moving)
     for position, other in enumerate(order[:fixed]):
         if other.slot.position != position:
-            registry.set_slot(other, Slot(other.terminal, other.order, position))
+            other.slot = Slot(other.terminal, other.order, position)
+            registry.note_change(other)
     return Reply(len(moving))
 
 

@@ -18,7 +18,7 @@ SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `e
 
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
-    "backlog", "ending", "timing", "gpus", "gpu wait", "lend",
+    "backlog", "ending", "timing", "gpus", "waiting",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
 Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU

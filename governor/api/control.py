@@ -18,8 +18,8 @@ from governor.linux import users
 
 SO_PEERGROUPS = 59
 FOR_EVERYONE = (
-    *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "gpu wait"),
-    *("backlog", "ending", "timing", "lend"),  # from batch jobs, their runners and supervisors
+    *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "waiting"),
+    *("backlog", "ending", "timing"),  # from batch jobs, their runners and supervisors
 )
 MAX_REQUESTS_PER_USER = 128  # under way at once; an open shell counts as one
 REST_FACTOR = 4  # a user's requests take at most a fifth of the daemon's time

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -11,12 +13,13 @@ from governor.api import actions, control, hindrances
 from governor.api.api import Orders, Reply, Request, Timing
 from governor.api.inner_waits import InnerWaits
 from governor.api.listener import Peer
-from governor.api.status import Status
 from governor.core.errors import Problem
+from governor.gpus.waits import FORGET_S
+from governor.gpus.watch import GpuWatch
+from governor.jobs.intake import Intake
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
 from governor.linux import proc
-from governor.policy.adaptive import Adaptive
 from governor.report.history import History
 from governor.report.reports import Reports, as_seen_by
 from governor.service.configuration import Configuration
@@ -34,11 +37,11 @@ class Requests:
     history: History
     shells: Shells
     configuration: Configuration
-    status: Status
+    status: Callable[[], dict[str, Any]]  # what the daemon says of itself
     mover: Mover
-
-    def __post_init__(self) -> None:
-        self.inner_waits = InnerWaits(self.registry)
+    intake: Intake
+    gpus: GpuWatch
+    inner_waits: InnerWaits
 
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
@@ -47,7 +50,7 @@ class Requests:
         loop = asyncio.get_running_loop()
         match request.operation:
             case "status":
-                return Reply(await self.status.for_terminal(peer.pid))
+                return Reply(self.status() | await self._terminal_status(peer.pid))
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
@@ -69,17 +72,14 @@ class Requests:
                 return Reply(self._hear_runner(request, peer))
             case "gpus":
                 return Reply(self._gpu_refusal(request, peer))
-            case "gpu wait":
-                gpus = self.status.gpus
-                return Reply(gpus.hear_wait(peer.pid, peer.uid, request.gpus, request.ids))
+            case "waiting":
+                return Reply(self._hear_wait(request, peer))
             case "ending":
                 actions.note_ending(self.registry, request, peer.uid)
                 return Reply()
-            case "lend":
-                self._lend(request, peer)
             case "timing":
                 for job in filter(None, map(self.registry.jobs.get, request.ids)):
-                    return Reply(Timing(self.inner_waits.of(job.pid), job.terms.time_limit))
+                    return Reply(Timing(self.inner_waits.count(job), job.terms.time_limit))
                 return Reply(Timing())
             case "move":
                 loop.call_soon(self.scheduler.decide)
@@ -88,19 +88,38 @@ class Requests:
                 return await self._act(request, peer, viewer)
         return Reply()
 
+    async def _terminal_status(self, pid: int) -> dict[str, Any]:
+        """Say what a job would get if it started beside a process."""
+        freezer, priority, notes = await self.mover.outlook(pid)
+        return self.gpus.figures() | {
+            "freezer": freezer,
+            "priority": priority if self.configuration.settings.lowers_jobs else "off",
+            "notes": [*self.scheduler.sensors.missing().values(), *notes],
+        }
+
     def _gpu_refusal(self, request: Request, peer: Peer) -> str | None:
         """Tell `submit` why its jobs could never start. None means that it should ask again."""
         groups = who.groups if (who := proc.credentials(peer.pid)) else [peer.gid]
         settings = self.configuration.settings
         if not request.gpus or settings.may_overflow(request.names, peer.uid, groups):
             return ""
-        reading = self.status.gpus.fresh_reading()
+        reading = self.gpus.fresh_reading()
         return reading.refusal(request.gpus) if reading else None
 
-    def _lend(self, request: Request, peer: Peer) -> None:
-        for job in filter(None, map(self.registry.jobs.get, request.ids)):
-            if job.uid == peer.uid and isinstance(policy := self.scheduler.policy, Adaptive):
-                policy.idlers.note_wait(job, time.monotonic())
+    def _hear_wait(self, request: Request, peer: Peer) -> bool | None:
+        """Take note that a command waits for batch jobs, and say whether that can never end.
+
+        None means that the command is in no job, and need not say so again.
+        """
+        if not (process := proc.find(peer.pid)):
+            return None
+        is_endless = self.gpus.hear_wait(process, peer.uid, request.gpus, request.ids)
+        job = self.registry.jobs.get(peer.pid) or self.intake.job_around(process)
+        if job is None or job.uid != peer.uid:
+            return is_endless
+        for each in (job, *job.outers):
+            each.waits_until = time.monotonic() + FORGET_S
+        return bool(is_endless)
 
     def _hear_runner(self, request: Request, peer: Peer) -> Orders:
         if request.backlog is None:
@@ -151,7 +170,7 @@ class Requests:
         try:
             await self.mover.prepare(peer.pid)
             changed = {"changed": self.configuration.changed}
-            await control.send(peer, Reply(self.status.of_daemon() | changed))
+            await control.send(peer, Reply(self.status() | changed))
             shell.tell = tell if request.tell_waits else None
             shell.relay = tell if request.keeps_streams else None
             waits = [

@@ -9,7 +9,6 @@ from typing import Any
 from governor.api.listener import Listener, Peer
 from governor.core import programs
 from governor.core.job import Job, Origin, State
-from governor.core.settings import Settings
 from governor.gpus.watch import GpuWatch
 from governor.jobs import intake, recovery
 from governor.jobs.intake import Intake
@@ -46,14 +45,10 @@ class ShimRequests:
         self.shells = shells
         self.gpus = gpus
         self.recovering = True
-        self.always_notify = False  # as in 1984
         self.answered: dict[Peer, Job | None] = {}
         self.noticed: OrderedDict[tuple[int, int], float] = OrderedDict()  # by user and build
         self.sweeper = Timer(self._sweep)
         self.listener = Listener(self._read, self._left)
-
-    def configure(self, settings: Settings) -> None:
-        self.always_notify = settings.policy == "classic"
 
     def _read(self, peer: Peer) -> None:
         message = peer.connection.recv(protocol.MAX_MESSAGE)
@@ -129,7 +124,7 @@ class ShimRequests:
             self._answer(peer, protocol.QUEUED, notice, keep_cgroup)
 
     def _should_notify(self, job: Job, request: protocol.Request) -> bool:
-        if self.always_notify:
+        if self.intake.settings.policy == "classic":  # as in 1984
             return True
         now = time.monotonic()
         while self.noticed and next(iter(self.noticed.values())) < now - NOTICE_EVERY_S:

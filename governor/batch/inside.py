@@ -1,15 +1,31 @@
-"""Keeping a `governor wait` or `--follow` inside a batch job from waiting for that job."""
+"""A `governor wait` or `--follow` inside a job: it must not wait for that job, or what it holds."""
 
+import math
 import os
+import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from governor.api import api
+from governor.batch.gpu_check import ask_of
 from governor.batch.store.attempt import Start, Waiter
 from governor.batch.store.groups import Choice
-from governor.batch.store.job import PENDING, BatchJob, State
+from governor.batch.store.job import BatchJob, State
 from governor.batch.store.store import Store
 from governor.core.errors import Problem
+from governor.core.gpu import Ask
 from governor.linux import proc
+from governor.shim import protocol
+
+FIRST_REPORT_S, REPORT_EVERY_S = 0.2, 1.0  # a short wait needs no daemon
+ENDLESS = (
+    "the job around this command has GPUs that an awaited job needs, so the wait would never end; "
+    "use `governor run` here, which can borrow them"
+)
+
+
+class EndlessWait(Problem):
+    pass
 
 
 def _job_around(jobs: Store, me: proc.Process) -> BatchJob | None:
@@ -22,22 +38,11 @@ def _job_around(jobs: Store, me: proc.Process) -> BatchJob | None:
     return next(filter(None, above), None)
 
 
-def _make_way(jobs: Store, own: BatchJob, numbers: list[int]) -> None:
-    """Lend a job's CPUs and memory. The jobs that it waits for go first, so that they get them."""
-    chosen = jobs.named(numbers)
-    if chosen and all(job.state not in PENDING or job.number == own.number for job in chosen):
-        return
-    if queued := [job.number for job in chosen if job.state is State.QUEUED]:
+def put_first(jobs: Store, numbers: list[int]) -> None:
+    """Let the jobs that a batch job waits for go first, so that they get what it lends."""
+    if (me := proc.find(os.getpid())) and _job_around(jobs, me):
         with suppress(Problem), jobs.transaction():
-            jobs.put_first(queued)
-    if start := jobs.attempt(own).read(Start):
-        with suppress(Problem):  # it then lends once the daemon sees that it is idle
-            api.ask(api.Request("lend", ids=[start.process[0]]))
-
-
-def begin_following(jobs: Store, numbers: list[int]) -> None:
-    if (me := proc.find(os.getpid())) and (own := _job_around(jobs, me)):
-        _make_way(jobs, own, numbers)
+            jobs.put_first([job.number for job in jobs.named(numbers) if job.state is State.QUEUED])
 
 
 def begin_wait(jobs: Store, choice: Choice) -> BatchJob | None:
@@ -51,7 +56,7 @@ def begin_wait(jobs: Store, choice: Choice) -> BatchJob | None:
         with suppress(OSError):
             jobs.attempt(own).erase(Waiter)
             jobs.attempt(own).write(Waiter((me.pid, me.start)))
-    _make_way(jobs, own, choice.numbers)
+    put_first(jobs, choice.numbers)
     return own
 
 
@@ -64,3 +69,28 @@ def behind(jobs: Store, own: BatchJob) -> set[int]:
     waiters = ((job.number, jobs.attempt(job).read(Waiter)) for job in older)
     waiting = [number for number, waiter in waiters if waiter and proc.find(*waiter.process)]
     return jobs.with_dependents([own.number, *waiting])
+
+
+def _report(ask: Ask | None, started: list[int]) -> object:
+    with suppress(Problem):  # there is no daemon, or one of an earlier release
+        return api.ask(api.Request("waiting", ids=started, gpus=ask))
+    return False
+
+
+class WaitCheck:
+    """A command that waits for batch jobs calls this at each look. The daemon is told of it."""
+
+    def __init__(self) -> None:
+        self.due_at = time.monotonic() + FIRST_REPORT_S
+
+    def __call__(self, jobs: Store, numbers: Collection[int], without: Collection[int]) -> None:
+        if time.monotonic() < self.due_at:
+            return
+        self.due_at = time.monotonic() + REPORT_EVERY_S
+        starts = [(job, jobs.attempt(job).read(Start)) for job in jobs.awaited(numbers, without)]
+        started = [start.process[0] for _, start in starts if start]
+        asks = {ask_of(job.options) for job, start in starts if job.options.gpu_count and not start}
+        if (is_endless := _report(None, started)) is None:  # this command is in no job
+            self.due_at = math.inf
+        elif is_endless or any(_report(ask, []) for ask in asks):
+            raise EndlessWait(ENDLESS, protocol.EXIT_REFUSED)

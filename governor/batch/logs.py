@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from governor.batch import gpu_check
+from governor.batch import inside
 from governor.batch.store import store
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import BatchJob, State
@@ -38,7 +38,7 @@ def copy(
     follow: bool = False,
 ) -> tuple[BatchJob, bool]:
     """Pass a job's output to `write`. Returns the job, and whether it has started."""
-    position, check_wait = None, gpu_check.WaitCheck()
+    position, check_wait = None, inside.WaitCheck()
     while True:
         with store.opened(directory) as jobs:
             [job] = jobs.named([number])

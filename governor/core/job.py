@@ -146,11 +146,27 @@ class Aim(Struct):
     scores: list[tuple[Pid, int, int]]  # each one's pid, start and earlier `oom_score_adj`
 
 
-class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
+class Passing:
+    """What is known of a job only while one daemon has it. The next one finds it out again."""
+
+    outers: tuple["Job", ...] = ()  # the jobs that it runs inside
+    reason: str = ""  # for its last change of state
+    preemptible: bool = True  # False where a shell would see the stop
+    spared_until: float = 0.0  # it is not to be frozen before then
+    waits_until: float = 0.0  # a command in it has said that it waits for batch jobs
+    suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
+    in_use: bool = False  # a person has turned out to be using it
+    refusal: str = ""  # why it can never start
+    stays_local: str = ""  # why it cannot overflow
+    memory: int = 0  # bytes, at the last reading
+    released: bool = False  # it is no longer a job, though its process lives
+    exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
+
+
+class Job(Struct, Passing, eq=False, kw_only=True, omit_defaults=True, dict=True, weakref=True):
     """A job, and its record in the spool. To rename or retype a field, see `spool.decode_record`.
 
-    Intake fills in a new job. After that only the registry changes it, except that the freezer
-    keeps `stopped_by_us`, the sensors those from `cpu` on, and overflow `stays_local`.
+    Intake fills in a new job. After that each field has one owner, which is mostly the registry.
 
     Times are on the monotonic clock, which neither a step of the date nor a suspend moves.
     """
@@ -188,34 +204,25 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
 
     cgroup: str | None = None  # None: governed by signals
     stopped_by_us: list[tuple[Pid, int]] = field(default_factory=list)  # pids and their starts
-    preemptible: bool = True  # False where a shell would see the stop
     shim_image: int | None = None  # identifies the shim's memory map; None once it is told to run
     first_image: int | None = None  # the same, but kept
     has_timeout: bool = False
     gpus: gpu.Grant | None = None  # from its start to its end
     peak_gpu_memory: int = 0  # bytes, on one GPU
-    refusal: str = ""  # why it can never start
     slurm_id: int | None = None
-    stays_local: str = ""  # why it cannot overflow
 
     held_by_owner: bool = False  # stays set after the hold, until the job next runs
     pinned: bool = False  # runs whatever the load
-    spared_until: float = 0.0  # it is not to be frozen before then
     removed: bool = False
     ended_as: str = ""  # its outcome, if governor is ending it
     cause: str = ""  # a sentence on why governor has stopped it, if that was for its own memory
     delay: Delay | None = None  # kept by `report/waits`
     out_of_room: bool = False  # it is frozen since memory has run out, and not by the policy
     aim: Aim | None = None
-    in_use: bool = False  # a person has turned out to be using it
-    released: bool = False  # it is no longer a job, though its process lives
-    suspended: bool = False  # its own user stopped it, so a turn would be wasted on it
     spent: dict[State, float] = field(default_factory=dict)  # seconds in earlier states
     cpu: float = 0.0  # seconds
-    memory: int = 0  # bytes, at the last reading
     peak_memory: int = 0
     oom_killed: bool = False
-    exit_status: int | None = None  # negative for a signal; None if the kernel has not told us
 
     def __post_init__(self) -> None:
         if not self.slot.order:
@@ -227,9 +234,22 @@ class Job(Struct, eq=False, kw_only=True, omit_defaults=True, dict=True):
         return role_of(self.origin, self.argv[0])
 
     @cached_property
-    def outers(self) -> tuple["Job", ...]:
-        """The jobs that it runs inside, of which some may have ended. The registry sets this."""
-        return ()
+    def inner(self) -> set["Job"]:
+        """The jobs that run inside it, at any depth."""
+        return set()
+
+    def put_inside(self, *outers: "Job") -> None:
+        for outer in outers:
+            self.outers += () if self in outer.inner else (outer,)
+            outer.inner.add(self)
+
+    def leave_tree(self) -> None:
+        """It keeps its `outers`, so that its end can be accounted for."""
+        for outer in self.outers:
+            outer.inner.discard(self)
+        for job in self.inner:
+            job.outers = tuple(each for each in job.outers if each is not self)
+        self.inner.clear()
 
     @property
     def heavy(self) -> bool:

@@ -4,14 +4,13 @@ A job's record goes when the job is let go, by `ctl stop` or after a crash. Its 
 long as its process does, so that the next daemon does not give its GPUs again.
 """
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from governor.core.gpu import Grant
 from governor.core.job import Job, Pid
-from governor.jobs.spool import Spool, replace
+from governor.jobs.spool import Spool, read_json, replace
 from governor.linux import proc
 
 
@@ -23,11 +22,8 @@ class Lease(NamedTuple):
 class Leases:
     def __init__(self, spool: Spool) -> None:
         self._path, self._boot = spool.path / "gpus", spool.boot
-        self.by_pid: dict[int, Lease] = {}
-        with suppress(OSError, msgspec.DecodeError):
-            stored = self._path.read_bytes()
-            boot, leases = msgspec.json.decode(stored, type=tuple[str, dict[Pid, Lease]])
-            self.by_pid = leases if boot == self._boot else {}
+        boot, leases = read_json(self._path, tuple[str, dict[Pid, Lease]], ("", {}))
+        self.by_pid = leases if boot == self._boot else {}
 
     def add(self, job: Job, grant: Grant) -> None:
         """Raises OSError, and adds nothing, if the lease cannot be written."""

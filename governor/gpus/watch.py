@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -19,11 +20,12 @@ from governor.gpus.allocation import UNREAD, Gpus
 from governor.gpus.fit import Card
 from governor.gpus.gpu_marks import Marks
 from governor.gpus.leases import Lease, Leases
-from governor.gpus.peaks_file import StoredPeaks
+from governor.gpus.peaks import GpuPeaks
 from governor.gpus.waits import GpuWaits, Wait
-from governor.jobs.registry import Registry
+from governor.jobs.background_file import BackgroundFile
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
-from governor.jobs.spool import Spool, log
+from governor.jobs.spool import Spool, log, read_json, save_state
 from governor.linux import proc
 from governor.shim import protocol
 
@@ -34,7 +36,7 @@ ANSWER_WITHIN_S = 2.0  # a shim waits this long for a first reading, and is then
 ASK_OUTSIDE = "the job around this one lacks these GPUs; ask for them in its `run` or `submit`"
 
 
-class GpuWatch:
+class GpuWatch(Observer):
     def __init__(
         self,
         spool: Spool,
@@ -46,7 +48,11 @@ class GpuWatch:
         self._driver, self._marks, self._leases = gpu_driver.Driver(), Marks(), Leases(spool)
         self._reading = Reading(problem=UNREAD, at=-math.inf)
         self._promised: dict[str, int] = {}  # by other daemons, as of that reading
-        self._peaks = StoredPeaks(paths.state_for(spool.path))
+        self._peaks, self._peaks_path = GpuPeaks(), paths.state_for(spool.path) / "gpu-peaks"
+        self._peaks_file = BackgroundFile(
+            lambda: partial(save_state, self._peaks_path, dict(self._peaks.runs)),
+            "GPU peaks will not be kept",
+        )
         self._waits = GpuWaits()
         self._jobs: set[Job] = set()  # that have asked for GPUs
         self._accepted: set[Job] = set()  # those that could once have had them, and so may wait
@@ -55,16 +61,16 @@ class GpuWatch:
         self._wanted_until = 0.0
         self._asked_at = math.inf  # when the reading that is under way began
         self._is_active = self._has_complained = False
-        self.on_change: list[Callable[[], None]] = []
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
+        self.after_change: Callable[[], None] = lambda: None
         registry.give_gpus = self._give
 
     @property
     def _resource(self) -> Gpus:
         return self._scheduler.policy.queue.gpus
 
-    def start(self) -> None:
+    async def start(self) -> None:
+        stored = await asyncio.to_thread(read_json, self._peaks_path, dict[str, list[int]], {})
+        self._peaks.runs = stored | self._peaks.runs
         self._is_active = True
         self._leases.drop_ended()
         self._publish()
@@ -76,7 +82,7 @@ class GpuWatch:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        await self._peaks.close()
+        await self._peaks_file.close()
 
     # Questions
 
@@ -122,19 +128,21 @@ class GpuWatch:
             if job.gpu_ask and not self._reading.refusal(job.gpu_ask)
         ]
 
-    def hear_wait(self, pid: int, uid: int, ask: Ask | None, started: list[int]) -> bool | None:
+    def hear_wait(
+        self, process: proc.Process, uid: int, ask: Ask | None, started: list[int]
+    ) -> bool | None:
         """Say whether a process waits in vain for batch jobs, as the job around it has their GPUs.
 
         The jobs are those that have `started`, and one that has this ask. None means that the
-        process is in no job, and need not ask again.
+        process is in no batch job, and has been given no GPU.
         """
-        if not (around := self._around(process) if (process := proc.find(pid)) else ()):
+        if not (around := self._around(process)):
             return None
         stranded = self._stranded(uid)
         alike = (job for job in stranded if job.batch and _without_group(job.gpu_ask) == ask)
         running = (job for job in map(self._registry.jobs.get, started) if job and job.uid == uid)
         wait = Wait(around, {*islice(alike, 1), *running})
-        self._waits.note((pid, ask), wait, time.monotonic())
+        self._waits.note((process.pid, ask), wait, time.monotonic())
         if not stranded or self._leases.by_pid.keys().isdisjoint(around):
             return False
         inner = [Wait(tuple(each.pid for each in j.outers), [j]) for j in stranded if not j.batch]
@@ -182,7 +190,7 @@ class GpuWatch:
 
     # Jobs
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         if job.gpu_ask:
             self._jobs.add(job)
             if job.gpus:  # the spool may have been deleted, and made again without its lease
@@ -190,12 +198,13 @@ class GpuWatch:
             if self.fresh_reading():
                 self._vet(job)
 
-    def _ended(self, job: Job) -> None:
+    def ended(self, job: Job) -> None:
         if job.gpu_ask:
             self._jobs.discard(job)
             self._accepted.discard(job)
         if job.gpus:
             self._peaks.learn(job, time.monotonic())
+            self._peaks_file.changed()
             self._look_now()
 
     def _vet(self, job: Job) -> None:
@@ -259,7 +268,6 @@ class GpuWatch:
 
     async def _watch(self) -> None:
         try:
-            await self._peaks.load()
             while self._jobs or self._leases.by_pid or time.monotonic() < self._wanted_until:
                 # Marks first: memory that is taken in between then counts twice.
                 promised = self._marks.of_others()
@@ -289,8 +297,8 @@ class GpuWatch:
             self._vet(job)
         self._resource.see(reading, self._peaks)
         self._scheduler.decide()
-        for observer in self.on_change if is_news else ():
-            observer()
+        if is_news:
+            self.after_change()
 
     def _owner_of(self, process: proc.Process) -> int | None:
         if leased := self._holders_around(process):
@@ -311,7 +319,8 @@ class GpuWatch:
         for job in holders:
             is_all = gpu.has_strangers and job.gpus and job.gpus.share == WHOLE
             if (size := gpu.total - gpu.free if is_all else used[job.pid]) > job.peak_gpu_memory:
-                self._registry.set_gpu_peak(job, size)
+                job.peak_gpu_memory = size
+                self._registry.record(job)
 
 
 def _without_group(ask: Ask | None) -> Ask | None:

@@ -10,7 +10,7 @@ Write = Callable[[], object]
 
 
 class BackgroundFile:
-    def __init__(self, prepare: Callable[[], Write | None], pause: float, loss: str) -> None:
+    def __init__(self, prepare: Callable[[], Write | None], loss: str, pause: float = 5.0) -> None:
         """`prepare` runs on the event loop, and returns what the thread is to do, if anything.
 
         A write follows a change by up to `pause` seconds. `loss` says what a failed one means.
@@ -43,11 +43,11 @@ class BackgroundFile:
             self._has_failed = False
 
     async def close(self) -> None:
-        """Write the file for the last time."""
+        """Write the last change, if there is one."""
         self._is_closed = True
+        has_changed = self._timer.is_set
         self._timer.cancel()
         if self._writing:
             await self._writing
-        self._begin()
-        if self._writing:
-            await self._writing
+        if has_changed and (write := self._prepare()):
+            await asyncio.to_thread(self._write, write)

@@ -68,7 +68,7 @@ class Intake:
         self._tag = bytes(spool.path)
         self._registry = registry
         self._scheduler = scheduler
-        self._settings = Settings()
+        self.settings = Settings()
         self._warned = False
         self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
         self._ancestors_since = 0.0
@@ -76,14 +76,13 @@ class Intake:
 
     def configure(self, settings: Settings) -> None:
         """Apply new settings, also to the jobs that there are."""
-        old, self._settings = self._settings, settings
+        old, self.settings = self.settings, settings
         if old.has_same_terms(settings):
             return
         for job in sorted(self._registry.jobs.values(), key=lambda job: job.order):
             if who := proc.credentials(job.pid):
-                self._registry.set_terms(
-                    job, self._settings.terms(job.program, job.uid, who.groups)
-                )
+                job.terms = settings.terms(job.program, job.uid, who.groups)
+                self._registry.note_change(job)
             if job.terms.exempt and job.state is not State.HELD:
                 self._registry.admit(job, "a rule exempts it", pin=True)
 
@@ -113,8 +112,8 @@ class Intake:
         return not (in_slurm and protocol.REMOTE_MARK + b"=1" in proc.environment(process.pid))
 
     def is_exempt(self, pid: int, name: str) -> bool:
-        who = proc.credentials(pid) if self._settings.rules else None
-        return who is not None and self._settings.terms(name, who.effective, who.groups).exempt
+        who = proc.credentials(pid) if self.settings.rules else None
+        return who is not None and self.settings.terms(name, who.effective, who.groups).exempt
 
     def job_around(self, process: proc.Process) -> Job | None:
         """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
@@ -186,7 +185,7 @@ class Intake:
             first_image=image,
             has_timeout=request.has_timeout,
         )
-        job.terms = self._settings.terms(job.program, job.uid, who.groups)
+        job.terms = self.settings.terms(job.program, job.uid, who.groups)
         return job
 
     def unasked(
@@ -242,7 +241,7 @@ class Intake:
         may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
         if directory and may_freeze and _has_only(directory, job):
             job.cgroup = directory
-        elif self._settings.freezer == "cgroup" and not self._warned:
+        elif self.settings.freezer == "cgroup" and not self._warned:
             self._warned = True
             log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
         if job.launched:
@@ -256,7 +255,6 @@ class Intake:
     def _line_up(self, job: Job) -> None:
         registry = self._registry
         registry.add(job)
-        job.preemptible = registry.freezer.may_stop(job)
         processes = registry.processes_of(job) if job.launched else []
         is_late = sum(process.cpu for process in processes) >= LATE_CPU_S
         is_found = not job.role.waits_for_memory
@@ -265,7 +263,7 @@ class Intake:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
-        elif is_found or (is_late and (job.heavy or self._settings.limit != 0)):
+        elif is_found or (is_late and (job.heavy or self.settings.limit != 0)):
             registry.admit(job, "it was found while it ran", pin=job.role is roles.SERVER)
         self._scheduler.decide(job)
 

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from governor.core.job import Job, State
 from governor.jobs import recovery
 from governor.jobs.guardian_link import GuardianLink
-from governor.jobs.job_processes import JobProcesses
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.spool import log
 from governor.linux import file_locks, proc, tty
 from governor.linux.timer import Timer
@@ -37,12 +36,12 @@ def _gives_way_to_keys(job: Job) -> bool:
     return job.state is State.FROZEN or (job.state is State.QUEUED and job.heavy)
 
 
-class Patrol:
-    def __init__(self, registry: Registry, processes: JobProcesses, guardian: GuardianLink) -> None:
-        self.registry = registry
-        self.processes = processes
-        self.guardian = guardian
-        self.on_round: list[Callable[[], None]] = []
+class Patrol(Observer):
+    def __init__(
+        self, registry: Registry, guardian: GuardianLink, then: Callable[[], None]
+    ) -> None:
+        """`then` is called after each round."""
+        self.registry, self.guardian, self.then = registry, guardian, then
         self.loop = asyncio.get_running_loop()
         self.timer = Timer(self.round)
         self.rotation: deque[Job] = deque()
@@ -51,17 +50,15 @@ class Patrol:
         self.handling: set[Job] = set()
         self.unconfirmed: dict[Job, float] = {}  # since when
         self.lock_check: asyncio.Task[None] | None = None
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._forget)
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         if job.suspended:
             self.suspended.add(job)
         if job.state is State.RUNNING:
-            self._forget(job)
+            self.ended(job)
         self.timer.within(ROUND_S)
 
-    def _forget(self, job: Job) -> None:
+    def ended(self, job: Job) -> None:
         self.pending.pop(job, None)
         self.unconfirmed.pop(job, None)
         self.handling.discard(job)
@@ -91,8 +88,7 @@ class Patrol:
             registry.set_suspended(job, False)
         if self._frozen() and (self.lock_check is None or self.lock_check.done()):
             self.lock_check = asyncio.create_task(self._free_locks())
-        for observer in self.on_round:
-            observer()
+        self.then()
 
     def _frozen(self) -> list[Job]:
         jobs = self.registry.paused
@@ -104,7 +100,7 @@ class Patrol:
 
     def _visit(self, job: Job) -> None:
         is_new = job not in self.pending
-        processes = self.processes.of(job) if job.launched else []
+        processes = self.registry.processes_of(job) if job.launched else []
         pids = [process.pid for process in processes] or [job.pid]
         if job.launched and job.cgroup and all(p.pid != job.pid for p in processes):
             self.registry.freeze(job)  # it has ended, or moved to another cgroup
@@ -148,7 +144,9 @@ class Patrol:
         now = time.monotonic()
         overdue = now - self.unconfirmed.setdefault(job, now) >= CONFIRM_S
         # Such a process may be waiting for a frozen one, as on FUSE. A hold stands all the same.
-        stuck = any("D" in proc.thread_states(process) for process in self.processes.of(job))
+        stuck = any(
+            "D" in proc.thread_states(process) for process in self.registry.processes_of(job)
+        )
         if overdue and stuck and job.state is State.FROZEN:
             log.warning("job %d is in uninterruptible sleep and will not freeze", job.pid)
             self.registry.spare(job, "it would not freeze")
@@ -166,7 +164,7 @@ class Patrol:
     def _freeze_after_signal(self, job: Job, deadline: float) -> None:
         if job not in self.handling or job not in self.registry:
             return
-        processes = self.processes.of(job)
+        processes = self.registry.processes_of(job)
         if time.monotonic() < deadline and not all(process.stopped for process in processes):
             self.loop.call_later(HANDLER_POLL_S, self._freeze_after_signal, job, deadline)
             return
@@ -186,7 +184,7 @@ class Patrol:
         for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.order)]:
             if not files or job.suspended:
                 continue
-            processes = self.processes.of(job)
+            processes = self.registry.processes_of(job)
             is_running = job.state is State.RUNNING
             if is_running and not any("R" in proc.thread_states(p) for p in processes):
                 continue

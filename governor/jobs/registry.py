@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from governor.core.gpu import Grant
-from governor.core.job import Aim, Event, Job, Slot, State, Terms
+from governor.core.job import Aim, Event, Job, State
 from governor.freezer import Freezer
 from governor.jobs import job_cgroups, recovery
 from governor.jobs.exit_events import ExitEvents
@@ -27,9 +27,16 @@ from governor.shim import protocol
 MAX_FROZEN_SHIMS = 256
 COMPLAIN_EVERY_S = 60.0
 SPARE_S = 1.0
-PAGE_OUT_AFTER_S = 0.5  # a shorter freeze is not worth the disk's work
 
-Observer = Callable[[Job], None]
+
+class Observer:
+    """Hears of every job. What it does must not depend on whether another has heard yet."""
+
+    def changed(self, job: Job) -> None:
+        """This is also called for a new job."""
+
+    def ended(self, job: Job) -> None:
+        self.changed(job)
 
 
 class Registry:
@@ -46,9 +53,9 @@ class Registry:
         self.running: set[Job] = set()
         self.paused: set[Job] = set()  # told to freeze
         self.per_user: Counter[int] = Counter()
-        self.reasons: dict[Job, str] = {}  # for each job's last change of state
-        self.on_change: list[Observer] = []  # also called for a new job
-        self.on_end: list[Observer] = []
+        self.observers: list[Observer] = []
+        self.before_end: Callable[[Job], None] = lambda job: None  # it settles how a job has ended
+        self.after_end: Callable[[], None] = lambda: None  # it may start other jobs
         self.give_gpus: Callable[[Job], Grant | None] = lambda job: None
 
     def __contains__(self, job: Job) -> bool:
@@ -58,9 +65,7 @@ class Registry:
 
     def with_inner(self, jobs: list[Job]) -> list[Job]:
         """Return these jobs and those started inside them, at any depth, in queue order."""
-        chosen = set(jobs)
-        inner = (job for job in self.jobs.values() if not chosen.isdisjoint(job.outers))
-        return sorted(chosen.union(inner), key=lambda job: job.order)
+        return sorted(set(jobs).union(*(job.inner for job in jobs)), key=lambda job: job.order)
 
     def processes_of(self, job: Job) -> list[proc.Process]:
         return self._processes.of(job)
@@ -83,10 +88,11 @@ class Registry:
             self.finish(self.jobs[job.pid])
         outer = self.jobs.get(job.outer or 0)
         if outer and outer.seniority == job.seniority and not job.batch:  # else the pid is reused
-            job.outers = (outer, *filter(self.__contains__, outer.outers))
+            job.put_inside(outer, *outer.outers)
         self.jobs[job.pid] = job
         self.per_user[job.uid] += 1
         self._processes.track(job)
+        job.preemptible = self.freezer.may_stop(job)
         self._exits.watch(job)
         self._changed(job)
 
@@ -97,7 +103,6 @@ class Registry:
             recovery.release(job)
             self._spool.delete(job.pid, job.start)
             return
-        job.suspended = job.in_use = False
         self.lower_aim(job)
         self.add(job)
         self.notice_launch(job)
@@ -109,7 +114,7 @@ class Registry:
         else:
             self._guardian.arm()
             self._guardian.note(job)
-            self.reasons[job] = "memory has run out" if job.out_of_room else ""
+            job.reason = "memory has run out" if job.out_of_room else ""
             self.freeze(job)
 
     @contextmanager
@@ -154,18 +159,13 @@ class Registry:
         job.spared_until = time.monotonic() + SPARE_S
         self.admit(job, reason)
 
-    def preempt(self, job: Job, reason: str, page_out: bool = False) -> None:
-        if self._pause(job, Event.PREEMPT, reason) and page_out:
-            asyncio.get_running_loop().call_later(PAGE_OUT_AFTER_S, self._page_out, job, job.since)
+    def preempt(self, job: Job, reason: str) -> None:
+        self._pause(job, Event.PREEMPT, reason)
 
     def stop_for_memory(self, job: Job, cause: str) -> None:
         """Freeze a job that memory has run out for."""
         job.out_of_room = job.state is not State.HELD
         self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
-
-    def _page_out(self, job: Job, frozen_at: float) -> None:
-        if job in self and job.since == frozen_at:
-            self.freezer.page_out(job)
 
     def hold(self, job: Job, by_owner: bool = False) -> bool:
         """Hold a job, and return whether that worked. An admin's hold stays an admin's."""
@@ -208,7 +208,7 @@ class Registry:
         return self.settle(job)
 
     def _apply(self, job: Job, event: Event, reason: str) -> None:
-        self.reasons[job] = reason
+        job.reason = reason
         job.apply(event, time.monotonic())
         job.suspended = False
         self._changed(job)
@@ -241,29 +241,19 @@ class Registry:
             self.dissolve(job, directory)
             self.record(job)
 
-    def put_inside(self, job: Job, outer: Job) -> None:
-        if outer not in job.outers:
-            job.outers += (outer,)
+    def note_change(self, job: Job) -> None:
+        """Call this after changing a field that is not the registry's."""
+        if job in self:
+            self._changed(job)
+            self.record(job)
 
     def set_suspended(self, job: Job, suspended: bool) -> None:
         job.suspended = suspended
         self._changed(job)
 
-    def set_cause(self, job: Job, cause: str) -> None:
-        job.cause = cause
-        self._changed(job)
-        self.record(job)
-
     def note_ending(self, job: Job, outcome: str) -> None:
         job.ended_as = outcome
-        self.record(job)
-
-    def note_oom_kill(self, job: Job, cause: str = "", outcome: str = "") -> None:
-        """Note that one of a job's processes is ended for memory. The job may have ended too."""
-        job.oom_killed = True
-        job.cause, job.ended_as = cause or job.cause, outcome or job.ended_as
-        if job in self:
-            self.record(job)
+        self.note_change(job)
 
     def aim_at(self, job: Job, processes: list[proc.Process]) -> None:
         """Make some of a job's processes the OOM killer's first choice."""
@@ -286,31 +276,13 @@ class Registry:
     def note_in_use(self, job: Job, in_use: bool = True) -> None:
         job.in_use = in_use
 
-    def set_terms(self, job: Job, terms: Terms) -> None:
-        job.terms = terms
-        self._changed(job)
-
-    def set_slot(self, job: Job, slot: Slot) -> None:
-        job.slot = slot
-        self._changed(job)
-        self.record(job)
-
-    def set_gpu_peak(self, job: Job, size: int) -> None:
-        job.peak_gpu_memory = size
-        self.record(job)
-
-    def set_slurm_id(self, job: Job, slurm_id: int) -> None:
-        job.slurm_id = slurm_id
-        self._changed(job)
-        self.record(job)
-
     def _changed(self, job: Job) -> None:
         if job.state is State.RUNNING:
             self.running.add(job)
         else:
             self.running.discard(job)
-        for observer in self.on_change:
-            observer(job)
+        for observer in self.observers:
+            observer.changed(job)
 
     # The spool
 
@@ -401,7 +373,7 @@ class Registry:
         del self.jobs[job.pid]
         self.running.discard(job)
         self.per_user[job.uid] -= 1
-        self.reasons.pop(job, None)
+        job.leave_tree()
         job.exit_status = self._exits.status(job)
         self._exits.forget(job)
         if job in self.paused:
@@ -412,8 +384,10 @@ class Registry:
         self._processes.forget(job)
         self._guardian.forget(job)
         try:
-            for observer in self.on_end:  # they may still read the job's cgroup
-                observer(job)
+            self.before_end(job)  # it may still read the job's cgroup
+            for observer in self.observers:
+                observer.ended(job)
+            self.after_end()
         finally:
             if job.cgroup and not job_cgroups.remove_if_empty(job.cgroup):
                 dissolving = self.dissolve(job, job.cgroup)

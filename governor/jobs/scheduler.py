@@ -1,44 +1,33 @@
 """Running the policy: when to measure, and carrying out what it decides."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
-from governor.core.job import Event, Job, Rival
+from governor.core.job import Event, Job
 from governor.core.settings import Settings
-from governor.jobs import recovery
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.sensors import Sensors
 from governor.linux.timer import Timer
+from governor.memory.enforcer import Enforcer
 from governor.memory.estimates import Estimates
-from governor.memory.holders import Holders
-from governor.memory.runaways import Runaways
-from governor.memory.suspects import Suspects
-from governor.memory.verdicts import Verb, Verdict
 from governor.policy.adaptive import Adaptive
 from governor.policy.classic import Classic
 from governor.policy.model import Action, Sample
 
 
-class Scheduler:
-    def __init__(self, registry: Registry, sensors: Sensors, estimates: Estimates) -> None:
-        self.registry = registry
-        self.sensors = sensors
-        self.estimates = estimates
+class Scheduler(Observer):
+    def __init__(
+        self, registry: Registry, sensors: Sensors, estimates: Estimates, enforcer: Enforcer
+    ) -> None:
+        self.registry, self.sensors, self.estimates = registry, sensors, estimates
+        self.enforcer, self.runaways = enforcer, enforcer.runaways
+        enforcer.measure_again = self._tick
         self.timer = Timer(self._tick)
         self.latest = Sample(now=0.0)
         self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
-        self.suspects = Suspects(registry, sensors.jobs)
-        self.holders = Holders(sensors.jobs)
-        self.runaways = Runaways(self.suspects.inspect, estimates)
-        sensors.jobs.room = self.runaways.room_for
-        self.measuring: dict[Job, asyncio.Task[None]] = {}
-        self.on_verdict: list[Callable[[Verdict], None]] = []
-        self.on_sample: list[Callable[[], None]] = []
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
+        self.after_sample: Callable[[], None] = lambda: None
 
     def configure(self, settings: Settings) -> None:
         """Apply new settings. The shares stay, unless the policy itself changes."""
@@ -47,33 +36,26 @@ class Scheduler:
             is_classic = settings.policy == "classic"
             self.policy = Classic(limits) if is_classic else Adaptive(limits, self.estimates)
         self.settings = self.sensors.settings = settings
-        self.policy.limits, self.runaways.delay = limits, settings.end_runaway_after
+        self.policy.set_limits(limits)
+        self.runaways.delay = settings.end_runaway_after
         for job in sorted(self.registry.jobs.values(), key=lambda job: job.order):
             self.policy.update(job, time.monotonic())
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         now = time.monotonic()
         # A job that is out of room is still read, since its owner may kill a part of it.
         self.sensors.track(job, job.out_of_room or not self.registry.freezer.stops(job), now)
         self.policy.update(job, now)
         self.runaways.update(job)
 
-    def _ended(self, job: Job) -> None:
-        now = time.monotonic()
-        with recovery.logging_errors(job.pid):
-            if self.sensors.forget(job, now):
-                self.registry.note_oom_kill(job)
-        self.policy.remove(job, now)
+    def ended(self, job: Job) -> None:
+        self.sensors.forget(job)
+        self.policy.remove(job, time.monotonic())
         self.runaways.remove(job)
-        self.suspects.forget(job)
-        self.decide()
 
     def reasons(self, jobs: list[Job]) -> dict[Job, str]:
         now = time.monotonic()
         return {job: self.policy.reason(job, now) for job in jobs}
-
-    def holders_beside(self, job: Job, of_all: bool = False) -> list[Rival]:
-        return self.holders.beside(job, self.latest.headroom, of_all)
 
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):
@@ -97,7 +79,7 @@ class Scheduler:
         job = action.job
         match action.event:
             case Event.PREEMPT:
-                self.registry.preempt(job, action.reason, action.page_out)
+                self.registry.preempt(job, action.reason)
             case Event.ADMIT if self.registry.is_stopped_by_user(job):
                 self.registry.set_suspended(job, True)  # its turn goes to another job
             case Event.ADMIT:
@@ -113,20 +95,8 @@ class Scheduler:
             return
         for job in self.sensors.jobs.absent:
             self.registry.notice_departure(job)
-        for verdict in self.runaways.decide(self.latest, self.policy.activity):
-            if verdict.verb is Verb.MEASURE and verdict.job not in self.measuring:
-                self.measuring[verdict.job] = asyncio.create_task(self._measure_exactly(verdict))
-            for observer_of_verdicts in self.on_verdict:
-                observer_of_verdicts(verdict)
-        for observer in self.on_sample:
-            observer()
-
-    async def _measure_exactly(self, verdict: Verdict) -> None:
-        try:
-            await self.sensors.jobs.read_exactly(verdict.jobs)
-        finally:
-            del self.measuring[verdict.job]
-        self._tick(is_exact_for=verdict.job)
+        self.enforcer.review(self.latest, self.policy.activity)
+        self.after_sample()
 
     def _tick(self, is_exact_for: Job | None = None) -> None:
         try:

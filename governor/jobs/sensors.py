@@ -16,7 +16,6 @@ from governor.jobs.placement import Placements
 from governor.linux import cgroup_limits, pressure
 from governor.memory import headroom
 from governor.policy.model import MACHINE, Headroom, Sample
-from governor.priority.survey import Survey
 from governor.shim import files
 from governor.workspaces.commands import Commands
 
@@ -131,21 +130,16 @@ class Sensors:
             notes["cgroup_enable=memory"] = note
         return notes
 
-    def note_survey(self, survey: Survey) -> None:
-        self.background = survey.background
-
     def track(self, job: Job, running: bool, now: float) -> None:
         self.jobs.set_running(job, running, now)
         for pool in job.pools:
             self.pools.setdefault(pool, set()).add(job)
 
-    def forget(self, job: Job, now: float) -> bool:
-        """Return whether the OOM killer has taken the job."""
+    def forget(self, job: Job) -> None:
         for pool in job.pools:
             self.pools[pool].remove(job)
             if not self.pools[pool]:
                 del self.pools[pool]
-        return self.jobs.forget(job, now)
 
     def _under_limit(self, memory: headroom.Figures) -> Headroom | None:
         if (limit := self.settings.memory_limit) is None:

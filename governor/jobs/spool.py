@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -28,6 +28,7 @@ LOG_SIZE = 512 * 1024  # bytes, for `errors` and again for `errors.1`
 BACKLOG = 256  # the kernel queues further callers in order; a longer one only helps a flood
 
 log = logging.getLogger("governor")
+T = TypeVar("T")
 
 
 class Record(msgspec.Struct):
@@ -107,6 +108,18 @@ def replace(path: Path | str, content: bytes, mode: int = 0o600, reader: int | N
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def read_json(path: Path, kind: type[T], default: T) -> T:
+    """Read a file that can be done without."""
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    return default
+
+
+def save_state(path: Path, value: object) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    replace(path, msgspec.json.encode(value))
 
 
 class OneLine(logging.Formatter):
@@ -262,11 +275,7 @@ class Spool:
 
     def lowered(self) -> list[Group]:
         """Return the groups whose CPU priority a daemon has lowered, and not yet restored."""
-        try:
-            content = (self.path / "lowered").read_bytes()
-            boot, groups = msgspec.json.decode(content, type=tuple[str, list[Group]])
-        except (OSError, msgspec.DecodeError):
-            return []
+        boot, groups = read_json(self.path / "lowered", tuple[str, list[Group]], ("", []))
         return groups if boot == self.boot else []
 
     # A record's name is enough to find its process, should the content be lost.

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from governor.core.job import Job, State
 from governor.core.trend import Trend
-from governor.memory.estimates import MARGIN, Estimates, Run
+from governor.memory.estimates import MARGIN, Estimates
 from governor.policy.activity import Activity
 from governor.policy.ledger import Resource
+from governor.policy.loans import Loans
 from governor.policy.model import MACHINE, Sample, Usage, pools_of
 
 UNSEEN_NEED = 2**30  # bytes, for a program that has never run: a heavy C++ compile
@@ -31,7 +32,6 @@ LAG_S = 0.02  # a job has grown for about this long since it was read
 class Started:
     """What is kept of a job that has started."""
 
-    known: Run | None = None  # of its command, when it was last let run
     size: int = 0
     trend: Trend = field(default_factory=Trend)  # the sensors' own
     taught: int | None = None  # the size that it has added to its program's estimate
@@ -80,15 +80,13 @@ class Pool:
 
 
 class Claims(Resource):
-    def __init__(self, activity: Activity, estimates: Estimates) -> None:
-        self.activity = activity
-        self.estimates = estimates
+    def __init__(self, activity: Activity, estimates: Estimates, loans: Loans) -> None:
+        self.activity, self.estimates, self.loans = activity, estimates, loans
         self.pools: dict[str, Pool] = {}
         self.held: Counter[str] = Counter()  # by started jobs, in each pool
         self.started: dict[Job, Started] = {}
         self.claiming: set[Job] = set()  # the started jobs that are expected to grow
         self.keepers: set[Job] = set()  # the started batch jobs that have stated their memory
-        self.unpredictable: set[Job] = set()  # the jobs that are awake, and have no known peak
         self.out_of_room: set[Job] = set()  # those that are stopped because memory has run out
         # Running jobs that grow, and could be frozen. They claim again only once they are served.
         self.unserved: set[Job] = set()
@@ -97,14 +95,11 @@ class Claims(Resource):
         if job.has_run and job not in self.started:
             self.started[job] = Started()
             self.claiming.add(job)
-        if job.has_run:
-            self.started[job].known = self.estimates.of(job)
         self._forget(job)
         if job.has_run and job.stated_memory and job.batch:
             self.keepers.add(job)
         if job.out_of_room:
             self.out_of_room.add(job)
-        self._note_if_unpredictable(job)
         if job in self.keepers or (job in self.claiming and job.state is State.RUNNING):
             self.serve(job)
 
@@ -119,21 +114,14 @@ class Claims(Resource):
             self.estimates.learn_run(job, job.time_in(State.RUNNING, now), started.taught)
 
     def _forget(self, job: Job) -> None:
-        for jobs in (self.keepers, self.unpredictable, self.unserved, self.out_of_room):
+        for jobs in (self.keepers, self.unserved, self.out_of_room):
             jobs.discard(job)
         for pool in self.pools_around(job):
             pool.put(job, NO_CLAIM)
 
-    def _note_if_unpredictable(self, job: Job) -> None:
-        if job in self.activity.awake and self.known_peak(job) is None:
-            self.unpredictable.add(job)
-        else:
-            self.unpredictable.discard(job)
-
     def observe(self, sample: Sample) -> None:
         for job, demand in self.activity.read_in(sample):
             self._measure(job, demand.usage, sample.now)
-            self._note_if_unpredictable(job)
         self.pools = {
             name: Pool(name, free, self.held[name], sample.reserve)
             for name, free in sample.free.items()
@@ -145,7 +133,7 @@ class Claims(Resource):
             grows = runs and started.growing and started.size and is_astir
             if grows and self.activity.may_freeze(job, sample.now):
                 self.unserved.add(job)
-            elif runs or job in self.keepers:
+            elif (runs or job in self.keepers) and job not in self.loans.lending:
                 self.serve(job)
 
     def _measure(self, job: Job, usage: Usage, now: float) -> None:
@@ -160,7 +148,7 @@ class Claims(Resource):
         started.growing = ran < patience or trend.gain(patience) > SETTLED_SHARE * size
         if not started.growing and started.taught is None:
             started.taught = self.estimates.learn_size(job)
-        known = started.known
+        known = self.estimates.of(job)
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
         if started.growing or before_peak or size < (job.stated_memory or 0):
             self.claiming.add(job)
@@ -172,6 +160,9 @@ class Claims(Resource):
         self.unserved.discard(job)
         for pool in self.pools_around(job):
             pool.put(job, self.claim(job, pool))
+
+    def unknown_claims(self) -> int:
+        return self.pools[MACHINE].unknown_claims
 
     def use(self) -> tuple[int, int]:
         if (pool := self.pools.get(MACHINE)) is None:
@@ -188,8 +179,7 @@ class Claims(Resource):
 
     def known_peak(self, job: Job) -> float | None:
         """Return what was stated, or else what the command needed before, unless it is outgrown."""
-        # A running job keeps to what it was let run on. A frozen one learns from runs that end.
-        known = self.started[job].known if job.state is State.RUNNING else self.estimates.of(job)
+        known = self.estimates.of(job)
         peak = job.stated_memory or (known.memory * MARGIN if known else None)
         return peak if peak is not None and job.peak_memory <= peak else None
 

@@ -4,6 +4,7 @@ import hashlib
 import re
 import statistics
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from governor.core import roles
@@ -52,7 +53,7 @@ class Estimates:
         self.commands: OrderedDict[str, Run] = OrderedDict()
         self.programs: OrderedDict[Program, list[int]] = OrderedDict()  # their recent sizes
         self.big_programs: set[str] = set()  # the names of those that may have a big command
-        self.changed = False
+        self.after_change: Callable[[], None] = lambda: None
 
     def of(self, job: Job) -> Run | None:
         return self.commands.get(job.command)
@@ -77,7 +78,7 @@ class Estimates:
             self.big_programs.discard(self.programs.popitem(last=False)[0][1])
         if max(sizes, default=0) >= BIG:
             self.big_programs.add(program[1])
-        self.changed = True
+        self.after_change()
 
     def learn_size(self, job: Job) -> int:
         """Note the size of a job that has ended, or stopped growing, and return it."""
@@ -99,7 +100,7 @@ class Estimates:
             return
         if job.in_use:  # a person must never wait for it
             self.commands.pop(job.command, None)
-            self.changed = True
+            self.after_change()
             return
         # Before Linux 6.15 the exit status is often not known, and only the time can tell.
         is_brief = job.exit_status is None and old is not None and job.cpu < old.cpu / 2
@@ -129,3 +130,4 @@ class Estimates:
         )
         if len(self.commands) > COMMANDS_KEPT:
             self.commands.popitem(last=False)
+        self.after_change()

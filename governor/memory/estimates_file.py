@@ -1,13 +1,12 @@
 """Keeping the estimates in the state directory, so that they survive a reboot."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from governor.jobs.spool import replace
+from governor.jobs.spool import read_json, save_state
 from governor.memory.estimates import Estimates, Program, Run
 
 Programs = list[tuple[Program, list[int]]]
@@ -19,6 +18,9 @@ class Stored(msgspec.Struct):
     commands: dict[str, Run]
 
 
+NONE = Stored(1, [], {})
+
+
 class EstimatesFile:
     """A home directory may be on NFS, so loading and saving need a thread."""
 
@@ -26,29 +28,22 @@ class EstimatesFile:
         self.path = state / "estimates"
         self.first_format = spool / "peaks"  # it has only the programs
 
-    def load(self, estimates: Estimates) -> None:
-        programs: Programs = []
-        with suppress(OSError, msgspec.DecodeError):  # what is lost is soon learnt again
-            programs += msgspec.json.decode(self.first_format.read_bytes(), type=Programs)
-            estimates.changed = True
-        with suppress(OSError, msgspec.DecodeError):
-            stored = msgspec.json.decode(self.path.read_bytes(), type=Stored)
-            programs += stored.programs
-            estimates.commands.update(stored.commands)
-        has_changed = estimates.changed
-        for program, sizes in programs:
+    def load(self, estimates: Estimates) -> bool:
+        """Return whether they should be saved again. What is lost is soon learnt afresh."""
+        first, stored = (
+            read_json(self.first_format, Programs, []),
+            read_json(self.path, Stored, NONE),
+        )
+        estimates.commands.update(stored.commands)
+        for program, sizes in first + stored.programs:
             estimates.set_sizes(program, sizes)
-        estimates.changed = has_changed
+        return bool(first)
 
-    def prepare(self, estimates: Estimates) -> Callable[[], None] | None:
-        """Return what saves the estimates as they are now, if they have changed."""
-        if not estimates.changed:
-            return None
-        estimates.changed = False
+    def prepare(self, estimates: Estimates) -> Callable[[], None]:
+        """Return what saves the estimates as they are now."""
         stored = Stored(1, list(estimates.programs.items()), dict(estimates.commands))
         return partial(self._save, stored)
 
     def _save(self, stored: Stored) -> None:
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        replace(self.path, msgspec.json.encode(stored))
+        save_state(self.path, stored)
         self.first_format.unlink(missing_ok=True)

@@ -16,7 +16,6 @@ from governor.policy.ledger import Obstacle
 from governor.policy.model import FASTEST_GROWTH, pools_of
 
 FREE_SHARE = 0.3  # of a pool, for all smaller growing jobs; the biggest can still have two thirds
-FAR_FASTER = 4  # times another job's rate of growth
 TINY_JOB = 2**25  # bytes; such a job may use half of the machine's reserve
 REACTION_S = 0.1  # from a reading until a freeze has certainly taken effect
 
@@ -33,8 +32,7 @@ class Memory(Claims):
     def _shortage(self, job: Job, pool: Pool) -> tuple[float, float] | None:
         """Return what a job needs and what is free, if it must wait."""
         claim, family = self.claim(job, pool), self.activity.family(job)
-        is_checked_as_new = job.state is State.FROZEN and not claim.is_unknown
-        if job.has_run and not (job.role.freeze is Freeze.EARLY or is_checked_as_new):
+        if job.has_run and job.role.freeze is not Freeze.EARLY:
             return self._shortage_in_a_crowd(job, pool, claim, family)
         shortage = self._shortage_beside(job, pool, claim, family, None)
         if shortage and (passed := self._may_pass(job, pool, claim)):
@@ -47,17 +45,18 @@ class Memory(Claims):
         """A job that may have a deadline waits only where else none of the growers could finish."""
         if self.size(job) <= min(pool.negligible, TINY_JOB):  # a bigger one may be waiting for it
             return None
-        if not claim.is_unknown:
-            return self._shortage_among_twins(job, pool, claim, family)
-        ahead = sum(
-            other.growth
-            for each, other in pool.claims.items()
-            if each not in family and not (other.is_unknown and self._outruns(job, each))
-        )
-        need = min(claim.growth, self._overshoot(job))
+        others = (other for each, other in pool.claims.items() if each not in family)
+        if claim.is_unknown:
+            ahead, need = (
+                sum(each.growth for each in others),
+                min(claim.growth, self._overshoot(job)),
+            )
+        else:  # it is no leak, and one of the others may be
+            ahead, need = sum(each.growth for each in others if not each.is_unknown), claim.growth
         if need <= pool.free + pool.leeway - ahead:
             return None
-        is_crowded = ahead > pool.negligible and not self._is_within_free_share(job, pool)
+        is_free = claim.is_unknown and self._is_within_free_share(job, pool)
+        is_crowded = ahead > pool.negligible and not is_free
         # Once it is frozen, it is not thawed only to run into the end of memory.
         is_early = job.state is State.FROZEN and need > pool.free + pool.leeway
         must_wait = is_crowded or (is_early and self._has_rival(job, family, pool, need))
@@ -67,24 +66,6 @@ class Memory(Claims):
         """Return what a job may take before a freeze stops it. A frozen one's rate is not known."""
         rate = FASTEST_GROWTH if job.state is State.FROZEN else self.started[job].trend.rate
         return rate * REACTION_S
-
-    def _are_twins(self, job: Job, other: Job) -> bool:
-        """Whether both are runs of one command, whose size is known by now."""
-        return job.command == other.command and self.estimates.of(job) is not None
-
-    def _shortage_among_twins(
-        self, job: Job, pool: Pool, claim: Claim, family: set[Job]
-    ) -> tuple[float, float] | None:
-        """These may have started together before their size was known."""
-        twins = (each for each in pool.claims.keys() - family if self._are_twins(job, each))
-        ahead = sum(pool.claims[each].growth for each in twins)
-        must_wait = ahead > pool.negligible and claim.growth > pool.free - ahead
-        return (claim.growth, pool.free - ahead) if must_wait else None
-
-    def _outruns(self, job: Job, other: Job) -> bool:
-        """Whether a job grows so much faster than another that it is better off finishing first."""
-        slower = self.started.get(other)
-        return slower is not None and self.started[job].pace > FAR_FASTER * slower.speed
 
     def _biggest_grower(self, job: Job, pool: Pool) -> Job | None:
         """Return the biggest running job whose peak is not known, if it is bigger than this one."""
@@ -108,9 +89,7 @@ class Memory(Claims):
         biggest = self._biggest_grower(job, pool)
         if biggest is None or (job.role is biggest.role and job.role.freeze is Freeze.EARLY):
             return None
-        if claim.is_unknown:
-            return biggest if self._is_within_free_share(job, pool) else None
-        return None if self._are_twins(job, biggest) else biggest  # a twin is no leak
+        return biggest if not claim.is_unknown or self._is_within_free_share(job, pool) else None
 
     def _shortage_beside(
         self, job: Job, pool: Pool, claim: Claim, family: set[Job], passed: Job | None
@@ -153,28 +132,16 @@ class Memory(Claims):
             return True
         # A batch job's stated memory is worth waiting for even while it sleeps. But the jobs inside
         # another such job do not wait for it, since the two could then wait for each other.
-        kept = sum(self._stake(each, pool) for each in self.keepers if pool.name in pools_of(each))
-        is_worth_it = kept > 0 and (bool(job.stated_memory) or missing <= kept)
+        keepers = self.keepers - {each for each in self.loans.waiting if each.uid == job.uid}
+        kept = sum(self._stake(each, pool) for each in keepers if pool.name in pools_of(each))
+        is_worth_it = kept > pool.negligible and (bool(job.stated_memory) or missing <= kept)
         return is_worth_it and self.keepers.isdisjoint(family)
-
-    def is_kept_only_by(self, job: Job, lenders: set[Job]) -> bool:
-        """Whether a job that has yet to start waits for the memory of none but these jobs."""
-        short = {pool.name for pool in self.pools_around(job) if self._shortage(job, pool)}
-        others = (self.activity.active | self.keepers | self.out_of_room) - lenders
-        return not job.has_run and all(short.isdisjoint(pools_of(each)) for each in others)
-
-    def is_crowded_out_by(self, job: Job, others: set[Job]) -> bool:
-        """Whether a job would not fit beside what these jobs really hold."""
-        return any(
-            self.claim(job, pool).growth > pool.free
-            and sum(self.size(j) for j in others if pool.name in pools_of(j)) > pool.negligible
-            for pool in self.pools_around(job)
-        )
 
     def _active_in(self, pool: Pool) -> Iterator[Job]:
         """Yield the jobs that may end and make room. A job only ever waits for a bigger grower."""
         for job in self.activity.active:
-            if job not in self.unserved and pool.name in pools_of(job):
+            is_going_on = job not in self.unserved and job not in self.loans.lending
+            if is_going_on and pool.name in pools_of(job):
                 yield job
 
     def _stake(self, job: Job, pool: Pool) -> float:

@@ -175,12 +175,9 @@ class Runaways:
     # Limits of one job
 
     def _keep_caps(self) -> Iterator[Verdict]:
-        inside: dict[Job, list[Job]] = {job: [] for job in self.capped - self.ending.keys()}
-        for job in self.cases if inside else ():
-            for outer in inside.keys() & {job, *job.outers}:
-                inside[outer].append(job)
         self.under_cap = {}
-        for job, jobs in inside.items():
+        for job in self.capped - self.ending.keys():
+            jobs = [job, *(self.cases.keys() & job.inner)]
             size, cap = sum(each.memory for each in jobs), job.max_memory or 0
             for each in jobs:
                 self.under_cap[each] = min(cap - size, self.under_cap.get(each, cap))

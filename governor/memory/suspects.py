@@ -5,6 +5,7 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from governor.core import roles
 from governor.core.job import Job, State
@@ -48,7 +49,7 @@ class Suspects:
     def __init__(self, registry: Registry, usage: JobUsage) -> None:
         self.registry = registry
         self.usage = usage
-        self.parts: dict[Job, Part] = {}
+        self.parts: WeakKeyDictionary[Job, Part] = WeakKeyDictionary()
         self.policies: dict[str, tuple[float, asyncio.Future[bool]]] = {}  # by unit, and when asked
         self.asker = ThreadPoolExecutor(1)  # of its own, since a user can stall their manager
 
@@ -62,9 +63,6 @@ class Suspects:
 
     def forget(self, job: Job) -> None:
         self.parts.pop(job, None)
-
-    def oom_counter(self, job: Job) -> str:
-        return self.usage.last[job].cgroups.oom_counter
 
     def _read(self, job: Job) -> Part:
         began, now = time.thread_time(), time.monotonic()

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from governor.core.job import Job
 from governor.linux import cgroup_limits, pressure
@@ -74,8 +75,8 @@ class Limit:
 
 class Swapping:
     def __init__(self) -> None:
-        self.limits: dict[Job, Limit] = {}
-        self.given_up: set[Job] = set()
+        self.limits: WeakKeyDictionary[Job, Limit] = WeakKeyDictionary()
+        self.given_up: WeakSet[Job] = WeakSet()
         self.writer = ThreadPoolExecutor(1)  # a write returns only once the excess is swapped out
         self.writing: Future[None] | None = None
 
@@ -86,7 +87,7 @@ class Swapping:
             return
         for job, usage in sample.usage.items():
             if job.memory < kept:  # as when a script has gone on to its next step
-                self.lift(self.limits.keys() & {job})
+                self.lift([job] if job in self.limits else [])
                 continue
             is_growing = usage.trend.gain(GROWING_S) > 0
             is_wanted = job in self.limits or (is_growing and sample.free_swap >= LEAST_SWAP)
@@ -112,7 +113,3 @@ class Swapping:
             self.limits.pop(job, None)
             if job.cgroup:
                 self.writer.submit(_write, job.cgroup, b"max")
-
-    def forget(self, job: Job) -> None:
-        self.limits.pop(job, None)
-        self.given_up.discard(job)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from governor.core.job import Job, State
+from governor.policy.ledger import Part
 from governor.policy.model import Sample, Usage
 from governor.policy.ranks import Ranks
 
@@ -38,11 +39,6 @@ class Demand:
     def busy(self) -> bool:
         return self.cpus > BUSY_ABOVE
 
-    def note_stall(self, now: float) -> None:
-        """Take the job's word that it makes no more progress, so that none waits for its end."""
-        self.active_at = min(self.active_at, now - STALL_S)
-        self.window, self.peak = (now, self.usage.cpu), max(self.peak, self.usage.memory)
-
     def observe(self, usage: Usage, now: float) -> None:
         elapsed = max(now - self.read_at, 1e-6)
         used = (usage.cpu - self.usage.cpu) / elapsed
@@ -67,7 +63,7 @@ class Demand:
         self.usage, self.read_at = usage, now
 
 
-class Activity:
+class Activity(Part):
     """The facts about jobs that several resources need."""
 
     def __init__(self) -> None:
@@ -89,7 +85,7 @@ class Activity:
             self.awake.add(job)
             self.active.add(job)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, now: float) -> None:
         self._stop(job)
         self.ranks.remove(job)
         if job.pipeline:

@@ -7,11 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from governor.core.job import CpuPool, Job, State
-from governor.core.settings import Limits
-from governor.memory.estimates import Estimates
 from governor.policy.activity import BUSY_ABOVE, Activity
-from governor.policy.batch_cpus import BatchCpus
 from governor.policy.ledger import Obstacle, Resource
+from governor.policy.loans import Loans
 from governor.policy.model import PAUSED, Sample
 from governor.policy.shares import LEAST_TURN_S, Shares
 
@@ -70,13 +68,8 @@ NOTHING = Count()
 
 
 class Cpus(Resource):
-    def __init__(
-        self, limits: Limits, activity: Activity, shares: Shares, estimates: Estimates
-    ) -> None:
-        self.limits = limits
-        self.activity = activity
-        self.shares = shares
-        self.batch = BatchCpus(activity, estimates)
+    def __init__(self, activity: Activity, shares: Shares, loans: Loans) -> None:
+        self.activity, self.shares, self.loans = activity, shares, loans
         self.counts: dict[Job, Count] = {}
         self.governed = Load()
         self.heavy = Load()  # heavy jobs never wait for a CPU, so they count as other work
@@ -125,8 +118,8 @@ class Cpus(Resource):
         if self.limits.load == 0:
             return Obstacle(self, PAUSED)
         wanted, spare = job.stated_cpus or 1.0, 0.0
-        if (lender := self.batch.lender[job]) and (spare := self.spare_of(lender)):
-            lent = self.batch.loans[lender].cpus
+        if (lender := self.loans.keeper_around(job)) and (spare := self.spare_of(lender)):
+            lent = self.loans.keepers[lender].inner_cpus
             if lent <= BUSY_ABOVE and not self.activity.running[lender].busy:
                 return None  # the batch job may be waiting for this one, however much it wants
         elif self.kept_for not in (None, job):
@@ -149,7 +142,6 @@ class Cpus(Resource):
     # The account
 
     def update(self, job: Job, now: float) -> None:
-        self.batch.update(job)
         if job.state is State.RUNNING:
             self._count(job, now)
         else:
@@ -159,7 +151,6 @@ class Cpus(Resource):
 
     def remove(self, job: Job, now: float) -> None:
         self._give_back(job, now)
-        self.batch.remove(job, now)
         if job is self.kept_for:
             self.kept_for = None
 
@@ -183,12 +174,14 @@ class Cpus(Resource):
 
     def _count(self, job: Job, now: float) -> None:
         """Count what a job uses, or what it keeps if that is more."""
-        demand, loan = self.activity.running[job], self.batch.loans.get(job)
+        demand, keeper = self.activity.running[job], self.loans.keepers.get(job)
         # A measurement counts for whole CPUs in the shares, so that noise does not reorder them.
         used, share = demand.cpus, float(round(demand.cpus))
         if job.stated_cpus and demand.busy:  # asleep, it may be waiting for another job
-            used = share = min(used, job.stated_cpus) if loan else job.stated_cpus
-        kept = min(self.batch.kept_by(job, now), self.limits.load) - loan.cpus if loan else 0.0
+            used = share = min(used, job.stated_cpus) if keeper else job.stated_cpus
+        kept = 0.0
+        if keeper:
+            kept = min(self.loans.cpus_kept_by(job, now), self.limits.load) - keeper.inner_cpus
         self._set(job, Count(max(used, kept), max(kept - used, 0.0), demand.usage.cpu_pool), now)
         self.shares.set_share(job, min(max(share, kept), max(self.limits.load, 1)))
 
@@ -198,7 +191,7 @@ class Cpus(Resource):
             load = self.heavy if job.heavy else self.governed
             load.add(old.pool, -old.cpus)
             load.add(count.pool, count.cpus)
-            if (lender := self.batch.lender[job]) in self.batch.loans:
-                self.batch.loans[lender].cpus += count.cpus - old.cpus
+            if lender := self.loans.keeper_around(job):
+                self.loans.keepers[lender].inner_cpus += count.cpus - old.cpus
                 if lender in self.counts:
                     self._count(lender, now)

@@ -7,6 +7,7 @@ from governor.core.job import Job, State
 from governor.memory.estimates import Program
 from governor.policy.activity import Activity
 from governor.policy.cpus import Count, Cpus, Load
+from governor.policy.ledger import Part
 from governor.policy.shares import Account, Shares
 
 ALONE_S = 0.1  # by then a parallel build's second job has arrived
@@ -19,7 +20,7 @@ class Extra(NamedTuple):
     counted: Count
 
 
-class Extras:
+class Extras(Part):
     def __init__(self, activity: Activity, shares: Shares, cpus: Cpus) -> None:
         self.activity = activity
         self.shares = shares
@@ -41,7 +42,7 @@ class Extras:
             job = terminal.waiting.first()
         if job is None or job.stated_cpus:
             return None
-        program, limit = (job.uid, job.program), self.cpus.limits.load
+        program, limit = (job.uid, job.program), self.limits.load
         is_behind_long_jobs = terminal.brief == {job} and now - job.since >= BRIEF_WAIT_S
         if is_behind_long_jobs and not self.cpus.is_exceeded_by_jobs(job.cpu_pool):
             has_place = True  # any extra jobs are above the limit only because of other work
@@ -55,9 +56,9 @@ class Extras:
             has_place = self.alone_by_program[program] < limit
         return job if has_place else None
 
-    def update(self, job: Job) -> None:
-        """Take note of a change to a job, before the ledger does."""
-        may_be_extra = not (self.cpus.limits.strict or job.pinned or job.heavy)
+    def update(self, job: Job, now: float) -> None:
+        """Take note of a change to a job, before `cpus` does."""
+        may_be_extra = not (self.limits.strict or job.pinned or job.heavy)
         is_starting = job.state is State.RUNNING and job not in self.cpus.counts
         if is_starting and may_be_extra and not self.cpus.has_room(job.cpu_pool):
             self._add(job, Count(job.stated_cpus or 1.0, pool=job.cpu_pool))
@@ -74,8 +75,9 @@ class Extras:
         for job in list(self.jobs):
             self._drop_if_it_fits(job)
 
-    def note_exit(self) -> None:
+    def remove(self, job: Job, now: float) -> None:
         """Let the oldest extra jobs have the room that an exit has made."""
+        self.discard(job)
         while self.jobs and self._drop_if_it_fits(next(iter(self.jobs))):
             pass
 

@@ -1,12 +1,13 @@
 """The ledger: what jobs have taken of each resource, and what keeps another from starting.
 
-Each resource is one file. It keeps its account up to date as jobs change, so that asking about
+Each part of it is one file. It keeps its account up to date as jobs change, so that asking about
 one job never means counting all the others.
 """
 
 from typing import NamedTuple
 
 from governor.core.job import Job
+from governor.core.settings import Limits
 from governor.policy.model import Sample
 
 
@@ -17,12 +18,10 @@ class Obstacle(NamedTuple):
     in_the_way: tuple[Job, ...] = ()  # a few of the jobs that have the resource, the biggest first
 
 
-class Resource:
-    """Something that jobs compete for. Only `obstacle` has to be overridden."""
+class Part:
+    """Something that a policy keeps up to date."""
 
-    def obstacle(self, job: Job, now: float) -> Obstacle | None:
-        """Say why a job cannot have this resource now. Asking changes nothing."""
-        raise NotImplementedError
+    limits: Limits  # the policy sets these
 
     def update(self, job: Job, now: float) -> None:
         """Take what a new or changed job uses in its present state, and give back the rest."""
@@ -33,31 +32,16 @@ class Resource:
     def observe(self, sample: Sample) -> None:
         """Correct the account from a measurement, and stop keeping anything for waiting jobs."""
 
+
+class Resource(Part):
+    """Something that jobs compete for. Only `obstacle` has to be overridden."""
+
+    def obstacle(self, job: Job, now: float) -> Obstacle | None:
+        """Say why a job cannot have this resource now. Asking changes nothing."""
+        raise NotImplementedError
+
     def keep_for(self, job: Job, passed_since: float) -> None:
         """Keep what comes free for a refused job, if only jobs that passed it are in its way.
 
         Those are the jobs that started after `passed_since`.
         """
-
-
-class Ledger:
-    def __init__(self, *resources: Resource) -> None:
-        self.resources = resources  # in the order in which they are asked
-
-    def obstacle(self, job: Job, now: float, ignored: Resource | None = None) -> Obstacle | None:
-        for resource in self.resources:
-            if resource is not ignored and (obstacle := resource.obstacle(job, now)):
-                return obstacle
-        return None
-
-    def update(self, job: Job, now: float) -> None:
-        for resource in self.resources:
-            resource.update(job, now)
-
-    def remove(self, job: Job, now: float) -> None:
-        for resource in self.resources:
-            resource.remove(job, now)
-
-    def observe(self, sample: Sample) -> None:
-        for resource in self.resources:
-            resource.observe(sample)

@@ -80,4 +80,3 @@ class Action:
     event: Event
     reason: str
     pin: bool = False  # the job is not to be frozen again
-    page_out: bool = False  # the job is frozen for memory

@@ -20,7 +20,6 @@ class Quota:
         self.started: set[Job] = set()
         self.waiting: Line[Job] = Line()
         self.allowed: set[Job] = set()  # those waiting that would have a free or a lent place
-        self.inside: defaultdict[Job, Line[Job]] = defaultdict(Line)  # waiting, by outer job
 
 
 class Places(Resource):
@@ -57,8 +56,6 @@ class Places(Resource):
                 quota.started.add(job)
             elif is_waiting(job) and self.could_start(job):
                 quota.waiting.put(job, job.order)
-                for outer in job.outers:
-                    quota.inside[outer].put(job, job.order)
             self._hand_out(quota)
 
     def remove(self, job: Job, now: float) -> None:
@@ -68,17 +65,14 @@ class Places(Resource):
         if quota := self.quota_of.pop(job, None):
             quota.started.discard(job)
             quota.waiting.discard(job)
-            for outer in job.outers:
-                quota.inside[outer].discard(job)
-                if not quota.inside[outer]:
-                    del quota.inside[outer]
             self._hand_out(quota)
 
     def _hand_out(self, quota: Quota) -> None:
         first, before = quota.waiting.first(), quota.allowed
         places = (first and first.terms.at_once) or 0
-        holders = quota.started - {outer for job in quota.started for outer in job.outers}
-        borrowers = {next(iter(quota.inside[job])) for job in holders if job in quota.inside}
+        holders = [job for job in quota.started if quota.started.isdisjoint(job.inner)]
+        inside = (quota.waiting.keys.keys() & job.inner for job in holders)
+        borrowers = {min(jobs, key=lambda job: job.order) for jobs in inside if jobs}
         others = (job for job in quota.waiting if job not in borrowers)
         quota.allowed = borrowers.union(islice(others, max(places - len(holders), 0)))
         for job in before ^ quota.allowed:

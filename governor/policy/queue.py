@@ -6,6 +6,7 @@ from typing import Protocol
 
 from governor.core.job import Event, Job, State
 from governor.gpus.allocation import Gpus
+from governor.policy.ledger import Part
 from governor.policy.line import Line
 from governor.policy.model import Action, is_waiting
 from governor.policy.places import Places
@@ -19,22 +20,21 @@ class Order(Protocol):
     def __iter__(self) -> Iterator[Job]: ...
 
 
-class Queue:
-    """The policy puts `gpus` and `places` in its ledger, which it updates before the queue."""
+class Queue(Part):
+    """The policy puts `gpus` and `places` among its parts."""
 
     def __init__(self, line: Order) -> None:
         self.gpus: Gpus = Gpus(self._review_gpus, lambda job: self.places.allows(job))
         self.places: Places = Places(self._review_place, self.gpus.fits)
-        self.max_time = math.inf
         self.waiting: Line[Job] = Line()  # all of them, by the end of their longest wait
         self.ready: set[Job] = set()  # those that have the place and the GPUs that they need
         self.moved: Line[Job] = Line()  # the ready jobs that `ctl move` has put first
         self.line = line  # the other ready jobs
         self.frozen: set[Job] = set()  # those that the policy has frozen, and heavy ones
 
-    def update(self, job: Job, max_time: float) -> None:
-        self.max_time = max_time
-        self.remove(job)
+    def update(self, job: Job, now: float) -> None:
+        max_time = self.limits.max_time
+        self.remove(job, now)
         if not is_waiting(job):
             return
         if not self.gpus.allows(job):
@@ -51,14 +51,14 @@ class Queue:
         if job.heavy or (job.state is State.FROZEN and not job.held_by_owner):
             self.frozen.add(job)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, now: float) -> None:
         self.waiting.discard(job)
         self.frozen.discard(job)
         self._review(job)
 
     def _review_gpus(self, job: Job) -> None:
         self.places.update(job, job.since)
-        self.update(job, self.max_time)
+        self.update(job, job.since)
 
     def _review_place(self, job: Job) -> None:
         self.gpus.has_changed |= job.lacks_gpus

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from governor.core.job import Job
+from governor.policy.ledger import Part
 from governor.policy.line import Line
 
 FADE_S = 60.0  # CPU time that was used this long ago counts for about a third
@@ -62,7 +63,7 @@ class Member:
     share: float = 0.0
 
 
-class Shares:
+class Shares(Part):
     def __init__(self, may_be_brief: Callable[[Job], bool]) -> None:
         self.may_be_brief = may_be_brief
         self.accounts: dict[tuple[int, ...], Account] = {}
@@ -74,15 +75,15 @@ class Shares:
         """Return the accounts of a job's user and terminal."""
         return self.members[job].accounts
 
-    def update(self, job: Job) -> None:
+    def update(self, job: Job, now: float) -> None:
         """Enter a new job in its accounts, or one that its owner has moved to another terminal."""
         if job not in self.members or self.members[job].terminal != job.terminal:
             accounts = self._count(job.uid, job.terminal, 1)
             if job in self.members:
-                self.remove(job)
+                self.remove(job, now)
             self.members[job] = Member(accounts, job.terminal, job.cpu)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, now: float) -> None:
         self.discard(job)
         self.set_share(job, 0)
         self._count(job.uid, self.members.pop(job).terminal, -1)

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 from itertools import islice
 
 from governor.core.job import Job
@@ -11,10 +10,11 @@ from governor.core.settings import Settings
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.placement import Placements
+from governor.jobs.registry import Observer
 from governor.jobs.spool import Spool
 from governor.linux.timer import Timer
 from governor.policy.adaptive import Adaptive
-from governor.policy.classic import Classic
+from governor.policy.base import Policy
 from governor.priority import cpu_groups, niceness
 from governor.priority.cpu_groups import Group
 from governor.priority.survey import Survey, Surveyor
@@ -32,7 +32,7 @@ NICE = 10
 MAX_AHEAD = 128  # waiting jobs whose groups are looked at
 
 
-class Priorities:
+class Priorities(Observer):
     def __init__(
         self, spool: Spool, guardian: GuardianLink, placements: Placements, processes: JobProcesses
     ) -> None:
@@ -42,7 +42,6 @@ class Priorities:
         self.processes = processes
         self.enabled = False
         self.default_nice = 0  # for a job that nothing else lowers
-        self.on_survey: list[Callable[[Survey], None]] = []
         self.group_of: dict[Job, Group | None] = {}
         self.members: dict[Group, set[Job]] = {}
         self.lowered = set(spool.lowered())  # an earlier daemon's are ours to restore
@@ -61,7 +60,7 @@ class Priorities:
         self.enabled = settings.lowers_jobs
         self.default_nice = NICE if settings.low_priority else 0
 
-    def add(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         if job not in self.group_of:
             self._discount(job)
             group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
@@ -84,17 +83,17 @@ class Priorities:
         if self.survey.runnable.pop(job.pid, 0):
             self.survey_due = -math.inf
 
-    def remove(self, job: Job) -> None:
+    def ended(self, job: Job) -> None:
         if group := self.group_of.pop(job, None):
             self.members[group].remove(job)
             if not self.members[group]:
                 del self.members[group]
                 self.refused.discard(group)
 
-    def follow(self, policy: Adaptive | Classic) -> None:
+    def follow(self, policy: Policy) -> None:
         """Call this after each sample. Under `classic` there is nothing to follow."""
         self.policy = policy if isinstance(policy, Adaptive) else None
-        if not self.timer.is_set and self.policy and self.policy.awake:
+        if not self.timer.is_set and self.policy and self.policy.activity.awake:
             self._review()
 
     def close(self) -> list[Group]:
@@ -105,7 +104,7 @@ class Priorities:
 
     def _review(self) -> None:
         now = time.monotonic()
-        awake = self.policy.awake if self.policy else set()
+        awake = self.policy.activity.awake if self.policy else set()
         if awake:
             self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
         if awake or self.lowered:
@@ -130,7 +129,7 @@ class Priorities:
         survey = self.survey
         barred = survey.bystanders | self.refused
         normal_jobs, starved_since = 0.0, math.inf
-        for job in policy.awake:
+        for job in policy.activity.awake:
             group, demand = self.group_of[job], policy.running[job]
             if group is None or group in barred:
                 normal_jobs += policy.demand(job)
@@ -141,7 +140,7 @@ class Priorities:
             if group in self.lowered:
                 starved_since = min(starved_since, demand.fed[0])
         # A build that waits is lowered ahead of its turn, since changes are rationed.
-        if policy.awake:
+        if policy.activity.awake:
             for job in islice(policy.waiting, MAX_AHEAD):
                 if (group := self.group_of[job]) and len(self.members[group]) > 1:
                     self.busy_at[group] = now
@@ -150,7 +149,7 @@ class Priorities:
             for group, at in self.busy_at.items()
             if group in self.members and now - at < IDLE_S
         }
-        other_work = policy.others.cpus + survey.background + normal_jobs
+        other_work = policy.cpus.others.cpus + survey.background + normal_jobs
         self.yielding.observe(other_work, starved_since, now)
         if not self.yielding.yields:
             return set()
@@ -205,7 +204,5 @@ class Priorities:
         self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
         for job in self.group_of:
             self._discount(job)
-        for observer in self.on_survey:
-            observer(self.survey)
         if self.timer.is_set:
             self.timer.within(0)

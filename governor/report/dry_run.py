@@ -3,15 +3,17 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable, Iterator
+from weakref import WeakKeyDictionary
 
 from governor.core.errors import Problem
 from governor.core.job import Job, State
 from governor.core.settings import Settings
 from governor.freezer import Freezer
 from governor.jobs import recovery
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
 from governor.jobs.spool import Spool, log
+from governor.memory.enforcer import Enforcer
 from governor.memory.verdicts import Verb, Verdict
 
 
@@ -30,9 +32,6 @@ class DryFreezer(Freezer):
 
     def is_frozen(self, job: Job) -> bool:
         return True
-
-    def page_out(self, job: Job) -> None:
-        pass
 
 
 class DrySpool(Spool):
@@ -56,25 +55,23 @@ def harmless(settings: Settings) -> Settings:
     return dataclasses.replace(settings, freezer="signal", low_priority=False, nice=0, rules=rules)
 
 
-class Commentary:
-    """Logs each decision that would have changed something."""
-
-    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
-        self.registry = registry
-        self.scheduler = scheduler
-        self.told: dict[Job, State] = {}
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
-        scheduler.on_verdict.append(self._judged)
-
-    def _judged(self, verdict: Verdict) -> None:
+class DryEnforcer(Enforcer):
+    def carry_out(self, verdict: Verdict) -> None:
         verb, job, cause = verdict.verb, verdict.job, verdict.cause
         if verb in (Verb.STOP, Verb.END_ALL) and not job.cause:
-            self.registry.set_cause(job, cause)
+            self.note_cause(job, cause)
             would = "freeze" if verb is Verb.STOP else "end"
             log.info("would %s job %d (%s): %s", would, job.pid, job.program, cause)
 
-    def _changed(self, job: Job) -> None:
+
+class Commentary(Observer):
+    """Logs each decision that would have changed something."""
+
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry, self.scheduler = registry, scheduler
+        self.told: WeakKeyDictionary[Job, State] = WeakKeyDictionary()
+
+    def changed(self, job: Job) -> None:
         # A new job is queued for an instant, before the policy has decided on it.
         asyncio.get_running_loop().call_soon(self._tell, job)
 
@@ -86,8 +83,5 @@ class Commentary:
             verb, reason = "queue", self.scheduler.reasons([job])[job]
         else:
             verb = "run" if job.state is State.RUNNING else "freeze"
-            reason = self.registry.reasons[job]
+            reason = job.reason
         log.info("would %s job %d (%s): %s", verb, job.pid, job.program, reason)
-
-    def _ended(self, job: Job) -> None:
-        self.told.pop(job, None)

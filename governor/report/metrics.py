@@ -12,7 +12,7 @@ from typing import Any
 from governor.core.job import Job, State
 from governor.core.settings import Settings
 from governor.jobs.background_file import BackgroundFile
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.spool import replace
 from governor.linux import users
 from governor.report import history
@@ -39,17 +39,15 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-class Metrics:
+class Metrics(Observer):
     def __init__(self, registry: Registry, status: Callable[[], dict[str, Any]]) -> None:
         self.registry = registry
         self.status = status
         self.path: str | None = None
-        self.file = BackgroundFile(self._prepare, WRITE_AFTER_S, "no metrics; check `metrics_file`")
-        self.ended: Counter[tuple[int, str]] = Counter()
+        self.file = BackgroundFile(self._prepare, "no metrics; check `metrics_file`", WRITE_AFTER_S)
+        self.outcomes: Counter[tuple[int, str]] = Counter()
         self.seconds: defaultdict[tuple[int, State], float] = defaultdict(float)
         self.cpu: defaultdict[int, float] = defaultdict(float)
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
 
     def configure(self, settings: Settings) -> None:
         if self.path and settings.metrics_file != self.path:
@@ -63,18 +61,15 @@ class Metrics:
         if path:
             await asyncio.to_thread(_remove, path)
 
-    def _ended(self, job: Job) -> None:
+    def ended(self, job: Job) -> None:
         if not history.has_gone_back(job):
-            self.ended[job.uid, history.outcome(job)] += 1
+            self.outcomes[job.uid, history.outcome(job)] += 1
         self.cpu[job.uid] += job.cpu
         for state in State:
             self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
-        self._changed(job)
+        self.changed(job)
 
-    def _changed(self, job: Job) -> None:
-        self.refresh()
-
-    def refresh(self) -> None:
+    def changed(self, job: Job | None = None) -> None:
         if self.path:
             self.file.changed()
 
@@ -116,7 +111,7 @@ class Metrics:
         )
 
         ended = Total("jobs_ended", "Jobs that have ended.", ["user", "outcome"], **common)
-        for (uid, outcome), count in self.ended.items():
+        for (uid, outcome), count in self.outcomes.items():
             ended.labels(users.name(uid), outcome).inc(count)
         spent = Total("job_seconds", "Ended jobs' time in each state.", ["user", "state"], **common)
         for (uid, state), seconds in self.seconds.items():

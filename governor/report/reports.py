@@ -45,7 +45,7 @@ class Reports:
         if job.slurm_id:
             return f"Slurm job {job.slurm_id}"
         if job.state in (State.RUNNING, State.REMOTE) or job.out_of_room:
-            return self.registry.reasons.get(job, "")
+            return job.reason
         if job.suspended:
             return "stopped by its user"
         local = f"; stays local, as {job.stays_local}" if job.stays_local else ""

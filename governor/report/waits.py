@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 from governor.core import roles, text
 from governor.core.job import Delay, Job, Rival, State
@@ -27,11 +28,7 @@ class Delays:
         self.registry = registry
         self.scheduler = scheduler
         self.rotation: deque[Job] = deque()
-        self.met: dict[Job, Counter[str]] = {}
-        registry.on_end.append(self._ended)
-
-    def _ended(self, job: Job) -> None:
-        self.met.pop(job, None)
+        self.met: WeakKeyDictionary[Job, Counter[str]] = WeakKeyDictionary()
 
     def round(self) -> None:
         policy, now = self.scheduler.policy, time.monotonic()
@@ -44,7 +41,7 @@ class Delays:
             job = self.rotation.popleft()
             if job not in policy.waiting:
                 continue
-            if obstacle := policy.obstacle(job, now):
+            if obstacle := policy.holdup(job, now):
                 resource = type(obstacle.resource).__name__.lower()
                 self._note(job, resource, obstacle.reason, obstacle.in_the_way)
             elif job.delay is None:
@@ -60,9 +57,8 @@ class Delays:
             for each in in_the_way
             if each is not job
         ]
-        job.delay = Delay(
-            resource, reason, self.scheduler.holders_beside(job) if resource == "memory" else rivals
-        )
+        holders = self.scheduler.enforcer.holders_beside
+        job.delay = Delay(resource, reason, holders(job) if resource == "memory" else rivals)
 
 
 def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:

@@ -12,21 +12,16 @@ from governor.service.life import Life
 
 
 class Configuration:
-    def __init__(self, life: Life, load: Callable[[], Settings], settings: Settings) -> None:
-        self.life = life
-        self.load = load
-        self.settings = settings
+    def __init__(
+        self, life: Life, load: Callable[[], Settings], first: Settings, pass_on: Callable[[], None]
+    ) -> None:
+        self.life, self.load, self.settings, self.pass_on = life, load, first, pass_on
         self.changed: dict[str, Any] = {}  # by `ctl set`
-        self.on_change: list[Callable[[Settings], None]] = []
-
-    def apply(self, settings: Settings) -> None:
-        self.settings = settings
-        for observer in self.on_change:
-            observer(settings)
 
     def set(self, changes: dict[str, Any]) -> None:
         self.changed |= changes
-        self.apply(dataclasses.replace(self.settings, **changes))
+        self.settings = dataclasses.replace(self.settings, **changes)
+        self.pass_on()
 
     async def reload(self) -> None:
         try:
@@ -35,8 +30,8 @@ class Configuration:
         except Problem as problem:
             raise Problem(f"{problem}; the old settings stay") from None
         if not self.life.is_ending:
-            self.changed = {}
-            self.apply(settings)
+            self.changed, self.settings = {}, settings
+            self.pass_on()
 
     def reload_soon(self) -> None:
         """Reload for a signal, which has nobody to report a problem to but the log."""

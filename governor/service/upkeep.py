@@ -8,7 +8,7 @@ from governor.core.errors import Problem
 from governor.core.job import Job
 from governor.jobs import guardian
 from governor.jobs.background_file import BackgroundFile
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.spool import Spool, log, replace
 from governor.linux.timer import Timer
 from governor.report.history import History
@@ -18,7 +18,7 @@ from governor.shim import locate
 PUBLISH_AFTER_S = 1.0
 
 
-class Upkeep:
+class Upkeep(Observer):
     def __init__(
         self,
         life: Life,
@@ -26,37 +26,38 @@ class Upkeep:
         registry: Registry,
         history: History,
         listing: Callable[[], bytes],
+        listen: Callable[[socket.socket, socket.socket], None],
     ) -> None:
-        self.life = life
+        """`listen` is given the sockets for shims and for control, in place of earlier ones."""
+        self.life, self.listen = life, listen
         self.spool = spool
         self.registry = registry
         self.history = history
         self.listing = listing
         self.timer = Timer(self._publish)
-        self.copy = BackgroundFile(history.prepare_copy, 0, "the history will end with this boot")
-        # Called with the sockets for shims and for control, which replace any earlier ones.
-        self.on_open: list[Callable[[socket.socket, socket.socket], None]] = []
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._changed)
+        self.copy = BackgroundFile(history.prepare_copy, "the history will end with this boot", 0)
 
     def open(self) -> None:
         self.spool.sign_lock()
         self.spool.mark(locate.RESCUE_COMMAND, guardian.COMMAND)
-        sockets = self.spool.listen()
-        for observer in self.on_open:
-            observer(*sockets)
+        self.listen(*self.spool.listen())
         self.write_listing(b"")
 
     async def close(self) -> None:
         self.history.flush()
+        self.copy.changed()
         await self.copy.close()
 
     def write_listing(self, content: bytes) -> None:
         with suppress(OSError):
             replace(self.spool.path / "list", content, 0o644)
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         self.timer.within(PUBLISH_AFTER_S)
+
+    def ended(self, job: Job) -> None:
+        self.history.add(job)
+        self.changed(job)
 
     def _publish(self) -> None:
         self.repair()

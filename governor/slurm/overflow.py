@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from governor.core.job import Job, State
 from governor.core.settings import Slurm
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.jobs.spool import log
 from governor.linux import users
 from governor.linux.timer import Timer
@@ -32,7 +32,7 @@ class BackOff:
     until: float = 0.0
 
 
-class Overflow:
+class Overflow(Observer):
     def __init__(self, registry: Registry, history: History, cluster: Callable[[], Slurm]) -> None:
         self.registry = registry
         self.history = history
@@ -43,8 +43,6 @@ class Overflow:
         self.next_submission = 0.0
         self.timer = Timer(self._review)
         self.active = False
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._changed)
 
     def start(self) -> None:
         self.active = True
@@ -53,12 +51,12 @@ class Overflow:
     def reconsider(self) -> None:
         """Look at every job again, since the rules may have changed."""
         for job in self.registry.jobs.values():
-            self._changed(job)
+            self.changed(job)
 
     def stop(self) -> None:
         self.active = False
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         was_remote = job in self.remote
         self.candidates.discard(job)
         self.remote.discard(job)
@@ -126,7 +124,8 @@ class Overflow:
         kind, _, detail = report.partition(b" ")
         words, back_off = detail.decode(errors="replace"), self.back_offs[job.uid]
         if kind == protocol.STARTED and detail.isdigit():
-            self.registry.set_slurm_id(job, int(detail) % 2**32)
+            job.slurm_id = int(detail) % 2**32
+            self.registry.note_change(job)
             back_off.pause = 0.0
         elif kind == protocol.UNFIT:
             # The reason is shown to everyone, so it has to be one of ours.

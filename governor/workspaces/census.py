@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from governor.core import roles
 from governor.core.job import Job, State
 from governor.jobs.intake import Intake
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.linux import cpu_alarms, proc, tty
 from governor.linux.job_control import SHELLS
 from governor.linux.new_processes import NewProcesses
@@ -36,7 +36,7 @@ def keeps_its_processes(job: Job | None) -> bool:
     return not (main and tty.is_attended(main))
 
 
-class Census:
+class Census(Observer):
     def __init__(
         self, commands: Commands, shells: Shells, intake: Intake, registry: Registry
     ) -> None:
@@ -52,8 +52,6 @@ class Census:
         # It is told of each reading, and returns whether it needs more even if the command idles.
         self.judge: Callable[[Command, float], bool] = lambda command, now: False
         asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung)
-        registry.on_change.append(self._job_changed)
-        registry.on_end.append(self._job_changed)
 
     def start(self) -> None:
         self.active = True
@@ -84,7 +82,7 @@ class Census:
             if matters and not proc.find(command.pid):
                 self._wake(command)
 
-    def _job_changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         for command in self.commands.led_by([job.pid]):
             self.commands.recount(command, is_job=True)  # also at its end, until it is read again
         self._wake(self.commands.by_pid.get(job.pid))

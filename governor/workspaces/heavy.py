@@ -96,7 +96,7 @@ class Heavy:
         for each in inside:
             inside += each.inner
             if (inner := self.registry.jobs.get(each.pid)) and inner.uid == job.uid:
-                self.registry.put_inside(inner, job)
+                inner.put_inside(job)
 
     def _review(self, command: Command, job: Job, now: float) -> bool:
         """Let a job go that has calmed down, or has turned out to be a server or to be in use."""

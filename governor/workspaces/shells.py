@@ -8,7 +8,7 @@ from pathlib import Path
 
 from governor.core import programs
 from governor.core.job import Job, State
-from governor.jobs.registry import Registry
+from governor.jobs.registry import Observer, Registry
 from governor.linux import proc
 from governor.shim import protocol
 from governor.workspaces.commands import Commands
@@ -34,7 +34,7 @@ class Shell:
         return {"jobs": self.jobs, "most_at_once": self.most_at_once, "waited": self.waited}
 
 
-class Shells:
+class Shells(Observer):
     def __init__(self, registry: Registry, commands: Commands, logins: bool, spool: Path) -> None:
         self.commands = commands
         self.spool_variable = b"GOVERNOR_SPOOL=" + bytes(spool)
@@ -44,10 +44,8 @@ class Shells:
         self.open: dict[str, Shell] = {}
         self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
-        self.on_change: list[Callable[[], None]] = []  # called when a shell has opened or closed
+        self.after_change: Callable[[], None] = lambda: None  # a shell has opened or closed
         self.before_closing: Callable[[], None] = lambda: None
-        registry.on_change.append(self._changed)
-        registry.on_end.append(self._ended)
 
     def __bool__(self) -> bool:
         return bool(self.logins or self.open or self.batch or self.has_leftovers)
@@ -78,8 +76,7 @@ class Shells:
 
     def note_change(self) -> None:
         self.names = tuple({name: None for shell in self.open.values() for name in shell.names})
-        for observer in self.on_change:
-            observer()
+        self.after_change()
 
     def around(
         self, pid: int, uid: int, ancestors: list[proc.Process], is_compiler: bool = False
@@ -126,7 +123,7 @@ class Shells:
         shell = self.open.get(job.shell)
         return shell if shell and shell.uid == job.uid else None
 
-    def _changed(self, job: Job) -> None:
+    def changed(self, job: Job) -> None:
         if job.batch and job.has_run and job.pid not in self.batch:
             self.batch[job.pid] = job
             if len(self.batch) == 1:
@@ -145,7 +142,7 @@ class Shells:
             shell.jobs += 1
             shell.waited += job.time_in(State.QUEUED, time.monotonic())
 
-    def _ended(self, job: Job) -> None:
+    def ended(self, job: Job) -> None:
         if self.batch.pop(job.pid, None) and not self.batch:
             asyncio.get_running_loop().call_soon(self.note_change)
         if shell := self._shell_of(job):

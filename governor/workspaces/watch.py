@@ -72,7 +72,6 @@ class Watcher:
         self.hear = hear  # it is told of every program that has started
         self.for_shells = for_shells
         self.patterns: tuple[str, ...] = ()
-        self.settings = Settings()
         self.source: exec_events.Connector | exec_events.Poller | None = None
         self.connecting: asyncio.Task[None] | None = None
         self.scanned_for: object = None
@@ -82,9 +81,9 @@ class Watcher:
     def method(self) -> str | None:
         return self.source.method if self.source else None
 
-    def configure(self, settings: Settings) -> None:
-        self.settings = settings
-        self.adjust()
+    @property
+    def settings(self) -> Settings:
+        return self.intake.settings
 
     async def start(self) -> None:
         self.active = True

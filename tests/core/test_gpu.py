@@ -1,8 +1,9 @@
 import pytest
 
 from governor.core.gpu import AUTO, WHOLE, Ask, Gpu, Grant, Reading
-from governor.core.job import Job, State
+from governor.core.job import State
 from governor.gpus.peaks import LONG_RUN_S, GpuPeaks
+from tests.policy.simulator import make_job
 
 READING = Reading([Gpu(n, f"GPU-{name}", "", 1, 1) for n, name in enumerate(("aa", "ab", "b"))])
 
@@ -32,7 +33,7 @@ def small_sizes(monkeypatch):
 
 def job(command="a", group=0, uid=1, **fields):
     fixed = {"pid": 1, "start": 1, "argv": ["a"], "build": 1, "seniority": (1, 1), "since": 0.0}
-    return Job(uid=uid, command=command, gpu_ask=Ask(1, AUTO, group=group), **fixed, **fields)
+    return make_job(uid=uid, command=command, gpu_ask=Ask(1, AUTO, group=group), **fixed, **fields)
 
 
 def ran(peaks, size, status=0, seconds=1.0, **fields):

@@ -3,7 +3,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import governor
-from governor.core.job import Job
+from governor.core.job import Job, Passing
 
 
 def test_each_field_of_a_job_has_one_owner():
@@ -13,7 +13,7 @@ def test_each_field_of_a_job_has_one_owner():
             is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_assigned and ast.unparse(node.value).endswith("job"):
                 owners[node.attr].add(path.stem)
-    assert owners.keys() <= {*Job.__struct_fields__, "outers"}
+    assert owners.keys() <= {*Job.__struct_fields__, *Passing.__annotations__}
     assert owners["pinned"] == {"registry"}
     # Intake fills in a job before the registry has it.
     assert all(len(modules - {"intake"}) <= 1 for modules in owners.values()), owners

@@ -11,7 +11,8 @@ from tests.machine import BURN, is_stopped, lines
 
 
 async def frozen(bench, *script):
-    patrol = Patrol(bench.registry, bench.processes, bench.guardian)
+    patrol = Patrol(bench.registry, bench.guardian, lambda: None)
+    bench.registry.observers.append(patrol)
     job = bench.start(*script)
     bench.registry.preempt(job, "for the test")
     await eventually(lambda: bench.registry.freezer.is_frozen(job))
@@ -50,7 +51,7 @@ async def test_a_frozen_job_is_thawed_when_something_waits_for_its_lock(bench):
     finally:
         waiter.kill()
         waiter.wait()
-    assert "holds a lock" in bench.registry.reasons[job]
+    assert "holds a lock" in job.reason
 
 
 async def test_the_rounds_and_the_guardians_alarm_stop_when_no_job_waits(bench):

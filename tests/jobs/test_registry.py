@@ -38,7 +38,7 @@ async def test_a_job_whose_record_cannot_be_written_keeps_running(bench):
 
 async def test_an_exit_ends_the_job_once_and_removes_its_record(bench):
     ended = []
-    bench.registry.on_end.append(ended.append)
+    bench.registry.before_end = ended.append
     job = bench.start()
     bench.registry.hold(job)
     os.kill(job.pid, signal.SIGKILL)

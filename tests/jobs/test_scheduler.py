@@ -12,12 +12,14 @@ from governor.policy.model import Action, Sample
 
 @pytest.mark.parametrize("paused", [False, True])
 def test_a_reading_changes_no_job_once_the_daemon_has_given_them_up(paused):
-    registry = Mock(on_change=[], on_end=[])
+    registry = Mock()
     departed = Mock(absent=["job"])
     sensors = SimpleNamespace(cpus=2, jobs=departed, sample=lambda *_: Sample(now=1.0))
 
     async def read():
-        scheduler = Scheduler(registry, sensors, Estimates())
+        scheduler = Scheduler(
+            registry, sensors, Estimates(), Mock(**{"runaways.next_sample": lambda: None})
+        )
         scheduler.paused = paused
         scheduler.load()
 
@@ -27,10 +29,15 @@ def test_a_reading_changes_no_job_once_the_daemon_has_given_them_up(paused):
 
 def carry_out(event, is_stopped=False):
     """Return the names of the registry's methods that an action calls to change a job."""
-    registry = Mock(on_change=[], on_end=[], is_stopped_by_user=lambda job: is_stopped)
+    registry = Mock(is_stopped_by_user=lambda job: is_stopped)
 
     async def decide():
-        scheduler = Scheduler(registry, Mock(cpus=2, pools={}), Estimates())
+        scheduler = Scheduler(
+            registry,
+            Mock(cpus=2, pools={}),
+            Estimates(),
+            Mock(**{"runaways.next_sample": lambda: None}),
+        )
         scheduler.policy.decide = lambda now: iter([Action("job", event, "a reason")])
         scheduler.paused = False
         scheduler.decide()

@@ -77,6 +77,8 @@ def test_a_version_1_record_opens_whole():
     }  # fmt: skip
     job, _ = decode_record(json.dumps({"version": 1, "boot": "b", "job": stored}).encode())
     slot = {"terminal": 5, "rank": [90, 6, 100, 7], "position": stored.pop("place")}
+    for read_again in ("preemptible", "suspended", "stays_local"):  # from the job's processes
+        del stored[read_again]
     assert json.loads(msgspec.json.encode(job)) == stored | {"slot": slot}
 
 

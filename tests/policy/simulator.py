@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from governor.core.job import Event, Job, Origin, State, Terms
+from governor.core.job import Event, Job, Origin, Passing, State, Terms
 from governor.core.settings import Limits, Settings
 from governor.core.trend import Trend
 from governor.jobs.job_usage import SLEEPERS_PER_SAMPLE
@@ -31,6 +31,14 @@ commands = itertools.count(1)
 def batch(number):
     """The fields that make a job a batch job."""
     return {"origin": Origin.BATCH, "batch": f"b{number}.0"}
+
+
+def make_job(**fields):
+    """Also takes the fields that are not stored."""
+    passing = {name: fields.pop(name) for name in Passing.__annotations__ if name in fields}
+    job = Job(**fields)
+    vars(job).update(passing)
+    return job
 
 
 @dataclass(eq=False)
@@ -191,7 +199,7 @@ class Simulation:
             assert action.reason
             if action.event is Event.PREEMPT:
                 assert job.preemptible and not job.pinned
-                assert action.page_out or self.now - job.since >= job.terms.freeze_after
+                assert "memory" in action.reason or self.now - job.since >= job.terms.freeze_after
                 work.freezes += 1
                 del self.started[job]
                 self.awake.discard(job)
@@ -210,7 +218,7 @@ class Simulation:
         while self.arrivals and self.arrivals[0][0] <= self.now and not self.is_behind:
             _, pid, build, work = heapq.heappop(self.arrivals)
             start = round(self.now * 100)
-            job = Job(
+            job = make_job(
                 pid=pid, start=start, uid=build.uid, argv=[work.program], command=work.command,
                 build=self.left[build][1], seniority=(start, pid), since=self.now, shim_image=1,
                 terms=build.terms, preemptible=work.preemptible, pools=build.pools,

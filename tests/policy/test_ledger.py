@@ -56,9 +56,8 @@ def test_each_account_is_the_sum_of_its_jobs_and_ends_empty(seed):
         assert sum(policy.cpus.governed.by_pool.values()) == approx(
             sum(map(policy.demand, desk.usage)), abs=1e-4
         )
-        for batch_job, loan in policy.cpus.batch.loans.items():
-            inside = (job for job in desk.usage if policy.cpus.batch.lender[job] is batch_job)
-            assert loan.cpus == approx(sum(map(policy.demand, inside)), abs=1e-6)
+        for job, keeper in policy.loans.keepers.items():
+            assert keeper.inner_cpus == approx(sum(map(policy.demand, job.inner)), abs=1e-6)
         for pool in policy.memory.pools.values():
             assert pool.claimed == approx(sum(each.growth for each in pool.claims.values()), abs=1)
         waiting = {job for job in desk.usage if job.state in (State.QUEUED, State.FROZEN)}
@@ -66,4 +65,4 @@ def test_each_account_is_the_sum_of_its_jobs_and_ends_empty(seed):
         assert all(map(desk.reason, waiting))
     desk.end(*desk.usage)
     assert (policy.load(), policy.memory_use()) == (0, (0, 0))
-    assert not (policy.shares.accounts or policy.extras.jobs or policy.cpus.batch.borrowers)
+    assert not (policy.shares.accounts or policy.extras.jobs or policy.loans.keepers)

@@ -46,7 +46,7 @@ def show(
     directory, last = Directory(), b"\n"
     if follow and jobs:
         with store.opened(directory) as opened:
-            inside.begin_following(opened, [job.number for job in jobs])
+            inside.put_first(opened, [job.number for job in jobs])
     convert = _for_terminal() if sys.stdout.isatty() else bytes
 
     def write(chunk: bytes) -> None:

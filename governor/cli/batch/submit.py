@@ -34,7 +34,7 @@ AtOnce = Annotated[int | None, _option("--at-once", "N", "Run at most N of this 
 
 def _follow(directory: Directory, numbers: range) -> None:
     """Show the jobs' output, and exit as `wait` does. Ctrl-C removes them."""
-    from governor.batch.gpu_check import EndlessWait
+    from governor.batch.inside import EndlessWait
     from governor.batch.store import store
     from governor.batch.store.job import PENDING
 

@@ -38,14 +38,14 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
 def _await(directory: Directory, choice: "Choice") -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
-    from governor.batch import gpu_check, inside, views
+    from governor.batch import inside, views
     from governor.batch.store import store
 
     message, told, numbers = START_DAEMON, "", choice.numbers
     with store.opened(directory) as jobs:
         own = inside.begin_wait(jobs, choice)
     starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
-    check_wait = gpu_check.WaitCheck()
+    check_wait = inside.WaitCheck()
     with _progress_bar() as show:
         while True:
             began = time.process_time()

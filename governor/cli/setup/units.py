@@ -52,7 +52,7 @@ HARDENING = """\
 OOMScoreAdjust=-900
 StateDirectory=governor
 StateDirectoryMode=0700
-# It has to write to cgroups, and to see, signal, renice and page out every user's processes.
+# It has to write to cgroups, and to see, signal and renice every user's processes.
 # The process that keeps a user's scope for jobs in place runs as that user.
 CapabilityBoundingSet=CAP_DAC_OVERRIDE CAP_KILL CAP_NET_ADMIN CAP_SETGID CAP_SETUID
 # NVIDIA's library makes the GPUs' device files, if it is the first to need them.
@@ -70,7 +70,7 @@ RestrictRealtime=yes
 RestrictSUIDSGID=yes
 LockPersonality=yes
 SystemCallArchitectures=native
-SystemCallFilter=@system-service pidfd_getfd process_madvise
+SystemCallFilter=@system-service pidfd_getfd
 SystemCallErrorNumber=EPERM
 """
 

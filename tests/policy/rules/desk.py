@@ -5,13 +5,13 @@ The simulator shows that the rules work together. These tests show what each one
 
 import itertools
 
-from governor.core.job import Event, Job, Slot, State, Terms
+from governor.core.job import Event, Slot, State, Terms
 from governor.core.settings import Limits
 from governor.core.trend import Trend
 from governor.memory.estimates import Estimates, Run
 from governor.policy.adaptive import Adaptive
 from governor.policy.model import MACHINE, Sample, Usage
-from tests.policy.simulator import GIB, batch
+from tests.policy.simulator import GIB, batch, make_job
 
 ASLEEP = {"runnable": 0}
 
@@ -36,13 +36,13 @@ class Desk:
         """Queue a job, with no decision. Fields of `Terms` may be given with the job's own."""
         pid = next(self.pids)
         terms = {key: fields.pop(key) for key in Terms.__struct_fields__ if key in fields}
-        job = Job(
+        job = make_job(
             pid=pid, start=pid, uid=uid, argv=[program], build=terminal, since=self.now,
             seniority=inside.seniority if inside else (pid, pid), outer=inside and inside.pid,
             terms=Terms(**terms), slot=Slot(0, (), position),
             **fields, **(batch(pid) if is_batch else {}),
         )  # fmt: skip
-        job.outers = (inside, *inside.outers) if inside else ()
+        job.put_inside(*(inside, *inside.outers) if inside else ())
         self.usage[job] = {"runnable": 1, "cpu_pool": job.cpu_pool}
         self.policy.update(job, self.now)
         return job
@@ -84,6 +84,7 @@ class Desk:
     def end(self, *jobs):
         for job in jobs:
             del self.usage[job]
+            job.leave_tree()
             self.policy.remove(job, self.now)
             self.decide()
 

@@ -236,8 +236,7 @@ def test_jobs_inside_a_batch_job_use_its_cpus_and_nobody_else_does():
     desk.end(*inner[:3])
     assert (desk.policy.demand(outers[0]), desk.policy.load()) == (2, 4)
     desk.end(outers[1], *inner[4:], between, outside, outers[0])
-    batch = desk.policy.cpus.batch
-    assert not (desk.policy.load() or batch.loans or batch.lender or batch.borrowers)
+    assert not (desk.policy.load() or desk.policy.loans.keepers)
 
 
 @pytest.mark.parametrize(("usage", "starts"), [(ASLEEP, True), ({}, False)])

@@ -5,7 +5,7 @@ import pytest
 from governor.core.gpu import AUTO, FRESH_S, WHOLE, Ask, Gpu, Reading
 from governor.core.job import Event, State
 from governor.gpus.peaks import GpuPeaks
-from governor.policy.rules import MAX_JOBS_PASSED
+from governor.policy.adaptive import MAX_JOBS_PASSED
 from tests.policy.rules.desk import ASLEEP, Desk, running
 from tests.policy.simulator import GIB
 

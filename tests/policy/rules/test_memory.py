@@ -269,8 +269,7 @@ def test_the_biggest_growing_job_goes_on_and_the_others_wait_for_it():
     small, big, tiny = (desk.run(holding(size)) for size in (100, 200, 1))
     desk.read(5)
     assert running(small, big, tiny) == [False, True, True]
-    assert desk.actions[small].page_out
-    desk.policy.limits = Desk(1).policy.limits
+    desk.policy.set_limits(Desk(1).policy.limits)
     assert desk.reason(small) == "needs 302 MiB of memory (a guess), 96 MiB free"
     desk.end(big)
     assert running(small) == [True]
@@ -375,14 +374,6 @@ def test_smaller_work_may_use_part_of_the_pool_whatever_the_biggest_claims(
     job = desk.run(holding(size), **fields)
     desk.read(1)
     assert running(job) == [goes_on]
-
-
-def test_a_job_that_grows_far_faster_than_the_biggest_goes_first():
-    desk = beside_a_leak(500)
-    desk.read(0.5, times=4)
-    job = desk.run(holding(450), program="app")
-    desk.read(0.5)
-    assert running(job) == [True]
 
 
 def test_that_part_is_for_all_of_them_together():

@@ -161,7 +161,7 @@ def test_a_new_resource_is_asked_about_each_job_and_told_once_a_sample_to_keep_i
             self.kept += (passed_since,)
 
     desk, printer = Desk(), Printer()
-    desk.policy.ledger.resources += (printer,)
+    desk.policy.resources.append(printer)
     job = desk.ask(program="lp")
     assert desk.reason(job) == "the printer is busy" and desk.starts()
     desk.read(12)

@@ -378,7 +378,7 @@ def test_it_does_not_wait_for_a_job_that_starves_at_the_end_of_memory(frozen_by)
     leak = stopped_leak(desk)
     if frozen_by == "the policy":
         desk.change(leak, out_of_room=False, held_by_owner=True)
-        desk.policy.limits = Desk(0).policy.limits
+        desk.policy.set_limits(Desk(0).policy.limits)
         desk.runaways.update(leak)
     desk.outside = 10
     desk.wait(3)

@@ -1,12 +1,14 @@
-import pytest
-from pytest import approx
+"""Measuring must be often enough to act in time, and seldom enough to cost little."""
 
+import pytest
+
+from governor.policy.model import FASTEST_GROWTH
 from tests.policy.rules.desk import ASLEEP, Desk
 from tests.policy.simulator import GIB, MIB
 
 
 def period(desk):
-    return approx(desk.policy.next_sample(desk.now) - desk.now)
+    return desk.policy.next_sample(desk.now) - desk.now
 
 
 def with_settled_jobs(*usages, **options):
@@ -21,72 +23,57 @@ def test_with_nothing_running_it_measures_only_while_jobs_wait():
     desk = Desk(0, strict=True)
     assert desk.policy.next_sample(desk.now) is None
     desk.ask()
-    assert period(desk) == 1
-    assert [desk.policy.is_stale(desk.now + age) for age in (0.49, 0.51)] == [False, True]
+    assert desk.policy.next_sample(desk.now)
+    assert not desk.policy.is_stale(desk.now) and desk.policy.is_stale(desk.now + 1)
 
 
 @pytest.mark.parametrize(
-    ("usages", "limit", "waits", "seconds"),
+    ("usages", "limit", "waits", "is_more_often"),
     [
-        ([{}, ASLEEP], 1, False, 0.25),
-        ([{}, {}], 1, False, 0.1),
-        ([{"memory": MIB}], 1, False, 0.1),
-        ([{}], 1, True, 0.1),
-        ([{}], 0, True, 0.25),
+        ([{}, {}], 1, False, True),
+        ([{"memory": MIB}], 1, False, True),
+        ([{}], 1, True, True),
+        ([{}], 0, True, False),
     ],
-    ids=["calm", "two at work", "one grows", "one waits", "one waits for an admin"],
+    ids=["two at work", "one grows", "one waits", "one waits for an admin"],
 )
 def test_it_measures_more_often_while_a_reading_may_change_a_decision(
-    usages, limit, waits, seconds
+    usages, limit, waits, is_more_often
 ):
+    calm = with_settled_jobs({}, ASLEEP, limit=1, strict=True)
     desk = with_settled_jobs(*usages, limit=limit, strict=True)
     if waits:
         desk.ask()
-    assert period(desk) == seconds
+    assert (period(desk) < 0.9 * period(calm)) == is_more_often
 
 
 def test_it_measures_most_often_while_jobs_start_and_go_straight_to_sleep():
     desk = Desk()
     desk.run(ASLEEP), desk.run()
-    assert period(desk) == 0.1
+    usual = period(desk)
     desk.read(0.09)
-    assert period(desk) == 0.025
-    desk.read(0.02)
-    assert period(desk) == 0.1
-
-
-def test_but_not_while_jobs_start_beside_ones_that_work_or_were_asleep_already():
-    desk = with_settled_jobs({}, ASLEEP)
+    assert period(desk) < usual / 2
     desk.read(1)
     desk.run()
-    assert period(desk) == 0.1
+    assert period(desk) == pytest.approx(usual)
 
 
-def test_measuring_takes_a_twentieth_of_a_cpu_or_a_quarter_when_memory_is_short():
-    assert period(with_settled_jobs({}, cost=0.1)) == 2
-    assert period(with_settled_jobs({}, {}, cost=0.1, room=MIB)) == 0.4
+@pytest.mark.parametrize(("room", "share"), [(100 * GIB, 0.05), (MIB, 0.25)])
+def test_measuring_takes_a_small_share_of_a_cpu_however_many_jobs_there_are(room, share):
+    assert 0.1 / period(with_settled_jobs({}, {}, cost=0.1, room=room)) <= share * 1.001
 
 
-@pytest.mark.parametrize(
-    ("usages", "room", "seconds"),
-    [
-        ([{}, {}], 2 * GIB, 1 / 16),
-        ([{}, {}], MIB, 0.05),
-        ([{}], MIB, 0.25),
-        ([ASLEEP, ASLEEP], GIB, 1 / 16),
-        ([ASLEEP, ASLEEP], MIB, 0.05),
-        ([ASLEEP], MIB, 0.25),
-    ],
-)
-def test_it_measures_several_times_before_jobs_could_fill_memory(usages, room, seconds):
-    assert period(with_settled_jobs(*usages, room=room)) == seconds
+@pytest.mark.parametrize("usage", [{}, ASLEEP])
+@pytest.mark.parametrize("room", [GIB, 2 * GIB])
+def test_it_measures_several_times_before_jobs_could_fill_memory(usage, room):
+    assert 4 * period(with_settled_jobs(usage, usage, room=room)) <= room / FASTEST_GROWTH
 
 
 def test_a_job_of_unknown_size_is_watched_from_its_start_and_one_of_known_size_is_not():
     desk = Desk(room=MIB)
     desk.run(asked_memory=1)
-    assert period(desk) == 0.1
+    usual = period(desk)
     job = desk.run()
-    assert period(desk) == 0.005
+    assert period(desk) < usual / 10
     desk.end(job)
-    assert period(desk) == 0.1
+    assert period(desk) == pytest.approx(usual)

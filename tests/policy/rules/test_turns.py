@@ -15,7 +15,6 @@ def test_an_overload_of_five_seconds_freezes_long_jobs_of_those_who_have_most():
     assert all(running(*jobs))
     desk.read(0.1)
     assert running(*jobs, last) == [True, False, True, True]
-    assert not desk.actions[jobs[1]].page_out
 
 
 @pytest.mark.parametrize(("limit", "frozen"), [(1.1, True), (1.15, False)])

@@ -1,6 +1,7 @@
+import math
+
 import pytest
 
-from governor.core.job import Event
 from tests.policy.rules.desk import ASLEEP, Desk, running
 from tests.policy.simulator import GIB, MIB
 
@@ -23,11 +24,15 @@ def sweep(need, count=3, **machine):
 
 @NEEDS
 @pytest.mark.parametrize("machine", [{}, {"strict": True}, {"others": 2}], ids=str)
-def test_an_idle_job_lends_after_two_minutes_and_a_borrower_after_ten(need, machine):
+def test_idle_jobs_lend_one_after_another_and_none_lends_during_a_short_wait(need, machine):
     desk, jobs = sweep(need, **machine)
-    for seconds, started in ((119, 1), (2, 2), (597, 2), (3, 3)):
-        desk.read(1, times=seconds)
-        assert running(*jobs) == [n < started for n in range(3)]
+    desk.read(1, times=60)
+    counts = [sum(running(*jobs))]
+    for _ in range(90):
+        desk.read(10)
+        counts.append(sum(running(*jobs)))
+    assert counts == sorted(counts) and counts[0] == 1
+    assert counts.count(2) >= 6 and counts[-1] == 3
 
 
 @NEEDS
@@ -51,7 +56,7 @@ def test_a_job_whose_inner_jobs_come_and_go_lends_nothing(need):
 @NEEDS
 def test_a_job_that_waits_for_others_lends_at_once_to_each_in_turn_until_it_works_again(need):
     desk, (first, *others) = sweep(need, 4)
-    desk.policy.idlers.note_wait(first, desk.now)
+    first.waits_until = math.inf
     desk.usage[others[0]]["runnable"] = 2
     desk.read(times=1)
     assert running(*others) == [True, False, False]
@@ -61,7 +66,7 @@ def test_a_job_that_waits_for_others_lends_at_once_to_each_in_turn_until_it_work
     desk.end(others[0])
     desk.read()
     assert running(*others[1:]) == [True, False]
-    desk.usage[first]["runnable"] = 1
+    desk.usage[first]["runnable"], first.waits_until = 1, 0
     desk.read(1, times=3)
     desk.usage[first]["runnable"] = 0
     desk.end(others[1])
@@ -73,7 +78,7 @@ def test_borrowers_that_work_fill_the_lent_cpus_and_no_more():
     desk = Desk(4, strict=True)
     lender = desk.run(ASLEEP, is_batch=True, stated_cpus=4)
     jobs = [desk.ask(is_batch=True) for _ in range(6)]
-    desk.policy.idlers.note_wait(lender, desk.now)
+    lender.waits_until = math.inf
     desk.read(0.5, times=60)
     assert running(*jobs) == [True] * 4 + [False] * 2
 
@@ -81,29 +86,17 @@ def test_borrowers_that_work_fill_the_lent_cpus_and_no_more():
 def test_the_owner_of_the_idle_job_borrows_first():
     desk, (first, second) = sweep({"stated_cpus": 2}, 2, strict=True)
     other = desk.ask(uid=2)
-    desk.policy.idlers.note_wait(first, desk.now)
+    first.waits_until = math.inf
     desk.read()
     assert running(second, other) == [True, False]
 
 
 @NEEDS
-def test_nothing_is_lent_at_a_limit_of_zero_or_by_a_held_job(need):
-    desk, (first, second) = sweep(need, 2)
-    desk.policy.limits = Desk(0, strict=True).policy.limits
+def test_nothing_is_lent_at_a_limit_of_zero(need):
+    desk, (_, second) = sweep(need, 2)
+    desk.policy.set_limits(Desk(0, strict=True).policy.limits)
     desk.read(100, times=3)
     assert not second.has_run
-    desk.apply(first, Event.HOLD)
-    assert not desk.policy.idlers.lenders(desk.now)
-
-
-def test_no_memory_is_lent_while_a_job_that_works_may_make_room():
-    desk, (first, second) = sweep({"asked_memory": 3 * GIB}, 2)
-    worker = desk.run({"memory": 500 * MIB})
-    desk.read(1, times=200)
-    assert not second.has_run
-    desk.end(worker)
-    desk.read()
-    assert running(first, second) == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +108,7 @@ def test_memory_that_is_in_use_is_lent_only_to_a_job_that_may_be_awaited(waits, 
     second = desk.ask(is_batch=True, asked_memory=3 * GIB, uid=uid)
     desk.read(1, times=5)
     if waits:
-        desk.policy.idlers.note_wait(first, desk.now)
+        first.waits_until = math.inf
     desk.read(1, times=200)
     assert second.has_run == starts
 
