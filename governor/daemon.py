@@ -19,7 +19,6 @@ from governor.core.settings import Settings
 from governor.freezer import Freezer
 from governor.gpus.watch import GpuWatch
 from governor.jobs import recovery
-from governor.jobs.background_file import BackgroundFile
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.intake import Intake
 from governor.jobs.job_processes import JobProcesses
@@ -78,11 +77,8 @@ class Daemon:
         self.sensors = sensors = Sensors(processes, placements, commands)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
-        self.estimates = estimates = Estimates()
-        self.estimates_file = EstimatesFile(paths.state_for(spool.path), spool.path)
-        self.saver = BackgroundFile(
-            lambda: self.estimates_file.prepare(estimates), "estimates will end with the daemon"
-        )
+        estimates = Estimates()
+        self.estimates_file = EstimatesFile(estimates, paths.state_for(spool.path), spool.path)
 
         # A job's path, from its end: the registry, the policy, intake, and the ways in.
         freezer = (DryFreezer if dry_run else Freezer)(processes)
@@ -95,15 +91,15 @@ class Daemon:
             registry, sensors.jobs, estimates, notices
         )
         self.scheduler = scheduler = Scheduler(registry, sensors, estimates, enforcer)
-        self.trees = Trees(spool, shells.pids)
+        self.trees = Trees(spool, lambda: map(int, shells.open))
         self.mover = Mover(spool, placements, self.trees, is_installed)
         self.intake = intake = Intake(spool, registry, scheduler, placements, self.mover)
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.gpus = gpus = GpuWatch(spool, registry, scheduler, intake.job_around)
-        self.shims = ShimRequests(spool, registry, intake, self.overflow, shells, gpus)
+        self.shims = ShimRequests(registry, intake, self.overflow, shells, gpus)
         self.census = census = Census(commands, shells, intake, registry)
         self.swapping = Swapping()
-        self.watcher = Watcher(intake, shells, estimates, census.hear, for_shells)
+        self.watcher = Watcher(intake, shells, census.hear, for_shells)
         patrol = Patrol(registry, self.guardian, self._after_round)
 
         # What we tell, and the commands.
@@ -145,6 +141,9 @@ class Daemon:
         self.guardian.set_grace(settings.grace)
         for part in (self.scheduler, self.mover, self.intake, self.priorities, self.metrics):
             part.configure(settings)
+        self._review()
+
+    def _review(self) -> None:
         self.watcher.adjust()
         self.overflow.reconsider()
         self.scheduler.decide()
@@ -205,9 +204,7 @@ class Daemon:
             loop.add_signal_handler(number, self.life.end, False)
         loop.add_signal_handler(signal.SIGHUP, self.configuration.reload_soon)
         await self.guardian.wait_until_safe()  # the last one's stays until we sign the lock
-        if await asyncio.to_thread(self.estimates_file.load, self.estimates):
-            self.saver.changed()
-        self.estimates.after_change = self.saver.changed
+        await self.estimates_file.load()
         self._configure()
         try:
             self.upkeep.open()
@@ -226,11 +223,10 @@ class Daemon:
                 await asyncio.sleep(0)
         self.swapping.lift(self.registry.jobs.values())
         await self.gpus.start()
-        self.shims.recovering = self.scheduler.paused = False
-        self.scheduler.decide()
-        self.overflow.start()
-        self.census.start()
-        await self.watcher.start()
+        self.registry.is_open = True
+        self._review()
+        self.census.stir()  # an earlier daemon may have left heavy jobs
+        await (self.watcher.connecting or asyncio.sleep(0))
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
         own_code.lock()
         self.life.ready.set()
@@ -239,10 +235,8 @@ class Daemon:
 
     async def _stop(self, let_go: bool) -> None:
         """Jobs that are not let go stay as they are, for a new daemon or the guardian."""
-        self.scheduler.paused = True
-        self.census.active = False
-        self.watcher.stop()
-        self.overflow.stop()
+        self.registry.is_open = False
+        self.watcher.adjust()
         is_our_spool = self.spool.is_intact()
         if is_our_spool:
             self.spool.remove_sockets()
@@ -257,13 +251,12 @@ class Daemon:
         if let_go or not jobs:
             recovery.release_all(self.spool, jobs)
             if is_our_spool:
-                recovery.sweep(self.spool)
                 self.upkeep.write_listing(b"")
             self.guardian.dismiss()
         if is_our_spool:
             self.answer_files.write_own(queue=[])
             await self.upkeep.close()
-        await self.saver.close()
+        await self.estimates_file.close()
         await self.metrics.close()
         self.spool.unlock()
         self.life.ended.set()

@@ -10,17 +10,6 @@ from governor.jobs.job_processes import JobProcesses
 from governor.linux import job_control, pauses, proc
 
 
-class CgroupFreezer:
-    def freeze(self, job: Job, record: Callable[[Job], None]) -> None:
-        job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"1")
-
-    def is_frozen(self, job: Job) -> bool:
-        return pauses.is_cgroup_frozen(str(job.cgroup))
-
-    def thaw(self, job: Job) -> None:
-        job_cgroups.write(str(job.cgroup), "cgroup.freeze", b"0")
-
-
 def _is_halted(process: proc.Process) -> bool:
     states = set(proc.thread_states(process))
     # A parent in vfork sleeps until its stopped child execs, and would stop as soon as it woke.
@@ -90,11 +79,7 @@ class Freezer:
 
     def __init__(self, processes: JobProcesses) -> None:
         self.processes = processes
-        self.cgroups = CgroupFreezer()
         self.signals = SignalFreezer(processes)
-
-    def _for(self, job: Job) -> CgroupFreezer | SignalFreezer:
-        return self.cgroups if job.cgroup else self.signals
 
     def stops(self, job: Job) -> bool:
         """Whether the job really waits while its state says so."""
@@ -114,10 +99,16 @@ class Freezer:
 
     def freeze(self, job: Job, record: Callable[[Job], None]) -> None:
         """Begin a freeze. Calls `record` before any change that only the job's record can undo."""
-        self._for(job).freeze(job, record)
+        if job.cgroup:
+            job_cgroups.write(job.cgroup, "cgroup.freeze", b"1")
+        else:
+            self.signals.freeze(job, record)
 
     def is_frozen(self, job: Job) -> bool:
-        return self._for(job).is_frozen(job)
+        return pauses.is_cgroup_frozen(job.cgroup) if job.cgroup else self.signals.is_frozen(job)
 
     def thaw(self, job: Job) -> None:
-        self._for(job).thaw(job)
+        if job.cgroup:
+            job_cgroups.write(job.cgroup, "cgroup.freeze", b"0")
+        else:
+            self.signals.thaw(job)

@@ -8,7 +8,7 @@ import posix
 import sys
 import time
 
-from governor.shim import cgroup, locate, program, protocol
+from governor.shim import locate, program, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -115,7 +115,6 @@ class Turn:
         self.gpus = b""  # the indices of those that it has been given
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
-        self.joined: tuple[bytes, bytes] | None = None
         self.anchor: int | None = None  # a descriptor, which the exec closes
         self.announced = self.is_sandboxed = False
         self.is_limited = False  # a daemon has let it run, and enforces `--max-memory`
@@ -140,7 +139,6 @@ class Turn:
                 posix.setpriority(posix.PRIO_PROCESS, 0, int(detail))
         except (OSError, ValueError) as error:
             self.is_sandboxed = isinstance(error, Sandboxed)
-            self.leave()
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def ask(self) -> tuple[bytes, bytes]:
@@ -159,7 +157,7 @@ class Turn:
                     )
                     verdict, detail = self.converse(connection)
                 finally:
-                    connection.close()  # after `queued`, this tells the daemon to freeze us
+                    connection.close()
                 if verdict != protocol.POLL:
                     return verdict, detail
             except (TimeoutError, BlockingIOError):
@@ -171,17 +169,10 @@ class Turn:
             self.sleep(POLL_PAUSE_S)
         else:
             self.check_deadline()
-        self.leave()
         return protocol.RUN, b"0"
-
-    def join_cgroup(self, spool: bytes) -> None:
-        if self.joined is None or not posix.access(self.joined[1], posix.F_OK):
-            wanted = not posix.access(spool + b"/" + locate.NO_CGROUPS, posix.F_OK)
-            self.joined = cgroup.join(spool, again=self.announced) if wanted else None
 
     def prepare(self, spool: bytes) -> None:
         """Do what the daemon of a spool expects of a job before it asks."""
-        self.join_cgroup(spool)
         if self.anchor is None and posix.access(spool + b"/" + locate.ANCHOR_COMMAND, posix.F_OK):
             from governor.shim import login
 
@@ -194,8 +185,6 @@ class Turn:
         answer = connection.recv(protocol.MAX_MESSAGE)
         verdict, detail, flags, self.gpus = protocol.decode_answer(answer)
         self.is_limited = protocol.LIMITED in flags
-        if protocol.KEEP_CGROUP not in flags:
-            self.leave()
         if verdict == protocol.QUEUED:
             self.announce(detail)
         return verdict, detail
@@ -249,14 +238,7 @@ class Turn:
             self.give_up(f"the job did not start within {self.timeout:g} s; see `governor queue`")
 
     def give_up(self, cause: str) -> "NoReturn":
-        if self.joined:  # not back to an outer job, which may be frozen
-            cgroup.leave(self.joined[1].rpartition(b"/")[0], self.joined[1])
         fail(cause)
-
-    def leave(self) -> None:
-        if self.joined:
-            cgroup.leave(*self.joined)
-            self.joined = None
 
 
 def own_arguments(skip: int) -> list[bytes]:
@@ -282,8 +264,6 @@ def start(
     if turn.request.max_memory and not turn.is_limited:
         say("governor: --max-memory is not enforced, since no daemon governs this command")
     program.restore_environment()
-    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
-        _signal.signal(number, _signal.SIG_DFL)
     problem = program.become(argv)
     fail(problem, problem.status)
 
@@ -363,5 +343,4 @@ def run(skip: int) -> "NoReturn":
     if not words:
         fail(f"no command given; {USAGE}")
     name, *arguments = words
-    places = [name] if b"/" in name or not name else program.on_path(name)
-    start([find(name, places), *arguments], governed=True, options=options, is_typed=skip == 2)
+    start([find(name, program.places_of(name)), *arguments], True, options, is_typed=skip == 2)

@@ -114,9 +114,9 @@ def test_a_flood_of_knocks_gets_few_answers_and_a_later_knock_gets_its_own(tmp_p
     wakes = []
 
     class Counted(AnswerFiles):
-        def _knocked(self, *arguments):
+        def _answer(self, *arguments):
             wakes.append(time.monotonic())
-            super()._knocked(*arguments)
+            return super()._answer(*arguments)
 
     async def flood():
         nothing = SimpleNamespace(queue=lambda _: [], of=lambda _: [])

@@ -11,8 +11,6 @@ import pytest
 from governor.config import loading
 from governor.core.job import State
 from governor.jobs.spool import decode_record
-from governor.memory.estimates import Estimates
-from governor.memory.estimates_file import EstimatesFile
 from governor.shim import protocol
 from tests import installation
 from tests.batch.conftest import GATE, Queue
@@ -57,9 +55,8 @@ def with_first_queue(request, prefix):
 
 
 def assert_knows_what_python_needs(machine):
-    estimates = Estimates()
-    EstimatesFile(machine.state_directory, machine.spool).load(estimates)
-    [sizes] = [sizes for (_, name), sizes in estimates.programs.items() if name == "python"]
+    programs = json.loads((machine.state_directory / "estimates").read_text())["programs"]
+    [sizes] = [sizes for (_, name), sizes in programs if name == "python"]
     assert max(sizes) > 200 * 2**20
     assert not (machine.spool / "peaks").exists()
 
@@ -197,4 +194,4 @@ def test_the_first_shims_request_is_read_and_it_can_read_the_answer():
     request = protocol.Request.decode(b"1\0ty\0" + b"412\0\0/usr/bin/cc\0a.c")
     assert (request.argv, request.shell) == ([b"/usr/bin/cc", b"a.c"], b"412")
     assert request.has_timeout and request.on_terminal
-    assert protocol.encode_answer(protocol.RUN, b"10", keep_cgroup=True) == b"run\x0010\0c"
+    assert protocol.encode_answer(protocol.RUN, b"10") == b"run\x0010\0c"

@@ -2,16 +2,17 @@ import subprocess
 
 import pytest
 
-from tests.machine import ROOMY, is_frozen, lines, until
+from governor.jobs import job_cgroups
+from tests.machine import ROOMY, lines, until
 
 
-def test_a_queued_job_is_frozen_and_holds_no_socket(machine):
+def test_a_queued_job_sleeps_and_holds_no_socket(machine):
     machine.start_daemon(limit=0)
     job = machine.marker("ran")
     descriptors = machine.directory.joinpath(f"/proc/{job.pid}/fd")
     until(lambda: sorted(path.name for path in descriptors.iterdir()) == ["0", "1", "2"])
     if machine.freezer == "cgroup":
-        until(lambda: is_frozen(job.pid))
+        assert job.pid in job_cgroups.pids_in(machine.jobs()[job.pid]["cgroup"])
     else:
         assert machine.jobs()[job.pid]["cgroup"] is None
         assert machine.leftovers() == list(machine.spool.glob("jobs/*"))

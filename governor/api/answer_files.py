@@ -1,6 +1,5 @@
 """Writing the files of `answers.py`, when a command knocks."""
 
-import asyncio
 import fcntl
 import os
 import time
@@ -15,7 +14,7 @@ import msgspec
 from governor.api.answers import DIRECTORY, KNOCK, PUBLIC, Answers
 from governor.jobs.spool import log, replace
 from governor.linux.exec_events import IN_OPEN, FileOpens
-from governor.linux.timer import Timer
+from governor.linux.timer import Reader
 from governor.report.history import History
 from governor.report.reports import Reports, as_seen_by
 
@@ -41,7 +40,7 @@ class AnswerFiles:
 
     def open(self) -> None:
         self.close()
-        loop, knock = asyncio.get_running_loop(), self.directory / KNOCK
+        knock = self.directory / KNOCK
         events = self.opened.enter_context(closing(FileOpens(bytes(knock), IN_OPEN)))
         try:
             self.directory.mkdir(0o755, exist_ok=True)
@@ -54,30 +53,21 @@ class AnswerFiles:
             log.warning("commands in a sandbox will get no answer: %s", error)
             self.close()
             return
-        rest: Timer = Timer(lambda: loop.add_reader(events.descriptor, self._knocked, events, rest))
-        rest.within(0)
-        self.opened.callback(loop.remove_reader, events.descriptor)
-        self.opened.callback(rest.cancel)
+        self.opened.callback(Reader(events.descriptor, lambda: self._answer(events)).close)
 
     def close(self) -> None:
         self.opened.close()
 
-    def _knocked(self, events: FileOpens, rest: Timer) -> None:
-        """Answer, and then stop listening for a while. The kernel merges the knocks meanwhile."""
+    def _answer(self, events: FileOpens) -> float:
+        """Return how long to rest. The kernel merges the knocks meanwhile."""
         began = time.monotonic()
-        asyncio.get_running_loop().remove_reader(events.descriptor)
         events.drain()
-        try:
-            self._answer()
-        finally:
-            rest.within(max(LEAST_REST_S, REST_FACTOR * (time.monotonic() - began)))
-
-    def _answer(self) -> None:
         queue = self.reports.queue(None)
         self.write_own(queue)
         public = Answers(self.status() | UNKNOWN, [as_seen_by(NOBODY, job) for job in queue])
         with suppress(OSError):
             replace(self.directory / PUBLIC, msgspec.json.encode(public), 0o644)
+        return max(LEAST_REST_S, REST_FACTOR * (time.monotonic() - began))
 
     def write_own(self, queue: list[dict[str, Any]]) -> None:
         """Write each user's file. It also lets them read their history once root's daemon ends."""

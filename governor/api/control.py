@@ -53,45 +53,38 @@ class Control:
     def __init__(self, handle: Handler, admin_group: Callable[[], str | None]) -> None:
         self.handle = handle
         self.admin_group = admin_group
-        self.unread: dict[Peer, bytes] = {}
         self.tasks: set[asyncio.Task[None]] = set()
         self.under_way: Counter[int] = Counter()
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.listener = Listener(self._read, self._left)
-
-    def _left(self, peer: Peer) -> None:
-        self.unread.pop(peer, None)
+        self.listener = Listener(self._read)
 
     def _read(self, peer: Peer) -> None:
         received = peer.connection.recv(api.MAX_REQUEST)
-        line = self.unread[peer] = self.unread.get(peer, b"") + received
-        if (
-            not received
-            or len(line) > api.MAX_REQUEST
-            or self.under_way[peer.uid] >= MAX_REQUESTS_PER_USER
-        ):
+        peer.received += received
+        is_too_much = self.under_way[peer.uid] >= MAX_REQUESTS_PER_USER
+        if not received or len(peer.received) > api.MAX_REQUEST or is_too_much:
             self.listener.drop(peer)
-        elif line.endswith(b"\n"):
+        elif received.endswith(b"\n"):
             self.listener.detach(peer)
             self.under_way[peer.uid] += 1
-            task = asyncio.create_task(self._answer(peer, self.unread.pop(peer)))
+            task = asyncio.create_task(self._answer(peer))
             self.tasks.add(task)
             task.add_done_callback(self.tasks.discard)
 
-    async def _answer(self, peer: Peer, line: bytes) -> None:
+    async def _answer(self, peer: Peer) -> None:
         try:
             with peer.connection:
                 try:
-                    reply = await self._carry_out(peer, line)
+                    reply = await self._carry_out(peer)
                 except Problem as problem:
                     reply = Reply(problems=str(problem).splitlines())
                 await send(peer, reply)
         finally:
             self.under_way[peer.uid] -= 1
 
-    async def _carry_out(self, peer: Peer, line: bytes) -> Reply:
+    async def _carry_out(self, peer: Peer) -> Reply:
         try:
-            request = msgspec.json.decode(line, type=Request)
+            request = msgspec.json.decode(peer.received, type=Request)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise Problem(
                 f"the daemon cannot read the request ({error}); is it an older release?"

@@ -17,6 +17,7 @@ from governor.api.api import Client, Request, Status
 from governor.core.errors import Problem
 from governor.jobs.spool import Spool
 from governor.linux import helpers, inheritance, open_file_locks, proc
+from governor.linux.polling import until
 from governor.shim import locate, login
 
 START_S = 60.0
@@ -35,7 +36,7 @@ def start_daemon(path: Path, flags: list[str], stderr: int = subprocess.DEVNULL)
 
 
 @contextmanager
-def _turn_to_start(spool: Path) -> Iterator[bool]:
+def _turn_to_start(spool: Path, patience: float = 0) -> Iterator[bool]:
     """Yield whether this process is the one to start or replace the daemon."""
     try:
         mark = (spool / "handover").open("wb")
@@ -43,7 +44,7 @@ def _turn_to_start(spool: Path) -> Iterator[bool]:
         yield True
         return
     with mark:
-        yield open_file_locks.take(mark.fileno())
+        yield until(lambda: open_file_locks.take(mark.fileno()), patience)
 
 
 class Link:
@@ -114,15 +115,11 @@ class Link:
 
     def _join_or_take_turn(self) -> tuple[Client, Status]:
         """Of several shells that open at once, one starts the daemon. The rest only wait for it."""
-        spool, give_way_until = Spool(self.spools[-1]), time.monotonic() + HANDOVER_S
-        while True:
-            with suppress(api.NoDaemon):
-                return self._join()
-            spool.create()
-            with _turn_to_start(spool.path) as is_our_turn:
-                if is_our_turn or time.monotonic() > give_way_until:  # the other one may be stopped
-                    return self._join_or_start()
-            time.sleep(POLL_S)
+        with suppress(api.NoDaemon):
+            return self._join()
+        (spool := Spool(self.spools[-1])).create()
+        with _turn_to_start(spool.path, HANDOVER_S):  # no longer, as the other one may be stopped
+            return self._join_or_start()
 
     def _join_or_start(self, limit: float | None = None) -> tuple[Client, Status]:
         deadline = time.monotonic() + START_S

@@ -5,9 +5,11 @@ import socket
 import struct
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from governor.jobs.spool import log
+from governor.linux.timer import Reader
 
 MAX_PER_USER = 64  # beyond this the user's oldest is closed; a shim then simply asks again
 IDLE_S = 10.0
@@ -21,40 +23,34 @@ class Peer:
     pid: int  # 0 if it is in a pid namespace that we cannot see
     uid: int
     gid: int
-    timer: asyncio.TimerHandle | None = None
+    timer: asyncio.TimerHandle | None = None  # while the connection is watched
+    received: bytes = b""
 
 
 class Listener:
-    """Calls `serve` when a connection has something to read, and `left` once it is closed."""
+    """Calls `serve` when a connection has something to read."""
 
-    def __init__(self, serve: Callable[[Peer], None], left: Callable[[Peer], None]) -> None:
-        self.server: socket.socket | None = None
+    def __init__(self, serve: Callable[[Peer], None]) -> None:
+        self.opened = ExitStack()
         self.serve = serve
-        self.left = left
         self.peers: defaultdict[int, dict[Peer, None]] = defaultdict(dict)
         self.loop = asyncio.get_running_loop()
 
     def open(self, server: socket.socket) -> None:
         """Listen on a socket, in place of any earlier one."""
         self.close()
-        self.server = server
-        self._resume()
+        self.opened.enter_context(server)
+        self.opened.callback(Reader(server.fileno(), lambda: self._accept(server)).close)
 
-    def _resume(self) -> None:
-        if self.server:
-            self.loop.add_reader(self.server.fileno(), self._accept, self.server)
-
-    def _accept(self, server: socket.socket) -> None:
+    def _accept(self, server: socket.socket) -> float:
         for _ in range(ACCEPTS_PER_TURN):
             try:
                 connection, _ = server.accept()
             except BlockingIOError:
-                return
+                break
             except OSError as error:
                 log.error("cannot accept a connection: %s", error.strerror)
-                self.loop.remove_reader(server.fileno())
-                self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE_S, self._resume)
-                return
+                return OUT_OF_DESCRIPTORS_PAUSE_S
             connection.setblocking(False)
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             peer = Peer(connection, *struct.unpack("iII", credentials))
@@ -63,6 +59,7 @@ class Listener:
             self.peers[peer.uid][peer] = None
             peer.timer = self.loop.call_later(IDLE_S, self.drop, peer)
             self.loop.add_reader(connection.fileno(), self._serve, peer)
+        return 0
 
     def _serve(self, peer: Peer) -> None:
         try:
@@ -88,12 +85,8 @@ class Listener:
     def drop(self, peer: Peer) -> None:
         if self.detach(peer):
             peer.connection.close()
-            self.left(peer)
 
     def close(self) -> None:
-        if self.server:
-            self.loop.remove_reader(self.server.fileno())
-            self.server.close()
-            self.server = None
+        self.opened.close()
         for peer in [peer for peers in self.peers.values() for peer in peers]:
             self.drop(peer)

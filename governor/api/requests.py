@@ -16,6 +16,7 @@ from governor.api.listener import Peer
 from governor.core.errors import Problem
 from governor.gpus.waits import FORGET_S
 from governor.gpus.watch import GpuWatch
+from governor.jobs import sensors
 from governor.jobs.intake import Intake
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
@@ -94,7 +95,7 @@ class Requests:
         return self.gpus.figures() | {
             "freezer": freezer,
             "priority": priority if self.configuration.settings.lowers_jobs else "off",
-            "notes": [*self.scheduler.sensors.missing().values(), *notes],
+            "notes": [*sensors.missing().values(), *notes],
         }
 
     def _gpu_refusal(self, request: Request, peer: Peer) -> str | None:

@@ -1,58 +1,46 @@
 """Answering shims."""
 
-import asyncio
-import time
-from collections import OrderedDict
+import math
 from contextlib import suppress
 from typing import Any
+
+from cachetools import TTLCache
 
 from governor.api.listener import Listener, Peer
 from governor.core import programs
 from governor.core.job import Job, Origin, State
 from governor.gpus.watch import GpuWatch
-from governor.jobs import intake, recovery
+from governor.jobs import intake
 from governor.jobs.intake import Intake
 from governor.jobs.registry import Registry
-from governor.jobs.spool import Spool
 from governor.linux import proc
-from governor.linux.timer import Timer
 from governor.shim import protocol
 from governor.slurm.overflow import Overflow
 from governor.workspaces.shells import Shells
 
 NOTICE_EVERY_S = 60.0
-SWEEP_AFTER_S = 1.0
-
-
-def _origin(request: protocol.Request) -> Origin:
-    return Origin.BATCH if request.is_batch() else Origin.SHIM
 
 
 class ShimRequests:
     def __init__(
         self,
-        spool: Spool,
         registry: Registry,
         intake: Intake,
         overflow: Overflow,
         shells: Shells,
         gpus: GpuWatch,
     ) -> None:
-        self.spool = spool
         self.registry = registry
         self.intake = intake
         self.overflow = overflow
         self.shells = shells
         self.gpus = gpus
-        self.recovering = True
-        self.answered: dict[Peer, Job | None] = {}
-        self.noticed: OrderedDict[tuple[int, int], float] = OrderedDict()  # by user and build
-        self.sweeper = Timer(self._sweep)
-        self.listener = Listener(self._read, self._left)
+        self.noticed: TTLCache[tuple[int, int], bool] = TTLCache(math.inf, NOTICE_EVERY_S)
+        self.listener = Listener(self._read)
 
     def _read(self, peer: Peer) -> None:
         message = peer.connection.recv(protocol.MAX_MESSAGE)
-        if not message or peer in self.answered:
+        if not message or peer.received:
             self.listener.drop(peer)
             return
         request = protocol.Request.decode(message)
@@ -61,9 +49,9 @@ class ShimRequests:
             # The shim has given up waiting and hung up, so it may be the program by now.
             self.listener.drop(peer)
             return
-        self.answered[peer] = None
+        peer.received = message
         process, who = proc.find(peer.pid), proc.credentials(peer.pid)
-        if self.recovering:
+        if not self.registry.is_open:
             self._answer(peer, protocol.POLL)
         elif process is None or who is None or who.effective != peer.uid:
             self._answer(peer, protocol.RUN, b"0")  # not a process that we can see and verify
@@ -83,7 +71,8 @@ class ShimRequests:
         elif request.gpus and self.gpus.is_about_to_know():
             self._answer(peer, protocol.POLL)
         else:
-            job = self.intake.describe(process, who, request, _origin(request))
+            origin = Origin.BATCH if request.is_batch() else Origin.SHIM
+            job = self.intake.describe(process, who, request, origin)
             job.gpu_ask = self.gpus.ask_of(request, process)
             self._take(peer, job, request)
 
@@ -91,11 +80,7 @@ class ShimRequests:
         if job.terms.exempt and not job.gpu_ask:
             self._answer(peer, protocol.RUN, b"0")
         else:
-            self.intake.take(
-                job,
-                is_wanted=lambda: peer in self.answered,
-                then=lambda moved: self._reply(peer, job, request, moved),
-            )
+            self.intake.take(job, lambda: self._reply(peer, job, request), lambda: bool(peer.timer))
 
     def _is_no_job(self, process: proc.Process, request: protocol.Request) -> bool:
         was_let_go = request.report.startswith(protocol.STARTED)  # by a guardian, while in Slurm
@@ -105,51 +90,30 @@ class ShimRequests:
         is_meant = any(stated) or request.has_timeout
         return was_let_go or (not is_meant and self.shells.runs_as_interpreter(process, name))
 
-    def _reply(self, peer: Peer, job: Job, request: protocol.Request, moved: bool = False) -> None:
-        # In a pid namespace a shim names its cgroup wrongly, and we move it out of that one.
-        keep_cgroup = job.cgroup is not None and not moved
+    def _reply(self, peer: Peer, job: Job, request: protocol.Request) -> None:
         if job.removed:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
         elif job.refusal:
             self._answer(peer, protocol.TERMINATE, job.refusal.encode())
         elif job.state is State.REMOTE:
-            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), keep_cgroup)
+            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job))
         elif job.launched or not (job.lacks_gpus or self.registry.freezer.stops(job)):
             self.registry.launch(job)
             nice, gpus = b"%d" % job.nice, job.gpus.indices if job.gpus else ()
-            self._answer(peer, protocol.RUN, nice, keep_cgroup, bool(job.max_memory), gpus)
+            self._answer(peer, protocol.RUN, nice, bool(job.max_memory), gpus)
         else:
-            self.answered[peer] = job
             notice = protocol.NOTICE if self._should_notify(job, request) else b""
-            self._answer(peer, protocol.QUEUED, notice, keep_cgroup)
+            self._answer(peer, protocol.QUEUED, notice)
 
     def _should_notify(self, job: Job, request: protocol.Request) -> bool:
         if self.intake.settings.policy == "classic":  # as in 1984
             return True
-        now = time.monotonic()
-        while self.noticed and next(iter(self.noticed.values())) < now - NOTICE_EVERY_S:
-            self.noticed.popitem(last=False)
         if not request.on_terminal or (job.uid, job.build) in self.noticed:
             return False
-        self.noticed[job.uid, job.build] = now
+        self.noticed[job.uid, job.build] = True
         return True
 
     def _answer(self, peer: Peer, verdict: bytes, detail: bytes = b"", *rest: Any) -> None:
         with suppress(OSError):
             peer.connection.send(protocol.encode_answer(verdict, detail, *rest))
-        # A queued shim hangs up when it has printed its notice; frozen before, it could not.
-        if verdict != protocol.QUEUED:
-            self.listener.drop(peer)
-
-    def _left(self, peer: Peer) -> None:
-        job = self.answered.pop(peer, None)
-        if job and job in self.registry:
-            self.registry.freeze(job)
-        elif peer.pid not in self.registry.jobs:
-            # A shim that dies before it is a job leaves a cgroup that only its tag can find.
-            self.sweeper.within(SWEEP_AFTER_S)
-
-    def _sweep(self) -> None:
-        keep = {job.cgroup for job in self.registry.jobs.values()}
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(None, recovery.sweep, self.spool, keep, True)
+        self.listener.drop(peer)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from governor.api import api
-from governor.batch.gpu_check import ask_of
 from governor.batch.store.attempt import Start, Waiter
 from governor.batch.store.groups import Choice
 from governor.batch.store.job import BatchJob, State
@@ -89,7 +88,7 @@ class WaitCheck:
         self.due_at = time.monotonic() + REPORT_EVERY_S
         starts = [(job, jobs.attempt(job).read(Start)) for job in jobs.awaited(numbers, without)]
         started = [start.process[0] for _, start in starts if start]
-        asks = {ask_of(job.options) for job, start in starts if job.options.gpu_count and not start}
+        asks = {job.options.gpu_ask for job, start in starts if not start} - {None}
         if (is_endless := _report(None, started)) is None:  # this command is in no job
             self.due_at = math.inf
         elif is_endless or any(_report(ask, []) for ask in asks):

@@ -4,14 +4,14 @@ import os
 
 from governor.api import api
 from governor.batch.store import store
-from governor.batch.store.context import Context, find_program
+from governor.batch.store.context import Context
 from governor.batch.store.directory import START_DAEMON, Directory
 from governor.batch.store.groups import stored_name
 from governor.batch.store.job import Submission
 from governor.batch.store.post import own_key
 from governor.core.errors import Problem
 from governor.linux.polling import until
-from governor.shim.program import CannotRun
+from governor.shim import program
 
 DAEMON_S = 20.0  # for a daemon to come up; the jobs are safe whether it does or not
 MAX_NAME = 200  # characters
@@ -26,8 +26,8 @@ def checked_name(name: str | None) -> str | None:
 
 def check_program(name: bytes) -> None:
     try:
-        find_program(name)
-    except CannotRun as problem:
+        program.find(name, program.places_of(name))
+    except program.CannotRun as problem:
         hint = "; for a shell's command line, use `sh -c`" if b" " in name else ""
         raise Problem(f"{problem}{hint}", problem.status) from None
 

@@ -76,11 +76,9 @@ def run(
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Give up unless it starts within this.")
     ] = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The memory that it needs, such as 8G.")
-    ] = None,
+    memory: submit.Memory = None,
     max_memory: submit.MaxMemory = None,
-    cpus: Annotated[str | None, typer.Option(metavar="N", help="The CPUs that it needs.")] = None,
+    cpus: submit.Cpus = None,
     gpus: submit.Gpus = None,
     gpu_memory: submit.GpuMemory = None,
 ) -> None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
@@ -12,11 +11,7 @@ from governor.batch.store.directory import Directory
 from governor.core.errors import Problem
 from governor.report import view
 
-
-class Shell(StrEnum):
-    bash = "bash"
-    zsh = "zsh"
-    fish = "fish"
+Shell = Literal["bash", "zsh", "fish"]
 
 
 def script(shell: str) -> str:
@@ -34,7 +29,7 @@ def completion(shell: Annotated[Shell, typer.Argument(metavar="bash|zsh|fish")])
       governor completion zsh >> ~/.zshrc
       governor completion fish > ~/.config/fish/completions/governor.fish
     """
-    print(script(shell.value))
+    print(script(shell))
 
 
 def _words(jobs: Sequence[view.View]) -> list[str]:

@@ -1,8 +1,7 @@
 import os
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,16 +10,8 @@ from governor.config import paths
 from governor.core import values
 from governor.shim import locate
 
-
-class PolicyChoice(StrEnum):
-    adaptive = "adaptive"
-    classic = "classic"
-
-
-class FreezerChoice(StrEnum):
-    auto = "auto"
-    cgroup = "cgroup"
-    signal = "signal"
+PolicyChoice = Literal["adaptive", "classic"]
+FreezerChoice = Literal["auto", "cgroup", "signal"]
 
 
 def daemon(
@@ -56,8 +47,8 @@ def daemon(
         "limit": limit,
         "max_time": max_time,
         "interval": interval,
-        "policy": policy and policy.value,
-        "freezer": freezer and freezer.value,
+        "policy": policy,
+        "freezer": freezer,
         "grace": grace,
     }
     if for_shells:  # it must outlive the terminal that started it

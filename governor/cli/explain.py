@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from governor.batch.store.directory import Directory
+from governor.cli import moments
 from governor.cli.common import Json, clock_time, parsed, print_json
 from governor.cli.completion import job_ids
 from governor.core import text
 from governor.core.errors import Problem
 from governor.linux import proc
 from governor.report import view
-from governor.shim import protocol, units
+from governor.shim import protocol
 from governor.workspaces import terminals
 
 if TYPE_CHECKING:
@@ -24,17 +25,7 @@ LINES = 8  # under each heading
 
 
 def read_since(given: str) -> float:
-    """Return seconds since the epoch for `2h` ago, for the last `22:00`, or for a date."""
-    now = datetime.now()
-    try:
-        if ":" not in given and "-" not in given:
-            return now.timestamp() - units.seconds(given)
-        if "-" in given:
-            return datetime.fromisoformat(given).timestamp()
-        today = datetime.fromisoformat(f"{now.date()} {given.zfill(5)}")
-        return today.timestamp() - (86400 if today.timestamp() > now.timestamp() else 0)
-    except (ValueError, OverflowError):
-        raise ValueError(f'{given!r} is not a time; give 2h, 22:00 or "2030-01-31 06:00"') from None
+    return moments.read(given, datetime.now(), is_past=True)
 
 
 def _here() -> "tuple[str, Callable[[Job], bool]]":

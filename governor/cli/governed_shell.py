@@ -86,7 +86,7 @@ def summary(counts: list[dict[str, Any]]) -> str:
 
 def look_up(name: bytes) -> bytes:
     """Find the command. It may be a shim, since it may be one of the governed programs."""
-    places = [name] if b"/" in name else program.on_path(name)
+    places = program.places_of(name)
     for path in places:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
@@ -98,8 +98,6 @@ def look_up(name: bytes) -> bytes:
 
 def become(argv: list[bytes], mask: set[int | signal.Signals]) -> NoReturn:
     program.restore_environment()
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     problem = program.become(argv)
     print(f"governor: {problem}", file=sys.stderr, flush=True)

@@ -34,7 +34,7 @@ class Origin(StrEnum):
     CAUGHT = "caught"  # it was noticed as it started
     HEAVY = "heavy"  # it was found while it ran, for its CPU or memory; it never waits for a CPU
     SERVER = "server"  # the same for one that listens; it is frozen only if memory runs out
-    BIG = "big"  # it was heavy last time, and was caught as it started so as to wait for memory
+    BIG = "big"  # it was heavy last time, and was found as it started so as to wait for memory
     BATCH = "batch"  # it was submitted
 
 

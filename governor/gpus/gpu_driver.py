@@ -12,7 +12,7 @@ from functools import cache
 
 import msgspec
 
-from governor.core.gpu import NO_DRIVER, Reading
+from governor.core.gpu import Reading
 from governor.linux import helpers
 
 HANG_S = 20.0  # without persistence mode, the first reading takes a second or two for each GPU
@@ -75,14 +75,3 @@ class Driver:
     def _reap(self, helper: helpers.Helper) -> None:
         if helper.poll() is None:
             asyncio.get_running_loop().call_later(1, self._reap, helper)
-
-
-def read_once() -> Reading:
-    async def read() -> Reading:
-        driver = Driver()
-        try:
-            return await driver.read()
-        finally:
-            driver.close()
-
-    return asyncio.run(read()) if is_installed() else Reading(problem=NO_DRIVER)

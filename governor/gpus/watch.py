@@ -25,7 +25,7 @@ from governor.gpus.waits import GpuWaits, Wait
 from governor.jobs.background_file import BackgroundFile
 from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
-from governor.jobs.spool import Spool, log, read_json, save_state
+from governor.jobs.spool import Spool, complain, read_json, save_state
 from governor.linux import proc
 from governor.shim import protocol
 
@@ -60,7 +60,7 @@ class GpuWatch(Observer):
         self._wake = asyncio.Event()
         self._wanted_until = 0.0
         self._asked_at = math.inf  # when the reading that is under way began
-        self._is_active = self._has_complained = False
+        self._is_active = False
         self.after_change: Callable[[], None] = lambda: None
         registry.give_gpus = self._give
 
@@ -179,14 +179,7 @@ class GpuWatch(Observer):
         reading = self._reading
         if reading.problem:
             return {} if reading.problem == NO_DRIVER else {"gpu_problem": reading.problem}
-        return {"gpus": [_describe(card) for card in self._cards()]}
-
-    def _cards(self) -> list[Card]:
-        leases = self._leases.by_pid.items()
-        return [
-            Card(gpu, {pid: each.grant for pid, each in leases if gpu.uuid in each.grant.uuids})
-            for gpu in self._reading.gpus
-        ]
+        return {"gpus": [_describe(card) for card in self._resource.cards().values()]}
 
     # Jobs
 
@@ -237,12 +230,9 @@ class GpuWatch(Observer):
         try:
             self._leases.add(job, grant)
         except OSError as error:
-            if not self._has_complained:
-                log.error("cannot write to the spool: %s; jobs get no GPUs", error.strerror)
-            self._has_complained = True
+            complain(f"cannot write to the spool: {error.strerror}; jobs get no GPUs")
             self._publish()
             return None
-        self._has_complained = False
         return grant
 
     def _publish(self, also: dict[int, Grant] | None = None) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from governor.jobs.spool import log
+from governor.jobs.spool import complain
 from governor.linux.timer import Timer
 
 Write = Callable[[], object]
@@ -20,7 +20,7 @@ class BackgroundFile:
         self._loss = loss
         self._timer = Timer(self._begin)
         self._writing: asyncio.Future[None] | None = None
-        self._has_failed = self._is_closed = False
+        self._is_closed = False
 
     def changed(self, at_once: bool = False) -> None:
         if not self._is_closed:
@@ -36,11 +36,7 @@ class BackgroundFile:
         try:
             write()
         except OSError as error:
-            if not self._has_failed:
-                log.error("%s (%s)", self._loss, error)
-            self._has_failed = True
-        else:
-            self._has_failed = False
+            complain(f"{self._loss} ({error})")
 
     async def close(self) -> None:
         """Write the last change, if there is one."""

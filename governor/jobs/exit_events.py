@@ -6,10 +6,9 @@ import os
 import resource
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 
 from governor.core.job import Job, State
-from governor.linux import pidfd, proc
+from governor.linux import proc
 from governor.shim import files
 
 SPARE_DESCRIPTORS = 400  # for connections, and for jobs that start to run
@@ -60,14 +59,6 @@ class ExitEvents:
         else:
             self.handles[job] = handle
             loop.add_reader(handle, self.ended, job)
-
-    def send(self, job: Job, number: int) -> None:
-        """Signal a job's process, through its pidfd if we hold that already."""
-        if job not in self.handles:
-            proc.send(job.pid, job.start, number)
-            return
-        with suppress(ProcessLookupError, PermissionError):
-            pidfd.send_signal(self.handles[job], number)
 
     def status(self, job: Job) -> int | None:
         """Return an ended job's exit status, negative for a signal, if the kernel offers it."""

@@ -60,10 +60,6 @@ class Guardian:
         self.inputs = [0]
         self.understudy: helpers.Understudy | None = None
 
-    def take_calls(self) -> None:
-        with suppress(OSError):
-            self.inputs.append(self.spool.open_guardian_fifo())
-
     def is_relieved(self) -> bool:
         """Wait for the daemon to start another guardian. Returns False if it dies first."""
         until(lambda: not proc.find(*self.daemon) or rescue.call_guardian(bytes(self.spool.path)))
@@ -181,7 +177,8 @@ def main() -> None:
     proc.shield_from_oom_killer()
     guardian = Guardian(spool, (int(pid), int(start)))
     if not grace:
-        guardian.take_calls()
+        with suppress(OSError):
+            guardian.inputs.append(spool.open_guardian_fifo())
     elif guardian.is_relieved():
         return
     else:

@@ -4,10 +4,13 @@ All that we know of it comes from the kernel, except a shim's arguments.
 """
 
 import asyncio
+import math
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+
+from cachetools import TTLCache
 
 from governor.core import roles
 from governor.core.job import BATCH_TERMINAL, Job, Origin, State
@@ -16,10 +19,10 @@ from governor.jobs import job_cgroups
 from governor.jobs.placement import Placements
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
-from governor.jobs.spool import Spool, log
+from governor.jobs.spool import Spool, complain
 from governor.linux import job_control, launchers, proc
 from governor.memory import estimates
-from governor.shim import cgroup, protocol
+from governor.shim import protocol
 from governor.systemd.mover import Mover
 from governor.workspaces import relatives, terminals
 
@@ -41,19 +44,6 @@ def _for_display(argv: list[bytes]) -> list[str]:
     return [program, *words.split("\0")]
 
 
-def _is_below(pid: int, job: Job) -> bool:
-    process = proc.find(pid)
-    return not process or any(p.pid == job.pid for p in (process, *proc.ancestors(process)))
-
-
-def _has_only(directory: str, job: Job) -> bool:
-    """Check a cgroup. One with anything else in it could be a whole session under a forged name."""
-    members = set(job_cgroups.pids_in(directory))
-    if members == {job.pid}:
-        return True
-    return job.launched and job.pid in members and all(_is_below(pid, job) for pid in members)
-
-
 class Intake:
     def __init__(
         self,
@@ -65,13 +55,11 @@ class Intake:
     ) -> None:
         self._mover = mover
         self._placements = placements
-        self._tag = bytes(spool.path)
+        self._prefix = job_cgroups.prefix(spool.path).encode()
         self._registry = registry
         self._scheduler = scheduler
         self.settings = Settings()
-        self._warned = False
-        self._ancestors: dict[int, list[proc.Process]] = {}  # by parent
-        self._ancestors_since = 0.0
+        self._ancestors: TTLCache[int, list[proc.Process]] = TTLCache(math.inf, ANCESTORS_KEPT_S)
         self.moving: dict[int, asyncio.Task[None]] = {}  # by pid: not yet in its cgroup
 
     def configure(self, settings: Settings) -> None:
@@ -119,16 +107,14 @@ class Intake:
         """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
         if outer := self._outer(self.ancestors(process)):
             return outer
-        found = re.search(cgroup.prefix(self._tag) + rb"(\d{1,9})-", proc.cgroups(process.pid))
+        found = re.search(self._prefix + rb"(\d{1,9})-", proc.cgroups(process.pid))
         return self._registry.jobs.get(int(found[1])) if found else None
 
     def ancestors(self, process: proc.Process) -> list[proc.Process]:
         """Return them from a cache: a build's jobs share them, and reading them is slow."""
-        if time.monotonic() - self._ancestors_since > ANCESTORS_KEPT_S:
-            self._ancestors, self._ancestors_since = {}, time.monotonic()
-        if process.parent not in self._ancestors:
-            self._ancestors[process.parent] = list(proc.ancestors(process))
-        return self._ancestors[process.parent]
+        if (found := self._ancestors.get(process.parent)) is None:
+            found = self._ancestors[process.parent] = list(proc.ancestors(process))
+        return found
 
     def _outer(self, ancestors: Iterable[proc.Process]) -> Job | None:
         for ancestor in ancestors:
@@ -146,7 +132,7 @@ class Intake:
     ) -> Job:
         ancestors = self.ancestors(process)
         now, directory = time.monotonic(), proc.working_directory(process.pid)
-        cgroups = self._placements.cgroups(process.pid, now)
+        cgroups = self._placements.cgroups(process.pid)
         mark = request.shell[:32].decode(errors="replace")
         is_batch = origin is Origin.BATCH
         image = process.image if origin in (Origin.SHIM, Origin.BATCH) else None
@@ -203,47 +189,37 @@ class Intake:
     def take(
         self,
         job: Job,
-        is_wanted: Callable[[], bool],
-        then: Callable[[bool], None] = lambda has_moved: None,
+        then: Callable[[], None] = lambda: None,
+        is_wanted: Callable[[], bool] = lambda: True,
         only: Collection[int] | None = None,
     ) -> None:
         """Give a job its cgroup, register it, and have the policy decide on it.
 
-        A move takes time, after which `is_wanted` is asked. `then` is told whether we moved it.
-        Its descendants move with it, or `only` some of them.
+        A move takes time, after which `is_wanted` is asked. Its descendants move with it, or `only`
+        some of them.
         """
-        place = self._mover.begin(job, only)
-        if place is None or isinstance(place, str):
-            self._register(job, place)
-            then(False)
+
+        async def move(current: str) -> None:
+            try:
+                job.cgroup = await self._mover.move(job, current, only)
+                if self._registry.is_open and is_wanted() and proc.find(job.pid, job.start):
+                    self._register(job)
+                    then()
+                elif job.cgroup:
+                    await self._registry.dissolve(job, job.cgroup)
+            finally:
+                del self.moving[job.pid]
+
+        if current := self._mover.directory_of(job.pid):
+            self.moving[job.pid] = asyncio.create_task(move(current))
         else:
-            self.moving[job.pid] = asyncio.create_task(self._move(job, place, is_wanted, then))
+            self._register(job)
+            then()
 
-    async def _move(
-        self,
-        job: Job,
-        move: Awaitable[str | None],
-        is_wanted: Callable[[], bool],
-        then: Callable[[bool], None],
-    ) -> None:
-        try:
-            directory = await move
-            if is_wanted() and proc.find(job.pid, job.start):
-                self._register(job, directory)
-                then(directory is not None)
-            if directory and not job.cgroup:
-                await self._registry.dissolve(job, directory)
-        finally:
-            del self.moving[job.pid]
-
-    def _register(self, job: Job, directory: str | None) -> None:
+    def _register(self, job: Job) -> None:
         registry = self._registry
-        may_freeze = directory and os.access(f"{directory}/cgroup.freeze", os.W_OK)
-        if directory and may_freeze and _has_only(directory, job):
-            job.cgroup = directory
-        elif self.settings.freezer == "cgroup" and not self._warned:
-            self._warned = True
-            log.warning("job %d can get no cgroup; such jobs are governed by signals", job.pid)
+        if self.settings.freezer == "cgroup" and not job.cgroup:
+            complain("a job can get no cgroup; such jobs are governed by signals")
         if job.launched:
             self._line_up(job)
             if job.state is State.QUEUED:

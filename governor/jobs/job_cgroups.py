@@ -1,4 +1,4 @@
-"""Filling, listing and removing jobs' cgroups."""
+"""Naming, filling, listing and removing jobs' cgroups."""
 
 import errno
 import os
@@ -10,13 +10,18 @@ from pathlib import Path
 
 from governor.core.job import Job
 from governor.linux import proc
-from governor.shim import cgroup, files
+from governor.shim import cgroup, files, locate
 from governor.systemd import job_tree
 
 MAX_PASSES = 50  # a job can fork as fast as we catch up with its processes
 EXIT_PAUSE_S = 0.01  # an exiting process cannot be moved, and keeps its cgroup busy for a moment
 # systemd removes a scope, and our cgroups with it, at logout. ENODEV: it went while we had it open.
 GONE = (errno.ENOENT, errno.ENODEV)
+
+
+def prefix(spool: Path) -> str:
+    """Return how the names of a spool's cgroups begin. `spool` has no symbolic links in it."""
+    return f"governor-{locate.digest(bytes(spool)).decode()}-"
 
 
 def write(directory: str, name: str, content: bytes) -> None:
@@ -55,11 +60,6 @@ def pids_in(top: str) -> list[int]:
     return [pid for pid in pids if pid]  # 0 stands for a process in another pid namespace
 
 
-def cpu_seconds(directory: str) -> float | None:
-    words = files.read(f"{directory}/cpu.stat").split()
-    return int(words[1]) / 1e6 if words else None  # usage_usec comes first
-
-
 def is_in(job: Job, directory: str) -> bool:
     """Whether a job is still in a cgroup. It may have put itself under a limit elsewhere."""
     return job.pid in _own_pids(directory) and proc.find(job.pid, job.start) is not None
@@ -75,10 +75,9 @@ def move_in(
     """Move a job into a new cgroup, with its descendants or `only` some. Moves are slow."""
     if not is_in(job, source):
         raise ProcessLookupError(job.pid)
-    with suppress(FileExistsError):
-        os.mkdir(directory, 0o755)
+    os.mkdir(directory, 0o755)  # one that exists could be a whole session under a forged name
     try:
-        files.write(f"{directory}/cgroup.freeze", b"0")
+        files.write(f"{directory}/cgroup.freeze", b"0")  # missing before Linux 5.2
         move(directory, job.pid)
     except OSError:
         remove_if_empty(directory)
@@ -128,8 +127,7 @@ def of_spool(spool: Path) -> Iterator[tuple[str, int, int]]:
     mount = cgroup.mount()
     if mount is None:
         return
-    prefix = os.fsdecode(cgroup.prefix(bytes(spool)))
-    for directory in _walk(os.fsdecode(mount[0]), stop_at=prefix):
+    for directory in _walk(os.fsdecode(mount[0]), stop_at=prefix(spool)):
         name = os.path.basename(directory)
-        if found := re.fullmatch(rf"{prefix}(\d{{1,9}})-(\d+)", name, re.ASCII):
+        if found := re.fullmatch(rf"{prefix(spool)}(\d{{1,9}})-(\d+)", name, re.ASCII):
             yield directory, int(found[1]), int(found[2])

@@ -9,10 +9,9 @@ from itertools import islice
 
 from governor.core.job import Job, State
 from governor.core.trend import SHORTEST_SPAN_S
-from governor.jobs import job_cgroups
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.placement import Cgroups, Placements
-from governor.linux import proc, sockets, tty
+from governor.linux import cgroup_limits, proc, sockets, tty
 from governor.memory import job_memory
 from governor.memory.meter import Meter
 from governor.memory.oom_kills import OomKills
@@ -27,7 +26,6 @@ THREAD_PAUSE_S = 0.001  # for each thread of a busy job
 IDLE_THREAD_PAUSE_S = 0.02
 BUSY_ABOVE = 0.25  # CPUs
 LISTENING_KEPT_S = 5.0
-OUTSIDE_SHARE = 0.02  # of a CPU, for reading the governed processes that are in no job
 LEAST_UNSTALLED = 0.05  # of the time; a trend's clock never quite stops while its job runs
 STARVED_S = 0.05  # CPU time is counted in ticks, so a shorter span cannot show that a job got none
 
@@ -70,9 +68,11 @@ class JobUsage:
             if job not in self.last:
                 ran = job.time_in(State.RUNNING, now)
                 is_restored = ran > SHORTEST_SPAN_S and not job.out_of_room
-                meter = self.commands.meters.of(job.pid, job.start, grew_unseen=is_restored)
-                cgroups = self.placements.cgroups(job.pid, now)
+                meter = self.commands.meter_of(job.pid, job.start, grew_unseen=is_restored)
+                cgroups = self.placements.cgroups(job.pid)
                 self.last[job] = Last(cgroups, meter, now, now, ran=ran)
+                if is_restored:  # its record lags, so it would seem to have been busy just now
+                    self._count_cpu(job, self.processes.of(job))
 
     def forget(self, job: Job, now: float) -> bool:
         """Take the last figures of a job that has ended. Returns whether the OOM killer took it."""
@@ -146,7 +146,7 @@ class JobUsage:
 
     def _count_cpu(self, job: Job, processes: list[proc.Process]) -> None:
         if job.cgroup:
-            seconds = job_cgroups.cpu_seconds(job.cgroup) or job.cpu
+            seconds = cgroup_limits.cpu_used(job.cgroup) or job.cpu
         else:
             seconds = max(job.cpu, sum(process.cpu for process in processes))
         self.total_cpu += seconds - job.cpu

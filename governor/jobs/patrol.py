@@ -91,18 +91,12 @@ class Patrol(Observer):
         self.then()
 
     def _frozen(self) -> list[Job]:
-        jobs = self.registry.paused
-        return [
-            job
-            for job in jobs
-            if job.launched and job.state is not State.HELD and not job.out_of_room
-        ]
+        return [j for j in self.registry.paused if j.state is not State.HELD and not j.out_of_room]
 
     def _visit(self, job: Job) -> None:
-        is_new = job not in self.pending
-        processes = self.registry.processes_of(job) if job.launched else []
-        pids = [process.pid for process in processes] or [job.pid]
-        if job.launched and job.cgroup and all(p.pid != job.pid for p in processes):
+        processes = self.registry.processes_of(job)
+        pids = [process.pid for process in processes]
+        if job.cgroup and job.pid not in pids:
             self.registry.freeze(job)  # it has ended, or moved to another cgroup
             return
         # A blocked signal stays pending, so only one that is new earns a thaw.
@@ -121,18 +115,15 @@ class Patrol(Observer):
             self._thaw_for_signal(job, CLEAN_UP_S if fresh & ENDING else HANDLE_S)
         elif _gives_way_to_keys(job) and any(map(tty.has_input_waiting, processes)):
             self.registry.spare(job, "it is being typed at")
-        elif job.launched or is_new or job in self.unconfirmed:
+        else:
             self._confirm(job)
 
     def _slow_check(self, job: Job) -> None:
         if not proc.find(job.pid, job.start):
             self.registry.finish(job)
-        elif job.state is not State.RUNNING and not job.launched and job not in self.handling:
+        elif job.state is not State.RUNNING and not job.launched:
             self.registry.notice_launch(job)
-            if job in self.registry.paused:
-                self._confirm(job)
-            elif job.launched:
-                self.registry.freeze(job)
+            self.registry.freeze(job)
         elif job in self.registry.paused and not self.registry.freezer.may_stop(job):
             self.registry.freeze(job)  # which lets it run, unless it is held
 

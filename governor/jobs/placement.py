@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 import psutil
+from cachetools import TTLCache
 
 from governor.core.job import CpuPool
 from governor.linux import cgroup_limits, proc
@@ -38,16 +39,11 @@ class Placements:
         self.affinity = os.sched_getaffinity(0)
         self.own_quota = self._quota(self.cpu.directory_of(os.getpid()))
         self.cpus = min(len(self.affinity), self.own_quota[1] if self.own_quota else math.inf)
-        self._known: dict[bytes, Cgroups] = {}
-        self._known_since = -math.inf
+        self._known: TTLCache[bytes, Cgroups] = TTLCache(math.inf, KEPT_S)
 
-    def cgroups(self, pid: int, now: float) -> Cgroups:
-        if now - self._known_since > KEPT_S:
-            self._known, self._known_since = {}, now
+    def cgroups(self, pid: int) -> Cgroups:
         key = re.sub(JOB_CGROUP.encode(), b"", proc.cgroups(pid))
-        if key not in self._known:
-            self._known[key] = self._read(pid)
-        return self._known[key]
+        return self._known.get(key) or self._known.setdefault(key, self._read(pid))
 
     def cpu_pool(self, pid: int, quota: CpuPool | None) -> CpuPool | None:
         """Return the process's CPUs or quota, whichever is less, if that is less than ours."""
@@ -62,9 +58,9 @@ class Placements:
             (pool for pool in pools if pool[1] < self.cpus), key=lambda p: p[1], default=None
         )
 
-    def cpu_group(self, pid: int, now: float) -> Group | None:
+    def cpu_group(self, pid: int) -> Group | None:
         """Return the group that can be lowered for this process, if there is one."""
-        cgroups = self.cgroups(pid, now)
+        cgroups = self.cgroups(pid)
         if not cgroups.autogroups:
             return Group(tree=cgroups.tree) if cgroups.tree else None
         try:

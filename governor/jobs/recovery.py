@@ -89,12 +89,12 @@ def recover(spool: Spool) -> list[Job]:
     return jobs
 
 
-def sweep(spool: Spool, keep: Collection[str | None] = (), only_dead: bool = False) -> set[int]:
+def sweep(spool: Spool, keep: Collection[str | None] = ()) -> set[int]:
     """Dissolve this spool's cgroups, found by their tag alone. Returns their jobs' pids."""
     swept = set()
     oldest_first = sorted(job_cgroups.of_spool(spool.path), key=lambda found: (found[2], found[1]))
     for directory, pid, start in oldest_first:
-        if directory in keep or (only_dead and proc.find(pid, start)):
+        if directory in keep:
             continue
         # Anyone with a delegated cgroup can make this name; only a member vouches for the pid.
         is_member = pid in job_cgroups.pids_in(directory)

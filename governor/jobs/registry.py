@@ -16,16 +16,13 @@ from governor.freezer import Freezer
 from governor.jobs import job_cgroups, recovery
 from governor.jobs.exit_events import ExitEvents
 from governor.jobs.guardian_link import GuardianLink
-from governor.jobs.spool import Spool, log
+from governor.jobs.spool import Spool, complain
 from governor.linux import proc
 from governor.linux.endings import KILL_AFTER_S
 from governor.memory import oom_score
 from governor.priority import niceness
 from governor.shim import protocol
 
-# A frozen process has to be polled for signals. Further shims only sleep, which needs no polling.
-MAX_FROZEN_SHIMS = 256
-COMPLAIN_EVERY_S = 60.0
 SPARE_S = 1.0
 
 
@@ -47,7 +44,7 @@ class Registry:
         self._exits = ExitEvents(self.finish)
         self._cleanups: set[asyncio.Future[None]] = set()
         self._asking: Job | None = None  # its shim waits for our answer, so it needs no waking
-        self._complained_at = -COMPLAIN_EVERY_S
+        self.is_open = False  # from when the spool's jobs are restored, until the daemon ends
         self.freezer = freezer
         self.jobs: dict[int, Job] = {}
         self.running: set[Job] = set()
@@ -115,7 +112,7 @@ class Registry:
             self._guardian.arm()
             self._guardian.note(job)
             job.reason = "memory has run out" if job.out_of_room else ""
-            self.freeze(job)
+            (self.freeze if job.launched else self.unfreeze)(job)  # earlier releases froze shims
 
     @contextmanager
     def answering(self, job: Job) -> Iterator[None]:
@@ -309,9 +306,7 @@ class Registry:
         try:
             self._spool.save(job)
         except OSError as error:
-            self._complain(
-                f"cannot write to {self._spool.jobs}: {error.strerror}; new jobs run at once"
-            )
+            complain(f"cannot write to {self._spool.jobs}: {error.strerror}; new jobs run at once")
             return False
         return True
 
@@ -319,25 +314,13 @@ class Registry:
         self._guardian.note(job)
         self._spool.save(job)
 
-    def _complain(self, message: str) -> None:
-        if time.monotonic() - self._complained_at >= COMPLAIN_EVERY_S:
-            self._complained_at = time.monotonic()
-            log.error("%s", message)
-
     # The freezer
 
     def freeze(self, job: Job) -> None:
-        """Freeze a job that is recorded as waiting."""
-        if job.state in (State.RUNNING, State.REMOTE) or job is self._asking:
+        """Freeze a job that is recorded as waiting. A shim sleeps by itself until it is woken."""
+        if job.state in (State.RUNNING, State.REMOTE) or not job.launched:
             return
-        if job.launched:
-            self.notice_departure(job)
-        # A shim with a timeout has to stay awake to keep it; one under signals sleeps by itself.
-        # So does one that asks for GPUs, which waits even if its record cannot be written.
-        has_room = job in self.paused or len(self.paused) < MAX_FROZEN_SHIMS
-        if not job.launched and (job.has_timeout or job.gpu_ask or not job.cgroup or not has_room):
-            self.unfreeze(job)
-            return
+        self.notice_departure(job)
         if not (job.state is State.HELD or self.freezer.may_stop(job)):
             self._give_way(job, "it is not safe to stop it with a signal")
             return
@@ -345,7 +328,7 @@ class Registry:
         try:
             self.freezer.freeze(job, self._record_stops)
         except OSError as error:
-            self._complain(f"cannot freeze job {job.pid}: {error}")
+            complain(f"cannot freeze a job: {error.strerror}")
             self._give_way(job, "it cannot be frozen")
 
     def unfreeze(self, job: Job) -> None:
@@ -357,7 +340,7 @@ class Registry:
     def _thaw(self, job: Job) -> None:
         self.unfreeze(job)
         if not job.launched:
-            self._exits.send(job, protocol.WAKE)
+            proc.send(job.pid, job.start, protocol.WAKE)
 
     # Ending
 

@@ -24,7 +24,6 @@ class Scheduler(Observer):
         enforcer.measure_again = self._tick
         self.timer = Timer(self._tick)
         self.latest = Sample(now=0.0)
-        self.paused = True  # until the spool's jobs are restored, and once the daemon ends
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
         self.after_sample: Callable[[], None] = lambda: None
@@ -53,10 +52,6 @@ class Scheduler(Observer):
         self.policy.remove(job, time.monotonic())
         self.runaways.remove(job)
 
-    def reasons(self, jobs: list[Job]) -> dict[Job, str]:
-        now = time.monotonic()
-        return {job: self.policy.reason(job, now) for job in jobs}
-
     def load(self) -> float:
         if self.policy.is_stale(time.monotonic()):
             self._measure(ours=1)
@@ -64,7 +59,7 @@ class Scheduler(Observer):
 
     def decide(self, newcomer: Job | None = None) -> None:
         """Carry out what the policy wants now. A newcomer is runnable, but is not other work."""
-        if self.paused:
+        if not self.registry.is_open:
             return
         try:
             new_pool = not self.sensors.pools.keys() <= self.latest.free.keys()
@@ -77,21 +72,18 @@ class Scheduler(Observer):
 
     def _carry_out(self, action: Action) -> None:
         job = action.job
-        match action.event:
-            case Event.PREEMPT:
-                self.registry.preempt(job, action.reason)
-            case Event.ADMIT if self.registry.is_stopped_by_user(job):
-                self.registry.set_suspended(job, True)  # its turn goes to another job
-            case Event.ADMIT:
-                self.registry.admit(job, action.reason, action.pin)
-            case event:
-                raise NotImplementedError(f"a policy cannot ask for {event}")
+        if action.event is Event.PREEMPT:
+            self.registry.preempt(job, action.reason)
+        elif self.registry.is_stopped_by_user(job):
+            self.registry.set_suspended(job, True)  # its turn goes to another job
+        else:
+            self.registry.admit(job, action.reason, action.pin)
 
     def _measure(self, ours: int, is_exact_for: Job | None = None) -> None:
         self.latest = self.sensors.sample(time.monotonic(), ours)
         self.latest.is_exact_for = is_exact_for
         self.policy.observe(self.latest)
-        if self.paused:  # at the end, the jobs are no longer ours to change
+        if not self.registry.is_open:  # at the end, the jobs are no longer ours to change
             return
         for job in self.sensors.jobs.absent:
             self.registry.notice_departure(job)

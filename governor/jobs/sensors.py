@@ -47,11 +47,8 @@ class Pressure(Rate):
         super().__init__(PRESSURE_WINDOW_S)
         self.path, self.kind = str(path), kind
 
-    def reading(self) -> pressure.Stall | None:
-        return pressure.read(self.path, self.kind)
-
     def read(self, now: float) -> float:
-        if self.is_due(now) and (stall := self.reading()):
+        if self.is_due(now) and (stall := pressure.read(self.path, self.kind)):
             # The kernel's average lags by seconds, so it only serves for the first reading.
             self.update(stall.seconds, now, otherwise=stall.share)
         return self.value
@@ -98,6 +95,18 @@ class Cpus:
         return max(runnable, 0)
 
 
+def missing(root: Path = Path("/proc")) -> dict[str, str]:
+    """Say what this machine cannot tell us, by the boot option that would turn it on."""
+    notes, hierarchy = {}, cgroup_limits.Hierarchy(b"memory")
+    if not pressure.read(f"{root}/pressure/memory", b"some"):
+        notes["psi=1"] = "no PSI, so memory and I/O pressure are not measured"
+    top = os.fsdecode(hierarchy.mount[0]) if hierarchy.mount else ""
+    if not hierarchy.controller and b"memory" not in files.read(f"{top}/cgroup.controllers"):
+        note = "no memory controller, so only the machine's free memory counts"
+        notes["cgroup_enable=memory"] = note
+    return notes
+
+
 class Sensors:
     def __init__(
         self,
@@ -112,23 +121,10 @@ class Sensors:
         self.our_cpus = Cpus(placements.affinity, placements.own_quota)
         self.memory_pressure = Pressure(root / "pressure/memory", b"some")
         self.io_pressure = Pressure(root / "pressure/io", b"full")
-        self.memory_cgroups = placements.memory
         self.pools: dict[str, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
         self.had_swap_at = -math.inf
         self.settings = Settings()
-
-    def missing(self) -> dict[str, str]:
-        """Say what this machine cannot tell us, by the boot option that would turn it on."""
-        notes = {}
-        if not self.memory_pressure.reading():
-            notes["psi=1"] = "no PSI, so memory and I/O pressure are not measured"
-        hierarchy = self.memory_cgroups
-        top = os.fsdecode(hierarchy.mount[0]) if hierarchy.mount else ""
-        if not hierarchy.controller and b"memory" not in files.read(f"{top}/cgroup.controllers"):
-            note = "no memory controller, so only the machine's free memory counts"
-            notes["cgroup_enable=memory"] = note
-        return notes
 
     def track(self, job: Job, running: bool, now: float) -> None:
         self.jobs.set_running(job, running, now)
@@ -148,8 +144,7 @@ class Sensors:
 
     def room_for(self, pid: int) -> int:
         """Return the bytes that a process can take before it swaps, or meets a limit."""
-        now = time.monotonic()
-        pools = self.jobs.placements.cgroups(pid, now).memory_pools
+        pools = self.jobs.placements.cgroups(pid).memory_pools
         memory = headroom.read(self.root)
         limit = self._under_limit(memory)
         free = [each.free for each in map(cgroup_limits.memory, pools) if each]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from cachetools.func import ttl_cache
 
 from governor.core import text
 from governor.core.errors import Problem
@@ -24,11 +25,18 @@ from governor.priority.cpu_groups import Group
 from governor.shim import locate
 
 RECORD_VERSION = 2
+COMPLAIN_EVERY_S = 600.0
 LOG_SIZE = 512 * 1024  # bytes, for `errors` and again for `errors.1`
 BACKLOG = 256  # the kernel queues further callers in order; a longer one only helps a flood
 
 log = logging.getLogger("governor")
 T = TypeVar("T")
+
+
+@ttl_cache(ttl=COMPLAIN_EVERY_S)
+def complain(message: str) -> None:
+    """Log an error that could come with every job, but only now and then."""
+    log.error("%s", message)
 
 
 class Record(msgspec.Struct):

@@ -48,12 +48,11 @@ def cpu_quota(directory: Path) -> float | None:
     return int(words[0]) / int(words[1]) if words and words[0].isdigit() else None
 
 
-def cpu_used(directory: Path) -> float | None:
+def cpu_used(directory: Path | str) -> float | None:
     """Return the CPU seconds used. On v1 that needs cpuacct mounted together with cpu."""
-    if nanoseconds := _words(directory / "cpuacct.usage"):
-        return int(nanoseconds[0]) / 1e9
-    microseconds = table(directory / "cpu.stat").get(b"usage_usec")
-    return None if microseconds is None else microseconds / 1e6
+    if (words := _words(f"{directory}/cpu.stat"))[:1] == [b"usage_usec"]:
+        return int(words[1]) / 1e6
+    return next((int(each) / 1e9 for each in _words(f"{directory}/cpuacct.usage")), None)
 
 
 def _lowest(directory: Path | str, *names: str) -> int | None:

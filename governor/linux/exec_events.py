@@ -1,8 +1,6 @@
 """Hearing of new programs: from the kernel's process connector, from inotify, or by polling."""
 
-import asyncio
 import ctypes
-import errno
 import math
 import os
 import socket
@@ -17,7 +15,7 @@ import psutil
 
 from governor.linux import proc
 from governor.linux.new_processes import NewProcesses
-from governor.linux.timer import Timer
+from governor.linux.timer import Reader, Timer
 
 SUBSCRIBE_S = 2.0  # in a container the kernel never replies
 BATCH_S = 0.005  # the pause after a batch of other events, which bounds their cost
@@ -83,20 +81,12 @@ class Connector:
 
     method = "connector"
 
-    def __init__(self, events: socket.socket, heard: Heard, broken: Callable[[], None]) -> None:
+    def __init__(self, events: socket.socket, heard: Heard) -> None:
         self.events = events
         self.heard = heard
-        self.broken = broken
-        self.loop = asyncio.get_running_loop()
-        self.pause = Timer(self._listen)
-        self.pause.within(0)
+        self.reader = Reader(events.fileno(), self._drain)
 
-    def _listen(self) -> None:
-        self.loop.add_reader(self.events.fileno(), self._drain)
-
-    def _drain(self) -> None:
-        self.loop.remove_reader(self.events.fileno())
-        self.pause.within(BATCH_S)
+    def _drain(self) -> float:
         pids: dict[int, None] = {}
         dropped = False
         for _ in range(MAX_BATCH):
@@ -104,23 +94,17 @@ class Connector:
                 message, (sender, _) = self.events.recvfrom(256)
             except BlockingIOError:
                 break
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    self.broken()
-                    return
+            except OSError:  # ENOBUFS
                 dropped = True
                 continue
             if sender == 0 and len(message) >= EVENT.size:
                 kind, pid = EVENT.unpack_from(message)
                 if kind == PROC_EVENT_EXEC:
                     pids[pid] = None
-        if self.heard(psutil.pids() if dropped else pids):
-            self.pause.cancel()  # one match brings more
-            self._listen()
+        return 0 if self.heard(psutil.pids() if dropped else pids) else BATCH_S  # one brings more
 
     def close(self) -> None:
-        self.pause.cancel()
-        self.loop.remove_reader(self.events.fileno())
+        self.reader.close()
         self.events.close()
 
 
@@ -164,29 +148,23 @@ class Poller:
         self.found_at, self.rescanned_at = -math.inf, time.monotonic()
         self.rescan_cost = 0.0  # seconds of CPU
         self.new = NewProcesses()
-        self.loop = asyncio.get_running_loop()
         self.events = FileOpens()
         self.method = "inotify" if self.events.watch() else "polling"
         self.young: dict[int, float] = {}
         self.names = {pid: proc.short_name(pid) for pid in self.new.find(self.rescanned_at)}
-        self.pause, self.timer = Timer(self._listen), Timer(self._poll)
-        self.pause.within(0)
+        self.reader = self.method == "inotify" and Reader(self.events.descriptor, self._started)
+        self.timer = Timer(self._poll)
         self.timer.within(POLL_S)
 
-    def _listen(self) -> None:
-        if self.method == "inotify":
-            self.loop.add_reader(self.events.descriptor, self._started)
-
-    def _started(self) -> None:
+    def _started(self) -> float:
         now = time.monotonic()
         if not self.events.drain():
             self.method = "polling"
         self.timer.within(POLL_S)
-        if not self._look(now, ()) or self.method == "polling":
-            self.loop.remove_reader(self.events.descriptor)
-            self.pause.within(BATCH_S)
+        is_found = self._look(now, ())
         if now - self.new.forked_at > YOUNG_S:  # so an old process has made this exec
             self.found_at = now
+        return 0 if is_found else BATCH_S
 
     def _poll(self) -> None:
         now = time.monotonic()
@@ -221,8 +199,7 @@ class Poller:
         return is_found
 
     def close(self) -> None:
-        self.pause.cancel()
         self.timer.cancel()
-        if self.events.descriptor >= 0:
-            self.loop.remove_reader(self.events.descriptor)
+        if self.reader:
+            self.reader.close()
         self.events.close()

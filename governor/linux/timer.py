@@ -1,4 +1,4 @@
-"""Waiting on the event loop: for a time, or for a condition."""
+"""Waiting on the event loop: for a time, for a condition, or for something to read."""
 
 import asyncio
 from collections.abc import Callable
@@ -42,3 +42,21 @@ class Timer:
     def _go_off(self) -> None:
         self._handle = None
         self._function()
+
+
+class Reader:
+    """Calls a function when there is something to read. It may return a time to rest for."""
+
+    def __init__(self, descriptor: int, read: Callable[[], float | None]) -> None:
+        self._descriptor, self._read, self._loop = descriptor, read, asyncio.get_running_loop()
+        self._rest = Timer(lambda: self._loop.add_reader(descriptor, self._ready))
+        self._loop.add_reader(descriptor, self._ready)
+
+    def _ready(self) -> None:
+        if seconds := self._read():
+            self.close()
+            self._rest.within(seconds)
+
+    def close(self) -> None:
+        self._rest.cancel()
+        self._loop.remove_reader(self._descriptor)

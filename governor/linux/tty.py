@@ -26,7 +26,6 @@ def is_typed_at(process: proc.Process) -> bool:
 
 def is_interactive(process: proc.Process) -> bool:
     """Whether it is also waiting for single keys, as an editor or a shell's prompt does."""
-
     return _ask_terminal(process, lambda path: _was_read(process, path) and _open(path, is_raw))
 
 
@@ -35,7 +34,7 @@ def is_attended(process: proc.Process) -> bool:
 
     def reads(path: str) -> bool:
         sleeps_in = files.read(f"/proc/{process.pid}/wchan")
-        is_reading = sleeps_in == READING or (sleeps_in == WAITING and not _has_socket(process))
+        is_reading = sleeps_in == READING or (sleeps_in == WAITING and not sockets.of(process.pid))
         return is_reading or _open(path, is_raw)
 
     return _ask_terminal(process, reads)
@@ -48,10 +47,6 @@ def has_input_waiting(process: proc.Process) -> bool:
         return any(fcntl.ioctl(terminal, termios.FIONREAD, bytes(4)))
 
     return process.pid == process.group and _ask_terminal(process, lambda p: _open(p, has_input))
-
-
-def _has_socket(process: proc.Process) -> bool:
-    return bool(sockets.of(process.pid))
 
 
 def is_raw(terminal: int) -> bool:

@@ -12,16 +12,18 @@ QUICK_S = 0.02  # local files and caches answer within this
 _names: dict[int, str] = {}
 
 
+def look_up(uid: int) -> str:
+    """Return a user's name, or the uid if there is none. This call blocks."""
+    with suppress(KeyError, OverflowError):
+        _names[uid] = pwd.getpwuid(uid).pw_name
+    return _names.get(uid, str(uid))
+
+
 def name(uid: int) -> str:
     """Return a user's name or, until a slow look-up has ended, the uid."""
-
-    def look_up() -> None:
-        with suppress(KeyError, OverflowError):
-            _names[uid] = pwd.getpwuid(uid).pw_name
-
     if uid not in _names:
         _names[uid] = str(uid)
-        thread = threading.Thread(target=look_up, daemon=True)
+        thread = threading.Thread(target=look_up, args=[uid], daemon=True)
         thread.start()
         thread.join(QUICK_S)
     return _names[uid]

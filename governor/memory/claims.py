@@ -161,9 +161,6 @@ class Claims(Resource):
         for pool in self.pools_around(job):
             pool.put(job, self.claim(job, pool))
 
-    def unknown_claims(self) -> int:
-        return self.pools[MACHINE].unknown_claims
-
     def use(self) -> tuple[int, int]:
         if (pool := self.pools.get(MACHINE)) is None:
             return 0, 0

@@ -37,7 +37,7 @@ class Enforcer:
     ) -> None:
         self.registry, self.usage, self.notices = registry, usage, notices
         self.suspects, self.holders = Suspects(registry, usage), Holders(usage)
-        self.runaways = Runaways(self.suspects.inspect, estimates)
+        self.runaways = Runaways(lambda job: self.suspects.part_of(job).facts, estimates)
         usage.room = self.runaways.room_for
         self.measure_again: Callable[[Job], None] = lambda job: None  # after an exact reading
         self.measuring: dict[Job, asyncio.Task[None]] = {}

@@ -14,7 +14,7 @@ COMMANDS_KEPT = 20_000
 PROGRAMS_KEPT = 1000
 RUNS_KEPT = 20  # for each program
 MARGIN = 1.1  # a peak can fall between two readings
-BIG = 100 * 2**20  # bytes; a command that has needed this much is caught as it next starts
+BIG = 100 * 2**20  # bytes; a command that has needed this much waits for memory as it next starts
 TINY = 2**25  # bytes; a first run that fails at this size has shown nothing
 
 Program = tuple[int, str]  # by user, so that nobody can teach us lies about another's programs
@@ -52,7 +52,6 @@ class Estimates:
     def __init__(self) -> None:
         self.commands: OrderedDict[str, Run] = OrderedDict()
         self.programs: OrderedDict[Program, list[int]] = OrderedDict()  # their recent sizes
-        self.big_programs: set[str] = set()  # the names of those that may have a big command
         self.after_change: Callable[[], None] = lambda: None
 
     def of(self, job: Job) -> Run | None:
@@ -75,9 +74,7 @@ class Estimates:
         if sizes:
             self.programs[program] = sizes[-RUNS_KEPT:]
         if len(self.programs) > PROGRAMS_KEPT:
-            self.big_programs.discard(self.programs.popitem(last=False)[0][1])
-        if max(sizes, default=0) >= BIG:
-            self.big_programs.add(program[1])
+            self.programs.popitem(last=False)
         self.after_change()
 
     def learn_size(self, job: Job) -> int:

@@ -1,11 +1,13 @@
 """Keeping the estimates in the state directory, so that they survive a reboot."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from governor.jobs.background_file import BackgroundFile
 from governor.jobs.spool import read_json, save_state
 from governor.memory.estimates import Estimates, Program, Run
 
@@ -18,30 +20,25 @@ class Stored(msgspec.Struct):
     commands: dict[str, Run]
 
 
-NONE = Stored(1, [], {})
-
-
-class EstimatesFile:
-    """A home directory may be on NFS, so loading and saving need a thread."""
-
-    def __init__(self, state: Path, spool: Path) -> None:
-        self.path = state / "estimates"
+class EstimatesFile(BackgroundFile):
+    def __init__(self, estimates: Estimates, state: Path, spool: Path) -> None:
+        super().__init__(self._snapshot, "estimates will end with the daemon")
+        self.estimates, self.path = estimates, state / "estimates"
         self.first_format = spool / "peaks"  # it has only the programs
 
-    def load(self, estimates: Estimates) -> bool:
-        """Return whether they should be saved again. What is lost is soon learnt afresh."""
-        first, stored = (
-            read_json(self.first_format, Programs, []),
-            read_json(self.path, Stored, NONE),
-        )
-        estimates.commands.update(stored.commands)
+    async def load(self) -> None:
+        """What is lost is soon learnt afresh."""
+        first = read_json(self.first_format, Programs, [])
+        stored = await asyncio.to_thread(read_json, self.path, Stored, Stored(1, [], {}))
+        self.estimates.commands.update(stored.commands)
         for program, sizes in first + stored.programs:
-            estimates.set_sizes(program, sizes)
-        return bool(first)
+            self.estimates.set_sizes(program, sizes)
+        self.estimates.after_change = self.changed
+        if first:
+            self.changed()
 
-    def prepare(self, estimates: Estimates) -> Callable[[], None]:
-        """Return what saves the estimates as they are now."""
-        stored = Stored(1, list(estimates.programs.items()), dict(estimates.commands))
+    def _snapshot(self) -> Callable[[], None]:
+        stored = Stored(1, list(self.estimates.programs.items()), dict(self.estimates.commands))
         return partial(self._save, stored)
 
     def _save(self, stored: Stored) -> None:

@@ -118,8 +118,9 @@ class Memory(Claims):
     def _has_rival(self, job: Job, family: set[Job], pool: Pool, missing: float) -> bool:
         """Whether some job's end is worth waiting for. With no rival, a job runs alone."""
         rivals = (each for each in self._active_in(pool) if each not in family)
-        if job.has_run:
-            ending = (each for each in rivals if each.role is not SERVER)
+        if job.has_run:  # one that may have a deadline waits only while the other is at work
+            among = self.activity.active if job.role.freeze is Freeze.EARLY else self.activity.awake
+            ending = (each for each in rivals if each.role is not SERVER and each in among)
             return any(self._stake(each, pool) > pool.negligible for each in ending)
         if any(rivals):
             return True

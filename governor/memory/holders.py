@@ -1,6 +1,5 @@
 """Who holds the memory. A tool that is ended for it may look just like a leak, so we always say."""
 
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,13 +24,14 @@ class Holder(NamedTuple):
     size: int
     pools: tuple[str, ...]
     counts_for_our_limit: bool
-    build: int | None = None
+    is_governed: bool
+    build: int | None
 
 
 class Holders:
     def __init__(self, usage: JobUsage) -> None:
         self.usage = usage
-        self.listed = Paced(lambda: list(self._governed()), LISTING_SHARE)
+        self.listed = Paced(lambda: list(self._list()), LISTING_SHARE)
 
     def beside(self, job: Job, rooms: list[Headroom], of_all: bool) -> list[Rival]:
         """Return the programs that hold most of a job's fullest pool, each with all its copies.
@@ -40,11 +40,10 @@ class Holders:
         """
         room = min((each for each in rooms if each.holds(job)), key=lambda r: r.left, default=None)
         biggest: dict[tuple[int, str], Holder] = {}
-        holders = [*self.listed(), *(self._others() if of_all else ())]
-        for each in sorted(holders, key=lambda each: each.size, reverse=True):
+        for each in sorted(self.listed(), key=lambda each: each.size, reverse=True):
             is_inside = room is None or room.pool in (MACHINE, *each.pools)
             counts = room is None or room.is_kernels or each.counts_for_our_limit
-            if is_inside and counts and each.pid != job.pid:
+            if is_inside and counts and (of_all or each.is_governed) and each.pid != job.pid:
                 first = biggest.get((each.uid, each.program), each._replace(size=0))
                 biggest[each.uid, each.program] = first._replace(size=first.size + each.size)
         return [
@@ -54,30 +53,19 @@ class Holders:
             for each in sorted(biggest.values(), key=lambda each: each.size, reverse=True)[:NAMED]
         ]
 
-    def _governed(self) -> Iterator[Holder]:
-        usage, now = self.usage, time.monotonic()
-        for job in usage.last:
-            if job.memory >= LEAST_HELD:
-                yield Holder(
-                    job.pid, job.uid, job.program, job.memory, job.pools, not job.in_use, job.build
-                )
-        for command in set(usage.commands) - usage.commands_in_jobs():
-            if (size := command.meter.size) >= LEAST_HELD:
-                pools = usage.placements.cgroups(command.pid, now).memory_pools
-                yield Holder(
-                    command.pid, command.uid, command.facts.name, size, pools, bool(command.counted)
-                )
-
-    def _others(self) -> Iterator[Holder]:
-        usage, now = self.usage, time.monotonic()
-        measured = {pid for last in usage.last.values() for pid in last.pids}
-        measured.update(pid for pid, each in usage.commands.by_pid.items() if each.meter.size)
-        for pid in set(psutil.pids()) - measured:  # such as a browser
-            size = proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"VmSwap")
-            if (
-                size >= LEAST_HELD
-                and (process := proc.find(pid))
-                and (who := proc.credentials(pid))
-            ):
-                pools = usage.placements.cgroups(pid, now).memory_pools
-                yield Holder(pid, who.effective, process.name, size, pools, False)
+    def _list(self) -> Iterator[Holder]:
+        """Yield the jobs, the commands that are in none, and the rest, such as a browser."""
+        usage, commands = self.usage, self.usage.commands.by_pid
+        in_jobs = {pid for last in usage.last.values() for pid in last.pids}
+        for job in (each for each in usage.last if each.memory >= LEAST_HELD):
+            about = job.pid, job.uid, job.program, job.memory, job.pools
+            yield Holder(*about, not job.in_use, True, job.build)
+        for pid in set(psutil.pids()) - in_jobs:
+            if (command := commands.get(pid)) and command.meter.size:
+                size = command.meter.size if pid == command.pid else 0
+            else:
+                size = proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"VmSwap")
+            if size >= LEAST_HELD and (it := proc.find(pid)) and (who := proc.credentials(pid)):
+                name = command.facts.name if command else it.name
+                about = pid, who.effective, name, size, usage.placements.cgroups(pid).memory_pools
+                yield Holder(*about, bool(command and command.counted), bool(command), None)

@@ -40,11 +40,6 @@ class Quick(NamedTuple):
         return min(self.private, self.faulted) if self.is_fork else self.private
 
 
-def held_by(pid: int) -> int:
-    """Return a process's bytes, as if it shared none."""
-    return proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"RssShmem", b"VmSwap")
-
-
 def read_quickly(processes: list[proc.Process]) -> dict[Key, Quick]:
     # A parent in vfork sleeps in this state, while its child borrows its memory.
     lenders = {(each.pid, each.image) for each in processes if each.state == "D"}

@@ -1,7 +1,5 @@
 """Following the size of some processes, and each one's part in its growth."""
 
-from weakref import WeakValueDictionary
-
 from governor.core.trend import Trend
 from governor.linux import proc
 from governor.memory import job_memory
@@ -57,12 +55,3 @@ class Meter:
         """Return what each process has taken in the last so many seconds."""
         clock = self.trend.clock
         return {pid: part.gain(seconds - (clock - part.clock)) for pid, part in self.parts.items()}
-
-
-class Meters:
-    def __init__(self) -> None:
-        self._in_use: WeakValueDictionary[tuple[int, int], Meter] = WeakValueDictionary()
-
-    def of(self, pid: int, start: int, grew_unseen: bool) -> Meter:
-        """Return the meter of the command or job that a process leads."""
-        return self._in_use.setdefault((pid, start), Meter(grew_unseen))

@@ -1,11 +1,12 @@
 """Which part of a job has grown, and what may be done to it. This is read only when needed."""
 
-import asyncio
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from cachetools import TTLCache
 
 from governor.core import roles
 from governor.core.job import Job, State
@@ -50,11 +51,8 @@ class Suspects:
         self.registry = registry
         self.usage = usage
         self.parts: WeakKeyDictionary[Job, Part] = WeakKeyDictionary()
-        self.policies: dict[str, tuple[float, asyncio.Future[bool]]] = {}  # by unit, and when asked
+        self.policies: TTLCache[str, Future[bool]] = TTLCache(math.inf, POLICY_KEPT_S)  # by unit
         self.asker = ThreadPoolExecutor(1)  # of its own, since a user can stall their manager
-
-    def inspect(self, job: Job) -> Suspect:
-        return self.part_of(job).facts
 
     def part_of(self, job: Job) -> Part:
         if job not in self.parts or time.monotonic() >= self.parts[job].due:
@@ -124,14 +122,6 @@ class Suspects:
 
     def _is_stopped_by_a_kill(self, unit: str) -> bool:
         """Until systemd has answered, assume its default, which is to stop the unit."""
-        now = time.monotonic()
-        self.policies = {
-            key: (asked_at, answer)
-            for key, (asked_at, answer) in self.policies.items()
-            if key == unit or now - asked_at < POLICY_KEPT_S or not answer.done()
-        }
-        if unit not in self.policies:
-            ask = oom_groups.is_stopped_by_a_kill
-            self.policies[unit] = now, asyncio.wrap_future(self.asker.submit(ask, unit))
-        _, answer = self.policies[unit]
+        if (answer := self.policies.get(unit)) is None:
+            answer = self.policies[unit] = self.asker.submit(oom_groups.is_stopped_by_a_kill, unit)
         return answer.result() if answer.done() else True

@@ -19,7 +19,7 @@ from governor.policy.cpus import NOTHING, Cpus
 from governor.policy.extras import Extras
 from governor.policy.ledger import Obstacle, Resource
 from governor.policy.loans import Loans
-from governor.policy.model import FASTEST_GROWTH, Action, Sample
+from governor.policy.model import FASTEST_GROWTH, MACHINE, Action, Sample
 from governor.policy.pressure import Pressure
 from governor.policy.queue import Queue
 from governor.policy.shares import Account, Shares
@@ -98,7 +98,7 @@ class Adaptive(Policy):
             period = BUSY_SAMPLE_S
         period = max(min(period, limits.interval), sample.cost / SAMPLING_SHARE)
         if sample.free and len(self.running) > 1:  # one job alone has nobody to make way for
-            unknown = self.memory.unknown_claims()
+            unknown = self.memory.pools[MACHINE].unknown_claims
             full_in = min(sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))
             soonest = SOONEST_S if unknown else 2 * NEW_SAMPLE_S
             soonest = max(soonest, sample.cost / (5 * SAMPLING_SHARE))

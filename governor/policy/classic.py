@@ -7,16 +7,10 @@ from governor.core.job import Event, Job
 from governor.core.settings import Limits
 from governor.policy.activity import Activity
 from governor.policy.base import Policy
-from governor.policy.line import Line
 from governor.policy.model import PAUSED, Action
-from governor.policy.queue import Queue
+from governor.policy.queue import ByArrival, Queue
 
 ACCOUNTING_S = 1.0  # running jobs are measured for the history; no decision depends on it
-
-
-class ByArrival(Line[Job]):
-    def add(self, job: Job) -> None:
-        self.put(job, job.order)
 
 
 class Classic(Policy):

@@ -142,19 +142,13 @@ class Cpus(Resource):
     # The account
 
     def update(self, job: Job, now: float) -> None:
-        if job.state is State.RUNNING:
-            self._count(job, now)
-        else:
-            self._give_back(job, now)
+        (self._count if job.state is State.RUNNING else self.remove)(job, now)
         if job is self.kept_for:
             self.kept_for = None
 
     def remove(self, job: Job, now: float) -> None:
-        self._give_back(job, now)
         if job is self.kept_for:
             self.kept_for = None
-
-    def _give_back(self, job: Job, now: float) -> None:
         if job in self.counts:
             self._set(job, NOTHING, now)
             del self.counts[job]

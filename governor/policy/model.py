@@ -1,7 +1,7 @@
 """What a policy is told, and what it answers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from governor.core.job import CpuPool, Event, Job, State
 from governor.core.trend import Trend
@@ -77,6 +77,6 @@ class Sample:
 @dataclass(frozen=True, slots=True)
 class Action:
     job: Job
-    event: Event
+    event: Literal[Event.ADMIT, Event.PREEMPT]
     reason: str
     pin: bool = False  # the job is not to be frozen again

@@ -48,7 +48,7 @@ class Places(Resource):
         return Obstacle(self, reason, in_the_way=tuple(islice(self.quota_of[job].started, 3)))
 
     def update(self, job: Job, now: float) -> None:
-        self._leave_quota(job)
+        self.remove(job, now)
         if job.terms.at_once is not None:
             user = job.uid if job.terms.per_user else None
             quota = self.quota_of[job] = self.quotas[job.terms.at_once_rule, user]
@@ -59,9 +59,6 @@ class Places(Resource):
             self._hand_out(quota)
 
     def remove(self, job: Job, now: float) -> None:
-        self._leave_quota(job)
-
-    def _leave_quota(self, job: Job) -> None:
         if quota := self.quota_of.pop(job, None):
             quota.started.discard(job)
             quota.waiting.discard(job)

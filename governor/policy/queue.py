@@ -1,8 +1,6 @@
 """The waiting jobs, under either policy: their order, `ctl move`, and the longest wait."""
 
 import math
-from collections.abc import Iterator
-from typing import Protocol
 
 from governor.core.job import Event, Job, State
 from governor.gpus.allocation import Gpus
@@ -10,20 +8,18 @@ from governor.policy.ledger import Part
 from governor.policy.line import Line
 from governor.policy.model import Action, is_waiting
 from governor.policy.places import Places
+from governor.policy.shares import Shares
 
 
-class Order(Protocol):
-    """A policy's own order, for the jobs that could start and that nobody has moved."""
-
-    def add(self, job: Job) -> None: ...
-    def discard(self, job: Job) -> None: ...
-    def __iter__(self) -> Iterator[Job]: ...
+class ByArrival(Line[Job]):
+    def add(self, job: Job) -> None:
+        self.put(job, job.order)
 
 
 class Queue(Part):
     """The policy puts `gpus` and `places` among its parts."""
 
-    def __init__(self, line: Order) -> None:
+    def __init__(self, line: Shares | ByArrival) -> None:
         self.gpus: Gpus = Gpus(self._review_gpus, lambda job: self.places.allows(job))
         self.places: Places = Places(self._review_place, self.gpus.fits)
         self.waiting: Line[Job] = Line()  # all of them, by the end of their longest wait

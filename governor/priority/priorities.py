@@ -5,6 +5,8 @@ import math
 import time
 from itertools import islice
 
+from cachetools import TTLCache
+
 from governor.core.job import Job
 from governor.core.settings import Settings
 from governor.jobs.guardian_link import GuardianLink
@@ -51,7 +53,7 @@ class Priorities(Observer):
         self.survey = Survey()
         self.surveying: asyncio.Task[None] | None = None
         self.survey_due = self.survey_allowed = self.pulsed_at = -math.inf
-        self.busy_at: dict[Group, float] = {}
+        self.busy_at: TTLCache[Group, float] = TTLCache(math.inf, IDLE_S)
         self.policy: Adaptive | None = None
         self.timer = Timer(self._review)
         self.timer.within(REVIEW_S)
@@ -62,8 +64,7 @@ class Priorities(Observer):
 
     def changed(self, job: Job) -> None:
         if job not in self.group_of:
-            self._discount(job)
-            group = self.group_of[job] = self.placements.cpu_group(job.pid, time.monotonic())
+            group = self.group_of[job] = self.placements.cpu_group(job.pid)
             if group:
                 self.members.setdefault(group, set()).add(job)
             if job.terms.nice is not None:
@@ -77,11 +78,6 @@ class Priorities(Observer):
             job.nice = nice
             if job.launched:  # a shim does it for itself
                 niceness.apply(job, self.processes.of(job))
-
-    def _discount(self, job: Job) -> None:
-        """Stop counting a process as other work, now that it is a job. Its workers may be too."""
-        if self.survey.runnable.pop(job.pid, 0):
-            self.survey_due = -math.inf
 
     def ended(self, job: Job) -> None:
         if group := self.group_of.pop(job, None):
@@ -144,20 +140,16 @@ class Priorities(Observer):
             for job in islice(policy.waiting, MAX_AHEAD):
                 if (group := self.group_of[job]) and len(self.members[group]) > 1:
                     self.busy_at[group] = now
-        self.busy_at = {
-            group: at
-            for group, at in self.busy_at.items()
-            if group in self.members and now - at < IDLE_S
-        }
+        busy = self.members.keys() & self.busy_at
         other_work = policy.cpus.others.cpus + survey.background + normal_jobs
         self.yielding.observe(other_work, starved_since, now)
         if not self.yielding.yields:
             return set()
         # Jobs do not give way to load that was there first. A survey leaves out new processes, such
         # as shims that are starting, but it can be seconds old. So the last sample must agree.
-        if self.yielding.is_crowded(min(sum(survey.runnable.values()) + normal_jobs, other_work)):
-            return (self.busy_at.keys() & self.lowered) - barred
-        return (self.busy_at.keys() & survey.groups) - barred
+        if self.yielding.is_crowded(min(survey.runnable + normal_jobs, other_work)):
+            return (busy & self.lowered) - barred
+        return busy.intersection(survey.groups) - barred
 
     def _lower(self, group: Group) -> None:
         """Record the change first, so that it is undone even if we are killed."""
@@ -202,7 +194,5 @@ class Priorities(Observer):
             self.surveying = None
         self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
         self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
-        for job in self.group_of:
-            self._discount(job)
         if self.timer.is_set:
             self.timer.within(0)

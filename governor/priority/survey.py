@@ -22,8 +22,7 @@ BYSTANDER_KEPT_S = 5.0  # after it was last seen to work
 class Survey:
     groups: Collection[Group] = ()  # that were searched for bystanders
     bystanders: set[Group] = field(default_factory=set)
-    # The runnable threads of each process that is neither new nor part of a build.
-    runnable: dict[int, int] = field(default_factory=dict)
+    runnable: int = 0  # threads, of the processes that are neither new nor part of a build
     background: int = 0  # how many of those threads have a low priority
 
 
@@ -61,8 +60,7 @@ class Surveyor:
             if used or process.threads == 1 or self.runnable.get(pid, 1):
                 runnable[pid] = proc.thread_states(process).count("R")
             threads = runnable.setdefault(pid, 0)
-            if threads:
-                survey.runnable[pid] = threads
+            survey.runnable += threads
             if threads and _is_background(process):
                 survey.background += threads
             enough = max(WORKING_ABOVE * (now - self.before_at), 1.5 / proc.TICKS_PER_S)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
@@ -80,7 +81,7 @@ class Commentary(Observer):
             return
         self.told[job] = job.state
         if job.state is State.QUEUED:
-            verb, reason = "queue", self.scheduler.reasons([job])[job]
+            verb, reason = "queue", self.scheduler.policy.reason(job, time.monotonic())
         else:
             verb = "run" if job.state is State.RUNNING else "freeze"
             reason = job.reason

@@ -70,13 +70,6 @@ def describe(job: Job, now: float) -> dict[str, Any]:
     }
 
 
-def exit_fields(status: int | None) -> dict[str, int | None]:
-    """Return `exit_status` and `signal`, given a status that is negative for a signal."""
-    if status is not None and status < 0:
-        return {"exit_status": None, "signal": -status}
-    return {"exit_status": status, "signal": None}
-
-
 def _has_exited_by_itself(job: Job) -> bool:
     """Whether a job that was to wait got to its end first, or handled a signal and succeeded."""
     is_early = job.launched and time.monotonic() - job.since < FREEZING_S
@@ -185,7 +178,9 @@ class History:
     def add(self, job: Job) -> None:
         if has_gone_back(job):
             return
-        entry = describe(job, time.monotonic()) | exit_fields(job.exit_status)
+        entry = describe(job, time.monotonic()) | {"exit_status": job.exit_status, "signal": None}
+        if job.exit_status and job.exit_status < 0:
+            entry.update(exit_status=None, signal=-job.exit_status)
         entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
         entry["folder"] = job.directory[-text.MAX_PATH :]
         if len(self.entries) == MAX_ENTRIES and _is_kept_longer(self.entries[0]):

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ class Metrics(Observer):
         self.file = BackgroundFile(self._prepare, "no metrics; check `metrics_file`", WRITE_AFTER_S)
         self.outcomes: Counter[tuple[int, str]] = Counter()
         self.seconds: defaultdict[tuple[int, State], float] = defaultdict(float)
-        self.cpu: defaultdict[int, float] = defaultdict(float)
+        self.cpu: defaultdict[tuple[int], float] = defaultdict(float)
 
     def configure(self, settings: Settings) -> None:
         if self.path and settings.metrics_file != self.path:
@@ -64,7 +64,7 @@ class Metrics(Observer):
     def ended(self, job: Job) -> None:
         if not history.has_gone_back(job):
             self.outcomes[job.uid, history.outcome(job)] += 1
-        self.cpu[job.uid] += job.cpu
+        self.cpu[(job.uid,)] += job.cpu
         for state in State:
             self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
         self.changed(job)
@@ -87,36 +87,28 @@ class Metrics(Observer):
 
         disable_created_metrics()  # type: ignore[no-untyped-call]
         collected = CollectorRegistry()
-        common: dict[str, Any] = {"namespace": "governor", "registry": collected}
         status, now, jobs = self.status(), time.monotonic(), self.registry.jobs.values()
-        for key, (name, meaning) in GAUGES.items():
-            Gauge(name, meaning, **common).set(status[key])
-        for key, (name, meaning) in GPU_GAUGES.items() if status.get("gpus") else ():
-            gauge = Gauge(name, meaning, ["gpu", "uuid"], **common)
-            for gpu in status["gpus"]:
-                gauge.labels(gpu["index"], gpu["uuid"]).set(gpu[key])
-        by_state = Gauge("jobs", "Jobs in each state.", ["state"], **common)
-        for state, count in status["jobs"].items():
-            by_state.labels(state).set(count)
-        by_user = Gauge("user_jobs", "Each user's jobs.", ["user", "state"], **common)
+
+        def add(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> None:
+            kind = Total if name.endswith("_total") else Gauge
+            metric = kind(name, meaning, labels, "governor", registry=collected)
+            for key, value in values.items():
+                named = (users.name(key[0]), *key[1:]) if labels[:1] == ["user"] else key
+                (metric.labels(*named) if labels else metric).inc(value)
+
+        for key, about in GAUGES.items():
+            add(*about, [], {(): status[key]})
+        for key, about in GPU_GAUGES.items() if (gpus := status.get("gpus") or []) else ():
+            add(*about, ["gpu", "uuid"], {(gpu["index"], gpu["uuid"]): gpu[key] for gpu in gpus})
+        add("jobs", "Jobs in each state.", ["state"], {(k,): n for k, n in status["jobs"].items()})
         counts = Counter((job.uid, job.state) for job in jobs)
         for each in status["backlogs"]:
             counts[each["uid"], State.HELD if each["held"] else State.QUEUED] += each["jobs"]
-        for (uid, state), count in counts.items():
-            by_user.labels(users.name(uid), state).set(count)
+        add("user_jobs", "Each user's jobs.", ["user", "state"], counts)
         waiting = (j for j in jobs if j.state in (State.QUEUED, State.FROZEN) and not j.suspended)
-        longest = max((now - job.waiting_since for job in waiting), default=0)
-        Gauge("longest_wait_seconds", "The wait of the job that has waited longest.", **common).set(
-            longest
-        )
-
-        ended = Total("jobs_ended", "Jobs that have ended.", ["user", "outcome"], **common)
-        for (uid, outcome), count in self.outcomes.items():
-            ended.labels(users.name(uid), outcome).inc(count)
-        spent = Total("job_seconds", "Ended jobs' time in each state.", ["user", "state"], **common)
-        for (uid, state), seconds in self.seconds.items():
-            spent.labels(users.name(uid), state).inc(seconds)
-        used = Total("job_cpu_seconds", "Ended jobs' CPU time.", ["user"], **common)
-        for uid, seconds in self.cpu.items():
-            used.labels(users.name(uid)).inc(seconds)
+        longest = {(): max((now - job.waiting_since for job in waiting), default=0)}
+        add("longest_wait_seconds", "The wait of the job that has waited longest.", [], longest)
+        add("jobs_ended_total", "Jobs that have ended.", ["user", "outcome"], self.outcomes)
+        add("job_seconds_total", "Ended jobs' time in each state.", ["user", "state"], self.seconds)
+        add("job_cpu_seconds_total", "Ended jobs' CPU time.", ["user"], self.cpu)
         return generate_latest(collected)

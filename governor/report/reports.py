@@ -38,7 +38,7 @@ class Reports:
         rest = set(self.registry.jobs.values()) - set(listed)
         return listed + sorted(rest, key=lambda job: job.order)
 
-    def _reason(self, job: Job, waiting: dict[Job, str]) -> str:
+    def reason(self, job: Job) -> str:
         if job.state is State.HELD:
             who = "its owner" if job.held_by_owner else "an admin"
             return f"held by {who}, until `governor ctl thaw`"
@@ -49,18 +49,14 @@ class Reports:
         if job.suspended:
             return "stopped by its user"
         local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
-        return waiting[job] + local
-
-    def reason(self, job: Job) -> str:
-        return self._reason(job, self.scheduler.reasons([job]))
+        return self.scheduler.policy.reason(job, time.monotonic()) + local
 
     def queue(self, viewer: int | None) -> list[View]:
         now = time.monotonic()
         views = []
-        waiting = self.scheduler.reasons(list(self.scheduler.policy.waiting))
         for job in self._in_order():
             view = history.describe(job, now)
-            view.update(state=job.state.value, reason=self._reason(job, waiting), cgroup=job.cgroup)
+            view.update(state=job.state.value, reason=self.reason(job), cgroup=job.cgroup)
             view.update(load=round(self.scheduler.policy.demand(job), 2))
             view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
             views.append(as_seen_by(viewer, view))

@@ -1,10 +1,13 @@
 """Noting what keeps each job waiting, and telling whoever waits for it."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from weakref import WeakKeyDictionary
+
+from cachetools import TTLCache
 
 from governor.core import roles, text
 from governor.core.job import Delay, Job, Rival, State
@@ -77,21 +80,19 @@ class WaitNotices:
         self.shells = shells
         self.notices = notices
         self.reason = reason
-        self.told: dict[object, float] = {}  # when, by shell and by command
-        self.traced: dict[Job, float] = {}  # when we last looked for the command above each
+        # The shells and commands that were told lately, and the jobs that were looked at.
+        self.told: TTLCache[object, float] = TTLCache(math.inf, TELL_EVERY_S)
 
     def round(self) -> None:
         now = time.monotonic()
-        self.told = {who: at for who, at in self.told.items() if now - at < TELL_EVERY_S}
-        self.traced = {job: at for job, at in self.traced.items() if now - at < TELL_EVERY_S}
         for shell in self.shells.open.values():
             due = (
                 job
                 for job in shell.waiting
-                if now - job.since >= LONG_WAIT_S and not job.suspended and job not in self.traced
+                if now - job.since >= LONG_WAIT_S and not job.suspended and job not in self.told
             )
             for job in list(islice(due, TRACED_PER_ROUND)):
-                self.traced[job] = now
+                self.told[job] = now
                 self._tell(shell, job, now)
 
     def _tell(self, shell: Shell, job: Job, now: float) -> None:

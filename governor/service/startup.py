@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from governor.api.link import HANDOVER_S
 from governor.core.errors import Problem
-from governor.jobs import recovery
+from governor.jobs import job_cgroups, recovery
 from governor.jobs.spool import Spool
 from governor.linux import open_file_locks, proc
 from governor.shim import cgroup, files
@@ -46,11 +46,11 @@ def take_over(spool: Spool) -> None:
 
 def leave_job_cgroup(spool: Spool) -> None:
     """Leave a job's cgroup, or a daemon that a job has started would freeze itself."""
-    directory = cgroup.directory_of(os.getpid(), cgroup.mount()) or b""
-    outside, inside, _ = directory.partition(b"/" + cgroup.prefix(bytes(spool.path)))
+    directory = os.fsdecode(cgroup.directory_of(os.getpid(), cgroup.mount()) or b"")
+    outside, inside, _ = directory.partition("/" + job_cgroups.prefix(spool.path))
     if inside:
         try:
-            job_tree.send_back(os.fsdecode(outside), lambda: [os.getpid()])
+            job_tree.send_back(outside, lambda: [os.getpid()])
         except OSError as error:
             raise Problem(
                 f"cannot leave a job's cgroup: {error.strerror}; start the daemon outside any job"

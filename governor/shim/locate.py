@@ -9,7 +9,7 @@ GUARDIAN_FIFO = b"guardian"  # a byte written to it has the guardian check on th
 RESCUE_COMMAND = b"rescue"  # the command that lets jobs go, its words separated by NULs
 ANCHOR_COMMAND = b"anchor"  # the same for a login's anchor, while the daemon wants those
 INSTALLED = b"installed"  # present if `governor install` has set up this spool's daemon
-NO_CGROUPS = b"nocgroups"  # present while shims are not to make their own cgroups
+NO_CGROUPS = b"nocgroups"  # tells the shims of earlier releases not to make their own cgroups
 MAX_SPOOL_PATH = 107 - len(b"/" + CONTROL_SOCKET)  # sun_path holds 108 bytes with its NUL
 
 

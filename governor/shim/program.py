@@ -1,5 +1,6 @@
 """Finding the real program and becoming it. Built-in modules only."""
 
+import _signal  # type: ignore[import-not-found]
 import posix
 import time
 
@@ -57,6 +58,11 @@ def is_shim(pid: int) -> bool:
 def on_path(name: bytes) -> list[bytes]:
     directories = posix.environ.get(b"PATH", b"/bin:/usr/bin").split(b":")
     return [(directory or b".").rstrip(b"/") + b"/" + name for directory in directories]
+
+
+def places_of(name: bytes) -> list[bytes]:
+    """Return where a shell would look for a command."""
+    return [name] if b"/" in name or not name else on_path(name)
 
 
 def _trail(name: bytes, is_compiler: bool) -> list[bytes]:
@@ -120,6 +126,8 @@ def restore_environment() -> None:
 
 def become(argv: list[bytes]) -> CannotRun:
     """Exec, with the process's own `environ`, which a dict could not hold exactly."""
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these
+        _signal.signal(number, _signal.SIG_DFL)
     try:
         posix.execv(argv[0], argv)
     except OSError as error:

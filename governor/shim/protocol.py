@@ -30,7 +30,7 @@ LOGIN = "login"
 NOTICE = b"notice"
 
 # The flags of an answer.
-KEEP_CGROUP = b"c"  # the daemon uses the shim's own cgroup
+KEEP_CGROUP = b"c"  # without it, a shim of an earlier release leaves the cgroup that it has made
 LIMITED = b"m"  # the daemon ends the job if it uses too much memory
 
 # A waiting shim holds no socket; it sleeps until WAKE arrives.
@@ -94,13 +94,9 @@ class Request:
 
 
 def encode_answer(
-    verdict: bytes,
-    detail: bytes = b"",
-    keep_cgroup: bool = False,
-    is_limited: bool = False,
-    gpus: tuple[int, ...] = (),
+    verdict: bytes, detail: bytes = b"", is_limited: bool = False, gpus: tuple[int, ...] = ()
 ) -> bytes:
-    flags = (KEEP_CGROUP if keep_cgroup else b"") + (LIMITED if is_limited else b"")
+    flags = KEEP_CGROUP + (LIMITED if is_limited else b"")
     given = [b",".join(b"%d" % index for index in gpus)] if gpus else []
     return b"\0".join([verdict, detail, flags, *given])
 

@@ -100,7 +100,7 @@ class Submission:
                     os.unsetenv(name)
                 os.dup2(errors_end.fileno(), 2)
                 program.restore_environment()
-                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
+                for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, signal.SIG_DFL)
                 signal.pthread_sigmask(signal.SIG_SETMASK, [])
                 if os.getppid() == shim:

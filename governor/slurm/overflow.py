@@ -42,19 +42,11 @@ class Overflow(Observer):
         self.back_offs: defaultdict[int, BackOff] = defaultdict(BackOff)
         self.next_submission = 0.0
         self.timer = Timer(self._review)
-        self.active = False
-
-    def start(self) -> None:
-        self.active = True
-        self.reconsider()
 
     def reconsider(self) -> None:
         """Look at every job again, since the rules may have changed."""
         for job in self.registry.jobs.values():
             self.changed(job)
-
-    def stop(self) -> None:
-        self.active = False
 
     def changed(self, job: Job) -> None:
         was_remote = job in self.remote
@@ -66,17 +58,13 @@ class Overflow(Observer):
             self.remote.add(job)
         elif state is State.QUEUED and may_go:
             self.candidates.add(job)
-            self._review_at(self._due(job))
+            self.timer.by(self._due(job))
         if was_remote:
-            self._review_at(self.next_submission)
+            self.timer.by(self.next_submission)
 
     def _due(self, job: Job) -> float:
         waited = job.waiting_since + (job.terms.overflow_after or 0.0)
         return max(waited, self.back_offs[job.uid].until, self.next_submission)
-
-    def _review_at(self, when: float) -> None:
-        if self.active:
-            self.timer.by(when)
 
     def _review(self) -> None:
         now = time.monotonic()
@@ -85,15 +73,14 @@ class Overflow(Observer):
         probing = {
             job.uid for job in self.remote if not job.slurm_id and self.back_offs[job.uid].pause
         }
-        for job in sorted(
-            self.candidates if self.active else (), key=lambda job: (in_slurm[job.uid], job.order)
-        ):
+        candidates = self.candidates if self.registry.is_open else ()
+        for job in sorted(candidates, key=lambda job: (in_slurm[job.uid], job.order)):
             if in_slurm[job.uid] >= self.cluster().jobs_per_user or job.uid in probing:
                 continue  # the next change to one of those brings us back
             if (due := self._due(job)) > now:
-                self._review_at(due)
+                self.timer.by(due)
             elif self.registry.is_stopped_by_user(job):
-                self._review_at(now + RETRY_S)
+                self.timer.by(now + RETRY_S)
             else:
                 self.next_submission = now + 60 / self.cluster().submissions_per_minute
                 self.registry.overflow(job)

@@ -1,7 +1,6 @@
 """Asking systemd's managers and logind over D-Bus. Each call blocks, so needs a thread."""
 
 import os
-import pwd
 import socket
 import struct
 import time
@@ -13,7 +12,7 @@ import jeepney
 from jeepney import low_level
 from jeepney.auth import BEGIN, make_auth_external
 
-from governor.linux import proc
+from governor.linux import proc, users
 from governor.shim import files
 
 PATIENCE_S = 10.0  # for all that is asked over one connection
@@ -130,10 +129,7 @@ class Connection:
 
     def kills_at_logout(self, uid: int) -> bool:
         """Apply the rule of logind.conf(5)."""
-        try:
-            user = pwd.getpwuid(uid).pw_name
-        except KeyError:
-            user = str(uid)
+        user = users.look_up(uid)
         if user in (self.get(LOGIND, "KillExcludeUsers") or ["root"]):
             return False
         only = self.get(LOGIND, "KillOnlyUsers")

@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import time
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from governor.core import roles
 from governor.core.job import Job
@@ -49,7 +48,7 @@ class Mover:
         self._spool = spool
         self._placements = placements
         self._trees = trees
-        self._tag = bytes(spool.path)
+        self._prefix = job_cgroups.prefix(spool.path)
         self._mount = cgroup.mount()
         self._has_systemd = homes.is_possible()
         self._freezer, self._watches = "signal", False
@@ -59,11 +58,9 @@ class Mover:
         self.tell_shims()
 
     def tell_shims(self) -> None:
-        # Under systemd only the daemon knows where a job belongs.
-        may_join = self._uses_cgroups and not self._has_systemd
         needs_anchors = self._uses_cgroups and self._has_systemd and os.geteuid() > 0
         with suppress(OSError):
-            self._spool.mark(locate.NO_CGROUPS, None if may_join else [])
+            self._spool.mark(locate.NO_CGROUPS, [])
             self._spool.mark(locate.ANCHOR_COMMAND, anchor.COMMAND if needs_anchors else None)
             if self._is_installed:
                 self._spool.mark(locate.INSTALLED, [])
@@ -80,14 +77,14 @@ class Mover:
         )
 
     def _below(self, directory: str, job: Job) -> str:
-        return os.fsdecode(
-            cgroup.job_directory(os.fsencode(directory), self._tag, job.pid, job.start)
-        )
+        """A frozen ancestor would override a thaw, so an inner job goes beside the outer one."""
+        parent, name = os.path.split(directory)
+        above = parent if name.startswith(self._prefix) else directory
+        return f"{above}/{self._prefix}{job.pid}-{job.start}"
 
     def _is_job_in_tree(self, directory: str) -> bool:
         parent, name = os.path.split(directory)
-        is_ours = os.fsencode(name).startswith(cgroup.prefix(self._tag))
-        return is_ours and job_tree.SCOPE.fullmatch(parent) is not None
+        return name.startswith(self._prefix) and job_tree.SCOPE.fullmatch(parent) is not None
 
     def _would_hide_from_oomd(self) -> bool:
         """Whether a job's cgroup inside its terminal's scope would hide that from systemd-oomd.
@@ -96,20 +93,8 @@ class Mover:
         """
         return self._freezer == "auto" and systemd.is_oomd_running()
 
-    def begin(
-        self, job: Job, only: Collection[int] | None
-    ) -> str | Coroutine[Any, Any, str | None] | None:
-        """Return the cgroup that a job has made for itself, or else the move that gives it one.
-
-        Given `only`, its other descendants stay where they are.
-        """
-        current = self.directory_of(job.pid)
-        if current is None or current == self._below(current, job):
-            return current
-        has_tried = not (job.launched or self._has_systemd or os.geteuid() == 0)  # with our rights
-        return None if has_tried else self._move(job, current, only)
-
-    async def _move(self, job: Job, current: str, only: Collection[int] | None) -> str | None:
+    async def move(self, job: Job, current: str, only: Collection[int] | None) -> str | None:
+        """Return the job's new cgroup. Given `only`, its other descendants stay where they are."""
         if not self._is_job_in_tree(current):
             if self._has_systemd:
                 with suppress(Stays, OSError):
@@ -141,7 +126,7 @@ class Mover:
                 await self._trees.scope_for(pid, directory)
 
     async def outlook(self, pid: int) -> Outlook:
-        group = self._placements.cpu_group(pid, time.monotonic())
+        group = self._placements.cpu_group(pid)
         priority = group.mechanism if group else "nice"
         directory = self.directory_of(pid)
         if directory is None:

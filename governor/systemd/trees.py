@@ -1,12 +1,15 @@
 """Keeping a scope in the job tree for each terminal or login that has jobs."""
 
 import asyncio
+import math
 import os
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+from cachetools import TTLCache
 
 from governor.jobs.anchor import COMMAND as ANCHOR
 from governor.jobs.spool import Spool, log
@@ -53,7 +56,7 @@ class Trees:
         self.spool = spool
         self.shells = shells
         self.kept: dict[str, Kept] = {}  # by home
-        self.answers: dict[str, tuple[float, Unit | str]] = {}  # the same, with when it was given
+        self.answers: TTLCache[str, Unit | str] = TTLCache(math.inf, ANSWER_KEPT_S)  # the same
         # A user can stall their own manager. That must cost the daemon only one of its threads.
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.timer = Timer(self._tidy)
@@ -61,29 +64,20 @@ class Trees:
     async def check(self, pid: int, directory: str) -> tuple[Home, Unit]:
         """Raise `Stays` unless a job may leave this cgroup for the tree."""
         home = homes.of(pid, directory)
-        if self._answer(home) is None:
-            async with self.turns[home.uid]:
-                if self._answer(home) is None:
-                    try:
-                        self._remember(home, await asyncio.to_thread(homes.ask_systemd, home))
-                    except Stays as reason:
-                        self._remember(home, str(reason))
-        _, answer = self.answers[directory]
+        answer = self.answers.get(directory) or await self._ask(home)
         if isinstance(answer, str):
             raise Stays(answer)
         homes.check_limits(home, answer)
         return home, answer
 
-    def _answer(self, home: Home) -> Unit | str | None:
-        given_at, answer = self.answers.get(home.directory, (0.0, None))
-        return answer if time.monotonic() - given_at < ANSWER_KEPT_S else None
-
-    def _remember(self, home: Home, answer: Unit | str) -> None:
-        now = time.monotonic()
-        self.answers = {
-            key: kept for key, kept in self.answers.items() if now - kept[0] < ANSWER_KEPT_S
-        }
-        self.answers[home.directory] = now, answer
+    async def _ask(self, home: Home) -> Unit | str:
+        async with self.turns[home.uid]:
+            try:
+                known = self.answers.get(home.directory)
+                answer = known or await asyncio.to_thread(homes.ask_systemd, home)
+            except Stays as reason:
+                answer = str(reason)
+            return self.answers.setdefault(home.directory, answer)
 
     async def scope_for(self, pid: int, directory: str, may_ask_polkit: bool = False) -> Scope:
         """Return the scope for a job that starts in this cgroup, or raise `Stays`."""
@@ -117,7 +111,7 @@ class Trees:
         return kept.anchor is None or kept.anchor.poll() is None
 
     async def _start(self, home: Home, unit: Unit) -> None:
-        if isinstance(answer := self._answer(home), str):  # it failed while we waited our turn
+        if isinstance(answer := self.answers.get(home.directory), str):  # it failed as we waited
             raise Stays(answer)
         self._retire(home.directory)
         if sum(k.scope.home.uid == home.uid for k in self.kept.values()) >= MAX_SCOPES_PER_USER:
@@ -141,7 +135,7 @@ class Trees:
         """Leave a home's jobs where they are for a while."""
         reason = f"systemd has not taken them: {error.strerror or error}"
         log.warning("the jobs of %s stay there, as %s", home.unit, reason)
-        self._remember(home, reason)
+        self.answers[home.directory] = reason
         return Stays(reason)
 
     def tidy_later(self) -> None:

@@ -44,7 +44,6 @@ class Census(Observer):
         self.reader = NewProcesses()
         self.timer = Timer(self._look)
         self.alarms = cpu_alarms.CpuAlarms()
-        self.active = False
         self.new: list[int] = []  # most end before the next look, and so cost nothing
         self.opt_outs: dict[int, tuple[float, bool | None]] = {}  # as each program started
         self.due: dict[Command, float] = {}  # the commands that are awake
@@ -53,17 +52,13 @@ class Census(Observer):
         self.judge: Callable[[Command, float], bool] = lambda command, now: False
         asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung)
 
-    def start(self) -> None:
-        self.active = True
-        self._stir()  # an earlier daemon may have left heavy jobs
-
     def hear(self, pids: Iterable[int]) -> None:
         """Take note that programs have started. A server may be about to wipe its environment."""
         now = time.monotonic()
-        for pid in pids if self.active and self.shells else ():
+        for pid in pids if self.shells else ():
             self.opt_outs[pid] = now, facts.opts_out(pid)
             self._wake(self.commands.by_pid.get(pid))
-        self._stir()
+        self.stir()
 
     def catch_up(self) -> None:
         """Call this as a shell ends, so that its workspace has just the commands that it leaves."""
@@ -72,7 +67,7 @@ class Census(Observer):
         self.due = dict.fromkeys(self.due, now)
         self.new += self.reader.find(now, scan_every=0)
         self._look()
-        self._stir()
+        self.stir()
 
     def _sweep(self) -> None:
         """Notice the sleepers that have ended. The kernel sends no signal for those."""
@@ -87,15 +82,14 @@ class Census(Observer):
             self.commands.recount(command, is_job=True)  # also at its end, until it is read again
         self._wake(self.commands.by_pid.get(job.pid))
 
-    def _stir(self) -> None:
-        if self.active:
-            self.timer.within(SOONEST_S)
+    def stir(self) -> None:
+        self.timer.within(SOONEST_S)
 
     def _wake(self, command: Command | None) -> None:
         if command and command.processes:
             soonest = command.read_at + max(SOONEST_S, command.cost / READING_SHARE)
             self.due[command] = min(self.due.get(command, math.inf), soonest)
-            self._stir()
+            self.stir()
 
     def _wake_rung(self) -> None:
         for pid in self.alarms.take_rung():
@@ -104,7 +98,7 @@ class Census(Observer):
     def _look(self) -> None:
         now, had_leftovers = time.monotonic(), self.shells.has_leftovers
         heavy_jobs = (job for job in self.registry.jobs.values() if job.heavy)
-        if not (self.active and (self.shells or self.commands.by_pid or any(heavy_jobs))):
+        if not (self.registry.is_open and (self.shells or self.commands.by_pid or any(heavy_jobs))):
             return
         for pid in self.new:
             self._meet(pid, now)
@@ -114,7 +108,7 @@ class Census(Observer):
         for command in [each for each, due in self.due.items() if due <= now + SOONEST_S / 10]:
             self._visit(command, now)
         if self.new:
-            self._stir()
+            self.stir()
         if self.due:
             self.timer.within(max(min(self.due.values()) - now, SOONEST_S))
         if self.shells.has_leftovers:  # nothing else would tell us that the last one has ended
@@ -176,7 +170,7 @@ class Census(Observer):
         if known.name.startswith("governor."):  # a helper of ours, which may outlive every shell
             return
         age = proc.age(process.start)
-        meter = self.commands.meters.of(pid, process.start, grew_unseen=age > YOUNG_S)
+        meter = self.commands.meter_of(pid, process.start, grew_unseen=age > YOUNG_S)
         command = Command(known, who.effective, workspace, outer, meter, now - min(age, YOUNG_S))
         if opted_out:
             command.role = roles.LEFT_OUT

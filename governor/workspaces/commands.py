@@ -6,11 +6,12 @@ A command is a program with its workers. What it starts besides is a command ins
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from governor.core import roles
 from governor.core.roles import Role
 from governor.linux import proc
-from governor.memory.meter import Meter, Meters
+from governor.memory.meter import Meter
 from governor.workspaces.facts import Facts
 
 
@@ -41,13 +42,17 @@ class Command:
 
 class Commands:
     def __init__(self) -> None:
-        self.meters = Meters()
+        self._meters: WeakValueDictionary[tuple[int, int], Meter] = WeakValueDictionary()
         self.by_pid: dict[int, Command] = {}  # of every process in one
         self.workspaces: Counter[str] = Counter()  # how many commands each has
         self.total = 0  # bytes, of those that count towards `memory_limit` and are not jobs
 
     def __iter__(self) -> Iterator[Command]:
         return (command for pid, command in self.by_pid.items() if pid == command.pid)
+
+    def meter_of(self, pid: int, start: int, grew_unseen: bool) -> Meter:
+        """Return the meter of the command or job that a process leads."""
+        return self._meters.setdefault((pid, start), Meter(grew_unseen))
 
     def add(self, command: Command) -> None:
         self.join(command.facts.process, command)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from governor.core import programs
 from governor.linux import job_control, proc, sockets, tty
+from governor.linux.polling import Paced
 from governor.shim import program
 from governor.workspaces import desktop, naming
 
@@ -34,7 +35,7 @@ class Facts:
         self.name = programs.name_of(self.argv)
         self._is_exempt = is_exempt
         self._found: set[str] = set()
-        self._due: dict[str, float] = {}
+        self._searches: dict[str, Paced[bool]] = {}
         self.put_off: set[str] = set()  # the searches that were skipped when last asked for
 
     @property
@@ -65,17 +66,12 @@ class Facts:
 
     def hurry(self) -> None:
         """Let the next answers be fresh, whatever that costs."""
-        self._due.clear()
+        self._searches.clear()
 
     def _search(self, fact: str, holds: Callable[[], bool]) -> bool:
-        if fact in self._found:
-            return True
-        if time.monotonic() < self._due.get(fact, 0):
-            self.put_off.add(fact)
-            return False
-        self.put_off.discard(fact)
-        began = time.thread_time()
-        if holds():
+        search = self._searches.setdefault(fact, Paced(holds, ASKING_SHARE))
+        is_put_off = fact not in self._found and time.monotonic() < search.due
+        (self.put_off.add if is_put_off else self.put_off.discard)(fact)
+        if fact not in self._found and search():
             self._found.add(fact)
-        self._due[fact] = time.monotonic() + (time.thread_time() - began) / ASKING_SHARE
         return fact in self._found

@@ -10,7 +10,10 @@ from weakref import WeakKeyDictionary
 from governor.core import roles, text
 from governor.core.job import Job, Origin, State
 from governor.jobs.scheduler import Scheduler
+from governor.linux import proc
+from governor.linux.job_control import SHELLS
 from governor.memory import enforcer
+from governor.memory.estimates import command_key
 from governor.report.notices import Notices
 from governor.workspaces.census import Census, keeps_its_processes
 from governor.workspaces.commands import Command
@@ -40,12 +43,21 @@ class Heavy:
             return self._review(command, job, now)
         if command.role in roles.IN_USE:
             self._warn_if_it_grows(command)
+        elif not command.cost and self._was_big(command):  # this is its first reading
+            self._take(command, Origin.BIG)
         elif self._is_heavy(command):
             command.role = roles.classify(command.facts)  # this is slow, so it is left until now
             if self._is_heavy(command):
-                self._take(command)
+                self._take(command, Origin.SERVER if command.role is roles.SERVER else Origin.HEAVY)
         # A slow leak takes too little CPU time to wake us.
         return command.meter.size >= LEAST_GROWTH and command.meter.trend.gain(GROWING_S) > 0
+
+    def _was_big(self, command: Command) -> bool:
+        facts, scheduler = command.facts, self.scheduler
+        if scheduler.settings.policy != "adaptive" or facts.process.name in SHELLS:
+            return False
+        key = command_key(command.uid, proc.working_directory(command.pid), facts.argv)
+        return scheduler.estimates.is_big(key) and roles.classify(facts) is roles.PLAIN
 
     def _is_much(self, command: Command, size: int, share: float) -> bool:
         return size >= LEAST_GROWTH and size >= share * self.scheduler.sensors.room_for(command.pid)
@@ -73,7 +85,7 @@ class Heavy:
             line = enforcer.warning(name, f"It has grown to {text.size(size)}.")
             self.notices.to_owner(command.facts.process, command.uid, line)
 
-    def _take(self, command: Command) -> None:
+    def _take(self, command: Command, origin: Origin) -> None:
         intake, process = self.intake, command.facts.process
         if intake.is_taken(process.pid) or intake.move_around(process):
             return
@@ -81,14 +93,11 @@ class Heavy:
             return
         # A build server outlives its shell, and works for the next one.
         shell = self.census.shells.around(process.pid, command.uid, intake.ancestors(process))
-        is_server = command.role is roles.SERVER
-        origin, workspace = Origin.SERVER if is_server else Origin.HEAVY, command.workspace
-        if job := intake.unasked(
-            process, command.facts.argv, shell.id if shell else workspace, origin
-        ):
+        workspace = shell.id if shell else command.workspace
+        if job := intake.unasked(process, command.facts.argv, workspace, origin):
             # A server's other children may be terminals or notebooks, so they stay out of the job.
-            only = set(command.processes) if is_server else None
-            intake.take(job, lambda: self.census.active, lambda _: self._adopt(command, job), only)
+            only = set(command.processes) if origin is Origin.SERVER else None
+            intake.take(job, lambda: self._adopt(command, job), only=only)
 
     def _adopt(self, command: Command, job: Job) -> None:
         """A test's driver may become a job after its browser, and must not then be waited for."""

@@ -58,9 +58,6 @@ class Shells(Observer):
     def has_ended(self, workspace: str) -> bool:
         return workspace.isdecimal() and workspace not in self.open
 
-    def pids(self) -> list[int]:
-        return list(map(int, self.open))
-
     def add(self, shell: Shell) -> None:
         self.open[shell.id] = shell
         self.note_change()

@@ -1,4 +1,4 @@
-"""Catching programs as they start: those in `watch`, and a shell's compilers and big commands."""
+"""Catching programs as they start: those in `watch`, and a governed shell's compilers."""
 
 import asyncio
 import os
@@ -6,18 +6,14 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from governor.core import programs, roles
+from governor.core import programs
 from governor.core.job import Job, Origin
 from governor.core.settings import Settings
 from governor.jobs.intake import Intake
 from governor.jobs.spool import log
 from governor.linux import exec_events, proc
-from governor.linux.job_control import SHELLS
-from governor.memory import estimates
-from governor.memory.estimates import Estimates
 from governor.shim import program, protocol
-from governor.workspaces import desktop, naming, relatives
-from governor.workspaces.facts import Facts
+from governor.workspaces import desktop
 from governor.workspaces.logins import is_system_service
 from governor.workspaces.shells import Shells
 
@@ -62,20 +58,17 @@ class Watcher:
         self,
         intake: Intake,
         shells: Shells,
-        known: Estimates,
         hear: Callable[[Iterable[int]], None],
         for_shells: bool,
     ) -> None:
         self.intake = intake
         self.shells = shells
-        self.known = known
         self.hear = hear  # it is told of every program that has started
         self.for_shells = for_shells
         self.patterns: tuple[str, ...] = ()
         self.source: exec_events.Connector | exec_events.Poller | None = None
         self.connecting: asyncio.Task[None] | None = None
         self.scanned_for: object = None
-        self.active = False
 
     @property
     def method(self) -> str | None:
@@ -85,22 +78,12 @@ class Watcher:
     def settings(self) -> Settings:
         return self.intake.settings
 
-    async def start(self) -> None:
-        self.active = True
-        self.adjust()
-        if self.connecting:
-            await self.connecting
-
-    def stop(self) -> None:
-        self.active = False
-        self.adjust()
-
     def adjust(self) -> None:
         """Listen for as long as there is something to listen for."""
         watch = self.settings.watch
         in_shells = (*self.shells.names, *self.settings.named_programs) if self.shells else ()
         self.patterns = (*watch, *in_shells)
-        if not (self.active and (watch or self.shells)):
+        if not (self.shells.registry.is_open and (watch or self.shells)):
             self.scanned_for = None
             self._use(None)
             return
@@ -135,60 +118,28 @@ class Watcher:
             events.close()
             self.connecting = None
         else:
-            self._use(exec_events.Connector(events, self._heard, self._reopen))
+            self._use(exec_events.Connector(events, self._heard))
             self._heard(psutil.pids())
-
-    def _reopen(self) -> None:
-        self._use(None)
-        self.adjust()
 
     def _heard(self, pids: Iterable[int]) -> bool:
         self.hear(pids)
         found = False
         for pid in pids:
             if not self.intake.is_taken(pid) and (job := self._catch(pid, proc.short_name(pid))):
-                self.intake.take(job, is_wanted=lambda: self.active)
+                self.intake.take(job)
                 found = True
         return found
 
     def _catch(self, pid: int, short_name: bytes) -> Job | None:
         readings = _readings(pid, short_name) if self._may_match(short_name) else ()
         wanted = [argv for argv in readings if self._is_wanted(programs.name_of(argv))]
-        may_be_big = self._may_be_big(short_name)
-        process = proc.find(pid) if wanted or may_be_big else None
+        process = proc.find(pid) if wanted else None
         if not (process and (who := proc.credentials(pid)) and self.intake.may_take(process, who)):
             return None
         if move := self.intake.move_around(process):
             move.add_done_callback(lambda _: self._heard([pid]))
             return None
-        for argv in wanted:
-            if job := self._job_for(process, who, argv):
-                return job
-        return self._big_job_for(process, who) if may_be_big else None
-
-    def _may_be_big(self, short_name: bytes) -> bool:
-        name, big = short_name.decode(errors="backslashreplace"), self.known.big_programs
-        if not (big and self.shells and self.settings.policy == "adaptive") or name in SHELLS:
-            return False
-        is_cut_short = len(short_name) == NAME_LENGTH
-        return name in big or is_cut_short or bool(programs.INTERPRETER.fullmatch(name))
-
-    def _big_job_for(self, process: proc.Process, who: proc.Credentials) -> Job | None:
-        """Return a job for a command that was big last time, so that it can wait for memory."""
-        pid, argv = process.pid, naming.named_argv(process)
-        key = estimates.command_key(who.effective, proc.working_directory(pid), argv)
-        is_big = self.known.is_big(key) and not programs.is_build_step(programs.path_of(argv))
-        if not is_big or program.is_shim(pid):
-            return None
-        outer, ancestors = self.intake.job_around(process), self.intake.ancestors(process)
-        is_part = (outer and not outer.heavy) or relatives.is_worker(process)
-        if (
-            is_part
-            or roles.classify(Facts(process, False, self.intake.is_exempt)) is not roles.PLAIN
-        ):
-            return None
-        shell = self.shells.around(pid, who.effective, ancestors)
-        return self.intake.unasked(process, argv, shell.id, Origin.BIG) if shell else None
+        return next(filter(None, (self._job_for(process, who, argv) for argv in wanted)), None)
 
     def _may_match(self, short_name: bytes) -> bool:
         """Whether a name is worth a closer look. This runs at every exec on the machine."""

@@ -7,13 +7,13 @@ import sys
 from contextlib import contextmanager
 
 import governor.batch.run.runner
+from governor.batch.store.database import Database
 from governor.batch.store.directory import Directory
-from governor.batch.store.store import Store
 from governor.cli.batch.runner import main
 
 last, runner = int(sys.argv[1]), os.getpid()
 steps = itertools.count(1)
-transaction = Store.transaction
+transaction = Database.transaction
 
 
 def step():
@@ -22,8 +22,8 @@ def step():
 
 
 @contextmanager
-def stepping(store):
-    with transaction(store):
+def stepping(database):
+    with transaction(database):
         yield
         step()  # before the commit
     step()
@@ -32,6 +32,6 @@ def stepping(store):
 ACTS = ("os.mkdir", "os.fork", "os.rmdir", "os.remove")
 sys.addaudithook(lambda event, _: event in ACTS and step())
 os.register_at_fork(after_in_parent=step)
-Store.transaction = stepping
+Database.transaction = stepping
 governor.batch.run.runner.IDLE_S = 0
 main(str(Directory().path), "j")

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from governor.batch import array, logs, start_time
+from governor.batch import array, logs
+from governor.cli import moments
 from tests.batch.conftest import GATE
 from tests.batch.test_crashes import kill_all, runner_and_all_below
 from tests.machine import ROOMY, is_alive, lines, until
@@ -170,7 +171,7 @@ def test_a_job_does_not_start_before_its_time_and_others_pass_it(plain, queue):
 )
 def test_a_start_time_is_the_next_such_time(given, meant):
     now = datetime(2030, 1, 31, 12)
-    assert start_time.read(given, now) == datetime.fromisoformat(meant).timestamp()
+    assert moments.read(given, now) == datetime.fromisoformat(meant).timestamp()
 
 
 def test_follow_shows_the_output_and_exits_as_the_job_does_and_ctrl_c_removes_it(plain, queue):

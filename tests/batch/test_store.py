@@ -143,7 +143,7 @@ def test_the_second_format_opens_and_is_then_closed_to_runners_that_know_no_gpus
     with store.opened(directory) as jobs:
         failed, queued = jobs.named([1, 2])
         assert (failed.result.status, queued.lane[1:]) == (3, ("trial", "true", 2, None, ""))
-        assert [job.number for job in jobs.ready(9)] == [2] and not queued.options.gpu_count
+        assert [job.number for job in jobs.ready(9)] == [2] and not queued.options.gpu_ask
     with closing(sqlite3.connect(directory.database)) as connection:
         assert connection.execute("PRAGMA user_version").fetchone()[0] > 2
 

@@ -1,7 +1,5 @@
 """The quick way into `submit` reads a command line as typer does, or leaves it to typer."""
 
-import inspect
-
 import typer
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -42,8 +40,6 @@ def test_what_it_reads_typer_reads_in_the_same_way(parts):
 
 def test_it_knows_every_option_but_follow():
     assert [*quick_submit.READERS, "--follow"] == OPTIONS
-    names = list(inspect.signature(quick_submit.queue_jobs).parameters)
-    assert names[:-1] == [parameter.name for parameter in SUBMIT.params][:-1]
 
 
 def test_a_submit_to_a_running_queue_imports_nothing_slow(plain):

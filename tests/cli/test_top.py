@@ -5,7 +5,7 @@ import time
 import pytest
 from rich.console import Console
 
-from governor.cli.dashboard import panels
+from governor.cli.dashboard import panels, terminal_panel
 from governor.cli.dashboard.app import Top
 from governor.report import view
 from tests.machine import PATIENCE_S, until
@@ -138,13 +138,12 @@ def test_each_terminal_is_shown_with_its_directory_and_all_its_memory(plain, mon
     async def drive():
         app = Top()
         async with app.run_test(size=(160, 60)) as pilot:
-            await settled(pilot, lambda: app.terminals.lines)
-            [line] = [line for line in app.terminals.lines if line.directory == str(project)]
+            await settled(pilot, lambda: app.rows and app.by_terminal.display)
+            [line] = [line for line in terminal_panel.read.read() if line.directory == str(project)]
             assert 2**27 < line.memory < 1.5 * 2**27
-            app.terminals.lines = [line]
             console = Console(width=160)
             with console.capture() as drawn:
-                console.print(app.terminals.draw(view.queue(), 1))
+                console.print(terminal_panel.draw([line], view.queue(), 1))
             assert re.search(r"pts/\d+ +\S+ +1\d\d MiB +0.0 +1 +\S+/\[b\]web", drawn.get())
             assert not app.shares.display
 

@@ -1,5 +1,8 @@
 """What the helper makes of NVML's answers."""
 
+import asyncio
+from contextlib import closing
+
 import pytest
 
 from governor.core.gpu import Ask
@@ -11,10 +14,13 @@ from tests.gpus.conftest import GIB
 def read(lab, monkeypatch):
     for name in ("LD_LIBRARY_PATH", "TEST_GPUS"):
         monkeypatch.setenv(name, lab.machine.env[name])
-    monkeypatch.setattr(gpu_driver, "is_installed", lambda: True)
-    python = lab.machine.prefix / "bin/python"
-    monkeypatch.setattr(gpu_driver, "COMMAND", [python, *gpu_driver.COMMAND[1:]])
-    return gpu_driver.read_once
+    monkeypatch.setattr("sys.executable", str(lab.machine.prefix / "bin/python"))
+
+    async def read():
+        with closing(gpu_driver.Driver()) as driver:
+            return await driver.read()
+
+    return lambda: asyncio.run(read())
 
 
 def test_gpus_are_numbered_by_the_bus_without_those_that_we_may_not_open(lab, read):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from governor.gpus import gpu_users
+from governor.linux import proc
 from tests.conftest import need, need_programs
 from tests.gpus.conftest import GIB, SHOW, STAY
 from tests.machine import lines, until
@@ -12,7 +12,7 @@ STRANGER = 1  # a pid that is no job's
 
 @pytest.fixture
 def hosts_pids():
-    need(gpu_users.has_the_hosts_pids(), "needs the machine's first pid namespace")
+    need(proc.is_in_first_pid_namespace(), "needs the machine's first pid namespace")
 
 
 def test_jobs_take_turns_at_whole_gpus_and_hold_up_no_other_job(lab, machine):

@@ -20,7 +20,7 @@ def test_a_reading_changes_no_job_once_the_daemon_has_given_them_up(paused):
         scheduler = Scheduler(
             registry, sensors, Estimates(), Mock(**{"runaways.next_sample": lambda: None})
         )
-        scheduler.paused = paused
+        registry.is_open = not paused
         scheduler.load()
 
     asyncio.run(read())
@@ -39,7 +39,6 @@ def carry_out(event, is_stopped=False):
             Mock(**{"runaways.next_sample": lambda: None}),
         )
         scheduler.policy.decide = lambda now: iter([Action("job", event, "a reason")])
-        scheduler.paused = False
         scheduler.decide()
 
     asyncio.run(decide())
@@ -50,9 +49,3 @@ def test_a_job_is_started_or_frozen_as_the_policy_asks_unless_its_user_has_stopp
     assert carry_out(Event.ADMIT) == ["admit"]
     assert carry_out(Event.PREEMPT) == ["preempt"]
     assert carry_out(Event.ADMIT, is_stopped=True) == ["set_suspended"]
-
-
-@pytest.mark.parametrize("event", [e for e in Event if e not in (Event.ADMIT, Event.PREEMPT)])
-def test_no_other_event_starts_a_job(event):
-    with pytest.raises(NotImplementedError):
-        carry_out(event)

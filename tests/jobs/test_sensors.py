@@ -10,7 +10,7 @@ from governor.core.values import Amount
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.job_usage import JobUsage
 from governor.jobs.placement import Placements
-from governor.jobs.sensors import Sensors
+from governor.jobs.sensors import Sensors, missing
 from governor.linux import cgroup_limits, proc
 from governor.memory import headroom
 from governor.policy.model import MACHINE
@@ -32,7 +32,7 @@ def test_a_machine_without_psi_is_measured_and_says_what_it_lacks(fake_proc):
     sample = sensors.sample(now=100)
     assert (sample.load_average, sample.others, sample.io_pressure) == (1.5, 0, 0)
     assert sample.free == {MACHINE: 500 * 1024}
-    assert "no PSI" in sensors.missing()["psi=1"]
+    assert "no PSI" in missing(fake_proc)["psi=1"]
 
 
 def test_pressure_is_the_recent_rate_and_not_the_lagging_average(fake_proc):

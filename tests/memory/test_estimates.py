@@ -1,13 +1,13 @@
 import pytest
 
-from governor.core.job import Job
 from governor.memory import estimates
 from governor.memory.estimates import Estimates, Run, command_key
+from tests.policy.simulator import make_job
 
 
 def job(command, peak=0, **more):
     fields = {"pid": 1, "start": 0, "uid": 0, "build": 1, "seniority": (0, 1), "since": 0}
-    return Job(**fields, argv=["cc"], command=command, peak_memory=peak, **more)
+    return make_job(**fields, argv=["cc"], command=command, peak_memory=peak, **more)
 
 
 def test_a_command_is_its_user_directory_and_arguments_but_not_gccs_temporary_files():
@@ -47,7 +47,7 @@ def test_a_first_run_that_fails_at_once_is_not_an_estimate():
     known = Estimates()
     known.learn_run(job("a", 1 << 20, exit_status=1), seconds=0)
     known.learn_run(job("b", 300 << 20, exit_status=1), seconds=9)
-    assert list(known.commands) == ["b"] and known.is_big("b") and known.big_programs == {"cc"}
+    assert list(known.commands) == ["b"] and known.is_big("b")
 
 
 def test_a_runaway_teaches_nothing_even_if_it_once_seemed_to_settle():
@@ -79,7 +79,7 @@ def test_it_keeps_only_the_programs_that_ran_last_and_their_last_twenty_sizes(mo
         run.argv = [name]
         known.learn_run(run, seconds=1)
     assert known.programs == {(0, "a"): list(range(2, 22)), (0, "c"): [22]}
-    assert known.changed and not known.commands
+    assert not known.commands
 
 
 def test_times_move_half_way():

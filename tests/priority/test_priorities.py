@@ -22,7 +22,7 @@ TYPIST = "import time\nwhile True: sum(range(500_000)); time.sleep(0.05)"
 
 @pytest.fixture(autouse=True)
 def autogroups():
-    need(Placements().cgroups(os.getpid(), 0).autogroups, "autogroups do not apply here")
+    need(Placements().cgroups(os.getpid()).autogroups, "autogroups do not apply here")
 
 
 def nice_of(process):

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from governor.linux import sockets
 from tests.conftest import need_cgroups, need_programs, need_root
 from tests.machine import BURN, is_alive, is_frozen, kill_together, lines, makes_progress, until
 
@@ -143,7 +144,7 @@ def test_a_guardian_keeps_off_another_daemons_jobs(machine):
     daemon.kill()
     assert machine.finish(theirs) == [0]
     assert machine.state(ours) == "queued"
-    assert machine.freezer == "signal" or is_frozen(ours.pid)
+    assert machine.freezer == "signal" or os.path.isdir(machine.jobs()[ours.pid]["cgroup"])
 
 
 @pytest.mark.parametrize("policy", ["adaptive", "classic"])
@@ -213,7 +214,6 @@ def test_a_cgroup_that_was_removed_does_not_stall_the_rest(plain):
     need_cgroups()
     plain.start_daemon(limit=0)
     first, second = plain.marker("first"), plain.marker("second")
-    until(lambda: is_frozen(first.pid))
     (plain.cgroup / "cgroup.procs").write_text(str(first.pid))
     os.rmdir(plain.jobs()[first.pid]["cgroup"])
     plain.ask("set", limit=1000)
@@ -243,15 +243,15 @@ def test_a_task_that_will_not_freeze_does_not_stall_the_rest(plain):
     until(lambda: is_frozen(stuck.pid))
 
 
-def test_a_shim_that_dies_before_it_asks_leaves_no_cgroup(plain):
+def test_a_shim_that_dies_before_it_is_answered_leaves_no_cgroup(plain):
     need_cgroups()
     plain.start_daemon(limit=0).send_signal(signal.SIGSTOP)
     job = plain.start("governor", "run", "true")
-    until(plain.leftovers)
+    until(lambda: sockets.of(job.pid))
     job.kill()
     job.wait()
     plain.daemon.send_signal(signal.SIGCONT)
-    assert until(plain.is_clean)
+    assert not plain.jobs() and until(plain.is_clean)
 
 
 def test_a_daemon_that_a_job_has_started_does_not_freeze_itself(machine):
@@ -288,7 +288,6 @@ def test_a_shim_in_a_pid_namespace_leaves_no_cgroup(plain):
         text=True,
     )
     [listed] = until(plain.jobs).values()
-    until(lambda: is_frozen(listed["pid"]))
     plain.ask("thaw", listed["id"])
     assert os.path.basename(listed["cgroup"]) in job.communicate()[0]
     until(plain.is_clean)

@@ -4,7 +4,6 @@ import signal
 import psutil
 import pytest
 
-from governor.jobs.registry import MAX_FROZEN_SHIMS
 from tests.conftest import need_cgroups, need_programs
 from tests.machine import BURN, ROOMY, is_alive, is_frozen, is_stopped, lines, makes_progress, until
 
@@ -13,8 +12,6 @@ def typed_job(machine, terminal, command, state="queued"):
     known = set(machine.jobs())
     terminal.sendline(command)
     [pid] = until(lambda: set(machine.in_state(state)) - known)
-    if state == "queued" and machine.freezer == "cgroup":
-        until(lambda: is_frozen(pid))
     return pid
 
 
@@ -166,7 +163,7 @@ def test_a_job_that_is_typed_at_is_not_frozen(plain):
 def test_signals_reach_every_job_of_a_long_queue(plain):
     plain.wrap("true")
     plain.start_daemon(limit=0)
-    count = MAX_FROZEN_SHIMS + 20
+    count = 200
     shell = plain.start(
         "bash",
         "-c",

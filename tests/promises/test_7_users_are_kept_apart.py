@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from governor.api import api
+from governor.jobs import job_cgroups
 from tests.conftest import need_cgroups
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
@@ -93,7 +94,12 @@ def test_a_forged_cgroup_or_message_freezes_nobody_else(plain, users):
     for path in (delegated, delegated / "cgroup.procs"):
         os.chown(path, users[0], users[0])
     bystander = plain.start("sh", "-c", BURN, uid=users[1], cgroups=[delegated])
-    prepare = f"files.write(cgroup.join(spool)[1] + b'/cgroup.procs', b'{bystander.pid}')"
+    prepare = (
+        "import os; from governor.linux import proc; me = proc.find(os.getpid()); "
+        f"own = f'{delegated}/{job_cgroups.prefix(plain.spool)}{{me.pid}}-{{me.start}}'; "
+        "os.mkdir(own); "
+        f"[files.write(own + '/cgroup.procs', pid) for pid in (b'0', b'{bystander.pid}')]"
+    )
     claims = ["cc", bystander.pid, delegated]
     forger = plain.start(
         "python", "-c", CLIENT.format(prepare=prepare), *claims, uid=users[0], cgroups=[delegated]

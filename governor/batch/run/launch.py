@@ -4,7 +4,6 @@ import _socket
 import os
 import posix
 import resource
-import select
 import signal
 import time
 from pathlib import Path
@@ -12,13 +11,12 @@ from typing import NamedTuple, NoReturn
 
 from governor import wrapper
 from governor.batch.store.attempt import Attempt, Refusal, Start
-from governor.batch.store.context import Context, find_program
+from governor.batch.store.context import Context
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import BatchJob, State
 from governor.linux import proc
 from governor.shim import locate, program, protocol
 
-IN_LINE_S = 30.0  # for a job's first answer from the daemon
 MAX_REASON = 150  # characters, so that with escapes a note fits in a symbolic link
 
 
@@ -35,19 +33,6 @@ class Offer(NamedTuple):
         return Attempt(self.directory, self.job.label)
 
 
-class Cues(NamedTuple):
-    """The ends of pipes by which jobs that get ready together ask the daemon in order."""
-
-    ahead: int | None  # its other end is the `in_line` of the job before this one
-    in_line: int  # the job closes it when the daemon has answered
-
-
-def await_close(pipe: int) -> None:
-    """Wait until the other end of a pipe is closed, and close this one."""
-    select.select([pipe], [], [], IN_LINE_S)
-    os.close(pipe)
-
-
 def _identity(pid: int) -> tuple[int, int]:
     if (process := proc.find(pid)) is None:
         raise ProcessLookupError(pid)
@@ -60,17 +45,16 @@ class Launch(wrapper.Turn):
     If it exits and has left no note in its attempt, the job is queued again.
     """
 
-    def __init__(self, offer: Offer, supervisor: int, cues: Cues) -> None:
+    def __init__(self, offer: Offer, supervisor: int, in_line: int) -> None:
         self.offer = offer
         self.supervisor = supervisor
-        self.ahead = cues.ahead
-        self.in_line: int | None = cues.in_line
+        self.in_line: int | None = in_line  # a pipe, to be closed once the daemon has answered
         self.verdict = b""
         self._take_context()
         self._enter_directory()
         name, *arguments = offer.job.argv_to_run
         try:
-            argv = [find_program(name), *arguments]
+            argv = [program.find(name, program.places_of(name)), *arguments]
         except program.CannotRun as problem:
             self.refuse(str(problem), problem.status)
         options = offer.job.options
@@ -79,7 +63,7 @@ class Launch(wrapper.Turn):
         needs = {b"--memory": memory or 0, b"--cpus": options.cpus or 0}
         needs |= {b"--gpus": options.gpus or 0, b"--gpu-memory": options.gpu_memory or 0}
         super().__init__(argv, needs)
-        if options.gpu_count and options.name:
+        if options.gpu_ask and options.name:
             self.request.gpu_group = int(locate.digest(options.name.encode()), 16)
         self.request.max_memory = options.max_memory or 0
         self.request.has_place = offer.has_place
@@ -112,8 +96,6 @@ class Launch(wrapper.Turn):
         self.take_gpus()
         self._enter_directory()  # it may have been removed or replaced during the wait
         self._claim()
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
         self.offer.context.set_resource_limits()
         problem = program.become(self.argv)
         self.refuse(str(problem), problem.status)
@@ -137,15 +119,11 @@ class Launch(wrapper.Turn):
 
     def prepare(self, spool: bytes) -> None:
         """Start no anchor, which the supervisor would adopt. The runner holds one."""
-        self.join_cgroup(spool)
-        if self.ahead is not None:
-            await_close(self.ahead)
-            self.ahead = None
 
     def converse(self, connection: _socket.socket) -> tuple[bytes, bytes]:
         self.verdict, detail = super().converse(connection)
         if self.in_line is not None and self.verdict != protocol.POLL:
-            os.close(self.in_line)  # now, since we are frozen as soon as we hang up
+            os.close(self.in_line)
             self.in_line = None
         return self.verdict, detail
 

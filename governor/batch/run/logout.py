@@ -5,12 +5,11 @@ manager is stopped after the last logout, with all that is under it, unless the 
 """
 
 import os
-import pwd
 import re
 from contextlib import suppress
 
 from governor.batch.store import limits
-from governor.linux import proc
+from governor.linux import proc, users
 from governor.systemd import manager, systemd
 
 ADVICE = (
@@ -18,14 +17,8 @@ ADVICE = (
 )
 
 
-def _user() -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(os.geteuid()).pw_name
-    return str(os.geteuid())
-
-
 def _lingers() -> bool:
-    return os.path.exists(f"/var/lib/systemd/linger/{_user()}")
+    return os.path.exists(f"/var/lib/systemd/linger/{users.look_up(os.geteuid())}")
 
 
 def _is_under(unit: bytes) -> bool:

@@ -9,15 +9,16 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from cachetools import TTLCache
+
 from governor.api import api
 from governor.api.link import Link
-from governor.batch.run import launch, stand_in, supervisor
+from governor.batch.run import stand_in, supervisor
 from governor.batch.run.backlog import Backlog
-from governor.batch.run.launch import Cues, Offer
+from governor.batch.run.launch import Offer
 from governor.batch.run.lineup import Hindrances, Lineup
 from governor.batch.store import store
 from governor.batch.store.attempt import Start
@@ -29,6 +30,7 @@ from governor.core.errors import Problem
 
 MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 ROUND_S = 1.0
+IN_LINE_S = 30.0  # for a job's first answer from the daemon
 IDLE_S = 5.0  # so that a script which submits and waits in turn keeps its runner and daemon
 KEPT_S = 30 * 86400.0  # ended jobs and their output
 PRUNE_EVERY_S = 86400.0
@@ -47,7 +49,7 @@ class Runner:
         self.why_no_daemon = STOPPED
         self.pruned_at = self.checked_at = -math.inf
         self.has_offered = False  # in the last round, so that there may be room for more
-        self.offered_at: dict[int, float] = {}  # by number, for the jobs that were offered lately
+        self.offered_at: TTLCache[int, float] = TTLCache(math.inf, ROUND_S)  # by number
 
     def run(self, lock: int) -> None:
         """Work until there is no job for this runner. `lock` is its post's, already taken."""
@@ -103,56 +105,33 @@ class Runner:
         with ExitStack() as locks:
             for each in new:
                 locks.callback(os.close, each.lock)
-            self._start(
-                (
-                    Offer(
-                        self.directory, job, context, spool, job.program, job.lane.name in places
-                    ),
-                    lock,
+            for job, context, lock in new:
+                has_place = job.lane.name in places
+                self._start(
+                    Offer(self.directory, job, context, spool, job.program, has_place), lock
                 )
-                for job, context, lock in new
-            )
         self.has_offered = bool(new)
         return bool(new) or any(job.lane.post == self.post.key for job in earlier)
 
     def _choose(self, jobs: store.Store, hindered: Hindrances) -> BatchJob | None:
         """Pick the next job, unless it has just come back. On a full disk it would without end."""
-        now = time.monotonic()
-        self.offered_at = {n: at for n, at in self.offered_at.items() if now - at < ROUND_S}
         job = self.lineup.choose(jobs, hindered)
         return None if job is None or job.number in self.offered_at else job
 
-    def _start(self, offers: Iterable[tuple[Offer, int]]) -> None:
-        """Start jobs' supervisors, and wait until the daemon has answered each of the jobs."""
-        answers: list[int] = []
-        try:
-            for offer, lock in offers:
-                self.offered_at[offer.job.number] = time.monotonic()
-                ahead = answers[-1] if answers else None
-                answer, in_line = os.pipe()
-                answers.append(answer)
-                try:
-                    self._fork_supervisor(offer, lock, Cues(ahead, in_line))
-                finally:
-                    os.close(in_line)
-        finally:
-            for answer in answers:
-                launch.await_close(answer)
-
-    def _fork_supervisor(self, offer: Offer, lock: int, cues: Cues) -> None:
-        """Return once the job has a process, since the daemon orders jobs by the age of those."""
+    def _start(self, offer: Offer, lock: int) -> None:
+        """Start a job's supervisor. Return when the daemon has answered it, to keep the order."""
 
         def supervise() -> None:
             self.link.close()  # so that nothing closes its descriptor's number later
-            supervisor.close_all_but(lock, unborn, *cues)
-            supervisor.Supervisor(offer, cues).run(unborn)
+            supervisor.close_all_but(lock, in_line)
+            supervisor.Supervisor(offer, in_line).run()
 
-        born, unborn = os.pipe()
-        try:
+        self.offered_at[offer.job.number] = time.monotonic()
+        answered, in_line = os.pipe()
+        with open(answered), open(in_line, "w") as ours:
             supervisor.fork(supervise)
-        finally:
-            os.close(unborn)
-            launch.await_close(born)
+            ours.close()
+            select.select([answered], [], [], IN_LINE_S)
 
     def _replace_supervisors(self) -> None:
         """Give a stand-in to each job that has outlived its supervisor."""

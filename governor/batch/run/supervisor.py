@@ -19,7 +19,7 @@ import msgspec
 
 from governor.api import api
 from governor.batch.run.clock import Clock
-from governor.batch.run.launch import Cues, Launch, Offer
+from governor.batch.run.launch import Launch, Offer
 from governor.batch.run.output import DISK_FULL, Output
 from governor.batch.store.attempt import Refusal, Start
 from governor.batch.store.directory import LOOK
@@ -79,17 +79,17 @@ def end(
 
 
 class Supervisor:
-    def __init__(self, offer: Offer, cues: Cues) -> None:
+    def __init__(self, offer: Offer, in_line: int) -> None:
         self.offer = offer
-        self.cues = cues
+        self.in_line = in_line
         self.attempt = offer.attempt
         self.spools = [offer.spool]
         self.ended_as: State | None = None  # if we have ended the job
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
         self.is_stopped_by_systemd = False
 
-    def run(self, unborn: int) -> None:
-        """See a job to its end. `unborn` is closed when the job has a process."""
+    def run(self) -> None:
+        """See a job to its end."""
         signal.pthread_sigmask(signal.SIG_SETMASK, SIGNALS)
         # Orphans then stay below us, so that the whole tree can be ended.
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -100,8 +100,7 @@ class Supervisor:
         except OSError as error:
             self._cannot_start(error)
             return
-        for descriptor in filter(None, (unborn, *self.cues)):
-            os.close(descriptor)
+        os.close(self.in_line)
         self.output.start()
         result = self._result(*self._watch())
         while not self.output.finish(WATCH_S):
@@ -120,10 +119,10 @@ class Supervisor:
         os.setsid()  # or a script's `kill 0` would reach other jobs
         os.dup2(self.output.writer, 1)
         os.dup2(self.output.writer, 2)
-        close_all_but(*self.cues)
+        close_all_but(self.in_line)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         try:
-            Launch(self.offer, supervisor, self.cues).run()
+            Launch(self.offer, supervisor, self.in_line).run()
         except OSError as error:
             self._cannot_start(error)
 
@@ -236,7 +235,7 @@ class Supervisor:
                 time.sleep(REVIVE_S)
 
 
-def close_all_but(*kept: int | None) -> None:
+def close_all_but(*kept: int) -> None:
     """Close every descriptor but these and the standard three."""
     # Some builds of Python close a range one by one, and the limit can be 2**30.
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:

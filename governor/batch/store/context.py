@@ -11,14 +11,9 @@ from governor.batch.store import limits
 from governor.batch.store.limits import Limit
 from governor.linux import io_priority
 from governor.linux.inheritance import RESOURCES, Restrictions, unsigned
-from governor.shim import files, program
+from governor.shim import files
 
 PR_SET_NO_NEW_PRIVS = 38
-
-
-def find_program(name: bytes) -> bytes:
-    """Look a command up as `governor run` does. Raises `program.CannotRun`."""
-    return program.find(name, [name] if b"/" in name or not name else program.on_path(name))
 
 
 class Context(Struct):

@@ -12,7 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 from governor.batch import job_file
 from governor.core import text
 from governor.core.errors import Problem
-from governor.core.gpu import GpuUse
+from governor.core.gpu import Ask, GpuUse
 from governor.shim import protocol, units
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
@@ -53,8 +53,9 @@ class Options(Struct, omit_defaults=True):
     visible_gpus: str | None = None  # the CUDA_VISIBLE_DEVICES of its `submit`
 
     @property
-    def gpu_count(self) -> int:
-        return self.gpus or int(bool(self.gpu_memory))
+    def gpu_ask(self) -> Ask | None:
+        count = self.gpus or int(bool(self.gpu_memory))
+        return Ask(count, self.gpu_memory or 0, self.visible_gpus) if count else None
 
     def checked(self) -> "Options":
         try:
@@ -117,8 +118,8 @@ class Lane(NamedTuple):
     @classmethod
     def of(cls, post: str, options: Options, command: bytes) -> "Lane":
         program = options.program(command).decode(errors="replace")
-        gpus = f"{options.gpu_count} {options.gpu_memory} {options.visible_gpus}"
-        needs = options.cpus, options.memory, gpus if options.gpu_count else ""
+        gpus = f"{ask.count} {options.gpu_memory} {ask.visible}" if (ask := options.gpu_ask) else ""
+        needs = options.cpus, options.memory, gpus
         return cls(post, options.name or "", program, *needs)
 
     @classmethod

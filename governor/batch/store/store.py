@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import groupby, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -81,21 +82,13 @@ def _job(row: Any, read_options: Callable[[bytes], Options]) -> BatchJob:
     return BatchJob(known_state, Options(), ending, *identity, 0.0, b"?", b"", is_damaged=True)
 
 
-def _submission(job: BatchJob) -> int:
-    return job.submission
-
-
 class Store:
     def __init__(self, connection: Database, directory: Directory) -> None:
         self._database = connection
         self._run, self._value = connection.run, connection.value
+        self.transaction = connection.transaction
         self.directory = directory
         self.groups = Groups(connection)
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        with self._database.transaction():
-            yield
 
     # Questions
 
@@ -416,7 +409,8 @@ class Store:
     def retry(self, jobs: list[BatchJob], here: Context, changes: Mapping[str, Any] = {}) -> None:
         """Queue ended jobs again, with changed options and the sandbox and cgroups of `here`."""
         post, now, submissions = own_key(), time.time(), []
-        for _, grouped in groupby(sorted(jobs, key=_submission), _submission):
+        key = attrgetter("submission")
+        for _, grouped in groupby(sorted(jobs, key=key), key):
             siblings = list(grouped)
             options = msgspec.structs.replace(siblings[0].options, **changes).checked()
             submissions.append(new := self._copy_submission(siblings[0], options, here))

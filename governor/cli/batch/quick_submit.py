@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
-from governor.batch import start_time
+from governor.cli import moments
 from governor.cli.running import say
 from governor.core import values
 from governor.core.errors import Problem
@@ -19,7 +19,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "--at-once": values.integer(0, 10**6),
     "--after": str,
     "--after-any": str,
-    "--at": lambda given: start_time.read(given, datetime.now()),
+    "--at": lambda given: moments.read(given, datetime.now()),
     "--cpus": units.cpus,
     "--memory": values.size,
     "--max-memory": values.size,
@@ -60,7 +60,7 @@ def _read_file(name: str) -> list[list[bytes]]:
 
 
 def queue_jobs(
-    command: Sequence[str],
+    command: Sequence[str] = (),
     file: str | None = None,
     array: str | None = None,
     name: str | None = None,
@@ -68,18 +68,12 @@ def queue_jobs(
     after: Sequence[str] = (),
     after_any: Sequence[str] = (),
     at: float | None = None,
-    cpus: float | None = None,
-    memory: int | None = None,
-    max_memory: int | None = None,
-    gpus: int | None = None,
-    gpu_memory: int | None = None,
-    time_limit: float | None = None,
-    retries: int | None = None,
     prints_ids: bool = True,
+    **needs: Any,
 ) -> range:
-    """Queue jobs, see that they get started, and return their numbers."""
+    """Queue jobs, see that they get started, and return their numbers. `needs` are `Options`."""
     from governor.batch import array as arrays
-    from governor.batch import job_file, submission
+    from governor.batch import gpu_check, job_file, submission
     from governor.batch.store.directory import Directory
     from governor.batch.store.job import Options, Submission
 
@@ -87,9 +81,7 @@ def queue_jobs(
         raise Problem("give either a command or --file", status=2)
     if array is not None and not command:
         raise Problem("--array needs a command, not --file", status=2)
-    options = Options(
-        submission.checked_name(name), cpus, memory, time_limit, retries or 0, max_memory=max_memory
-    ).checked()
+    options = Options(submission.checked_name(name), **needs).checked()
     items = [] if array is None else arrays.values(array)
     if command:
         argv = [os.fsencode(word) for word in command]
@@ -99,13 +91,9 @@ def queue_jobs(
     else:
         commands, options.shell = _read_file(file or ""), job_file.bash()
         options.has_lines = True
-    options.gpus, options.gpu_memory = gpus, gpu_memory
     if (visible := os.environb.get(protocol.VISIBLE_GPUS)) is not None:
         options.visible_gpus = visible[: protocol.MAX_VISIBLE].decode(errors="replace")
-    if options.gpu_count:
-        from governor.batch import gpu_check
-
-        gpu_check.check(options, map(b"\0".join, commands))
+    gpu_check.check(options, map(b"\0".join, commands))
     conditions = after, after_any, at, at_once
     wanted = Submission(commands, submission.working_directory(), options, items, *conditions)
     numbers = submission.submit(directory := Directory(), wanted)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from governor.batch.store.directory import Directory
+from governor.cli.batch import submit
 from governor.cli.batch.submit import Cpus, GpuMemory, Gpus, MaxMemory, Memory, Retries, TimeLimit
 from governor.cli.common import BatchIds, Json
 from governor.cli.running import say
@@ -30,6 +31,7 @@ def _confirm(jobs: list["BatchJob"]) -> None:
 
 
 def retry(
+    context: typer.Context,
     ids: BatchIds = None,
     failed: Annotated[
         bool,
@@ -65,16 +67,7 @@ def retry(
     jobs, insisted = retrying.candidates(directory, ids or [], failed)
     if not ids:
         _confirm(jobs)
-    given = {
-        "cpus": cpus,
-        "memory": memory,
-        "max_memory": max_memory,
-        "gpus": gpus,
-        "gpu_memory": gpu_memory,
-        "time_limit": time_limit,
-        "retries": retries,
-    }
-    changes = {key: value for key, value in given.items() if value is not None}
+    changes = submit.given(context, "ids", "failed", "as_json")
     retrying.check_gpus(jobs, changes)
     numbers = retrying.retry(directory, [job.number for job in jobs], insisted, changes)
     for note in submission.start(directory) if numbers else []:

@@ -56,7 +56,12 @@ def _follow(directory: Directory, numbers: range) -> None:
     wait.wait([job.id for job in own])
 
 
+def given(context: typer.Context, *but: str) -> dict[str, Any]:
+    return {k: v for k, v in context.params.items() if v is not None and k not in but}
+
+
 def submit(
+    context: typer.Context,
     command: Annotated[list[str] | None, typer.Argument(metavar="[--] CMD...", hidden=True)] = None,
     file: Annotated[
         str | None,
@@ -97,10 +102,6 @@ def submit(
     Example:
       governor submit --name sweep --at-once 4 --array 1-100 ./train --seed {}
     """
-    numbers = quick_submit.queue_jobs(
-        *(command or [], file, array, name, at_once, after or [], after_any or [], at),
-        *(cpus, memory, max_memory, gpus, gpu_memory, time_limit, retries),
-        prints_ids=not follow,
-    )
+    numbers = quick_submit.queue_jobs(**given(context, "follow"), prints_ids=not follow)
     if follow:
         _follow(Directory(), numbers)

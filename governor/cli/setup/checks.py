@@ -18,14 +18,10 @@ from governor.config import loading, paths
 from governor.core.errors import Problem
 from governor.core.programs import COMPILER
 from governor.core.settings import Slurm
-from governor.jobs import job_cgroups, recovery
-from governor.jobs.job_processes import JobProcesses
-from governor.jobs.placement import Placements
-from governor.jobs.sensors import Sensors
+from governor.jobs import job_cgroups, recovery, sensors
 from governor.linux import exec_events, helpers, proc
 from governor.linux.polling import until
 from governor.shim import locate
-from governor.workspaces.commands import Commands
 
 SLURM_S = 30.0
 PATIENCE_S = 20.0  # for each step of the trial job
@@ -239,17 +235,14 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
     else:
         yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
-    of_the_kernel = Sensors(
-        JobProcesses(), Placements(), Commands()
-    ).missing()  # `measurements` reports them
     for note in status["notes"]:
-        if note not in of_the_kernel.values():
+        if note not in sensors.missing().values():  # `measurements` reports those
             fact, _, remedy = note.partition("; ")
             yield Finding("note", "terminal", fact, remedy)
 
 
 def measurements() -> Iterator[Finding]:
-    missing = Sensors(JobProcesses(), Placements(), Commands()).missing()
+    missing = sensors.missing()
     if "psi=1" not in missing:
         yield Finding("ok", "PSI", "memory and I/O pressure are measured")
     for option, note in missing.items():
