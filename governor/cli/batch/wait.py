@@ -40,6 +40,7 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
     from governor.batch import inside, views
     from governor.batch.store import store
+    from governor.linux import helpers  # noqa: F401  (the package may be removed while we wait)
 
     message, told, numbers = START_DAEMON, "", choice.numbers
     with store.opened(directory) as jobs:
