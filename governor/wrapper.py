@@ -8,7 +8,7 @@ import posix
 import sys
 import time
 
-from governor.shim import locate, program, protocol
+from governor.shim import files, locate, program, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ class Turn:
         timeout = options.get(b"--timeout")
         shell = posix.environ.get(protocol.SHELL_MARK, b"")
         self.request = protocol.Request(argv, shell, timeout is not None, on_terminal())
+        self.request.joins = True
         self.request.memory = int(options.get(b"--memory", 0))
         self.request.max_memory = int(options.get(b"--max-memory", 0))
         self.request.centi_cpus = round(100 * options.get(b"--cpus", 0))
@@ -183,7 +184,12 @@ class Turn:
         self.prepare(address.rpartition(b"/")[0])
         connection.send(self.request.encode())
         answer = connection.recv(protocol.MAX_MESSAGE)
-        verdict, detail, flags, self.gpus = protocol.decode_answer(answer)
+        verdict, detail, flags, self.gpus, cgroup = protocol.decode_answer(answer)
+        try:
+            if cgroup:
+                files.write(cgroup + b"/cgroup.procs", b"0")
+        except OSError:  # the daemon notices that, and uses signals
+            pass
         self.is_limited = protocol.LIMITED in flags
         if verdict == protocol.QUEUED:
             self.announce(detail)

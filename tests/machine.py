@@ -159,13 +159,13 @@ class Machine:
         assert line.startswith("governor: ")
         return line
 
-    def terminal(self, *argv):
+    def terminal(self, *argv, cgroups=()):
         terminal = pexpect.spawn(
             argv[0] if argv else "/bin/bash",
             list(argv[1:]) if argv else ["--norc", "-i"],
             env={**self.env, "PS1": "ready> "},
             cwd=self.work,
-            preexec_fn=self.entering(),
+            preexec_fn=self.entering(cgroups=cgroups),
             timeout=PATIENCE_S,
             encoding="utf-8",
             dimensions=(40, 160),

@@ -1,6 +1,7 @@
 """What an earlier release made or stored keeps working. `stored/` has files that it wrote."""
 
 import json
+import signal
 import subprocess
 import tempfile
 from contextlib import closing, contextmanager
@@ -19,6 +20,7 @@ from tests.machine import ROOMY, Machine, is_frozen, lines, makes_progress, unti
 
 FIRST_RELEASE = "b374e36"
 FIRST_BATCH_QUEUE = "f119e49"
+LAST_RELEASE = "be9da66"
 STORED = Path(__file__).parent / "stored" / FIRST_RELEASE
 HOG = "x = b'x' * 200 * 2**20\nwhile True: pass"
 
@@ -51,6 +53,12 @@ def old(request, prefix):
 @pytest.fixture(params=["cgroup", "signal"])
 def with_first_queue(request, prefix):
     with machine_with(FIRST_BATCH_QUEUE, request.param) as machine:
+        yield machine
+
+
+@pytest.fixture(params=["cgroup", "signal"])
+def last(request, prefix):
+    with machine_with(LAST_RELEASE, request.param) as machine:
         yield machine
 
 
@@ -153,6 +161,48 @@ def test_a_new_release_takes_over_waiting_running_and_ended_batch_jobs(with_firs
     queue("wait", "b3", "b11", queue.submit("true"))
     assert sorted(lines(machine.log)) == [*"012345", "dependent", "plain", "skipped"]
     assert queue.submit("true") == "b13" and machine.errors() == ""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_new_release_takes_over_the_waiting_frozen_and_batch_jobs_of_the_last(last, number):
+    queue = Queue(last)
+    last.wrap("touch")
+    last.start_daemon()
+    queue.submit(f"echo before; {GATE}; echo after; exit 3")
+    running = queue.pid("b1", "running")
+    held = last.burner()
+    last.ask("freeze", held)
+    frozen = last.frozen_job()
+    queued = [last.marker("first"), last.start("touch", "second")]
+    waiting = queue.submit_lines(*(f"echo {n} >> log" for n in range(6)))
+    queue.pid(waiting[3], "queued")
+    until(lambda: last.state(queued[1]))
+
+    def essentials():
+        return {id_: (job["state"], job["argv"]) for id_, job in queue.listed().items()}
+
+    before = essentials()
+    installation.install_package(last.prefix)
+    last.kill_daemon(number)
+    last.start_daemon(limit=0)
+
+    assert essentials() == before and queue.pid("b1", "running") == running
+    assert is_frozen(held.pid) and is_frozen(frozen.pid)
+    interrupted = last.start("touch", "never")  # the old release's shim, new to this daemon
+    until(lambda: last.state(interrupted) == "queued")
+    interrupted.send_signal(signal.SIGINT)
+    assert last.finish(interrupted) == [-signal.SIGINT]
+    last.ask("set", limit=ROOMY)
+    last.ask("thaw", held)
+    queue.open_gate()
+    queue("wait", "b1", status=3)
+    queue("wait", *waiting)
+    assert queue("log", "b1") == "before\nafter\n" and last.finish(*queued) == [0, 0]
+    assert sorted(lines(last.log)) == [*"012345", "first"] and (last.work / "second").exists()
+    assert makes_progress(held.pid) and makes_progress(frozen.pid)
+    last.kill(held, frozen)
+    until(last.is_clean)
+    assert last.errors() == ""
 
 
 @pytest.mark.parametrize("with_first_queue", ["signal"], indirect=True)

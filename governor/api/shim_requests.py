@@ -1,6 +1,7 @@
 """Answering shims."""
 
 import math
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -91,19 +92,20 @@ class ShimRequests:
         return was_let_go or (not is_meant and self.shells.runs_as_interpreter(process, name))
 
     def _reply(self, peer: Peer, job: Job, request: protocol.Request) -> None:
+        cgroup = os.fsencode(job.cgroup or "") if request.joins else b""
         if job.removed:
             self._answer(peer, protocol.TERMINATE, protocol.REMOVED_CAUSE)
         elif job.refusal:
             self._answer(peer, protocol.TERMINATE, job.refusal.encode())
         elif job.state is State.REMOTE:
-            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job))
+            self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), cgroup)
         elif job.launched or not (job.lacks_gpus or self.registry.freezer.stops(job)):
             self.registry.launch(job)
-            nice, gpus = b"%d" % job.nice, job.gpus.indices if job.gpus else ()
-            self._answer(peer, protocol.RUN, nice, bool(job.max_memory), gpus)
+            gpus = b",".join(b"%d" % each for each in job.gpus.indices) if job.gpus else b""
+            self._answer(peer, protocol.RUN, b"%d" % job.nice, cgroup, bool(job.max_memory), gpus)
         else:
             notice = protocol.NOTICE if self._should_notify(job, request) else b""
-            self._answer(peer, protocol.QUEUED, notice)
+            self._answer(peer, protocol.QUEUED, notice, cgroup)
 
     def _should_notify(self, job: Job, request: protocol.Request) -> bool:
         if self.intake.settings.policy == "classic":  # as in 1984

@@ -150,6 +150,7 @@ class Passing:
     """What is known of a job only while one daemon has it. The next one finds it out again."""
 
     outers: tuple["Job", ...] = ()  # the jobs that it runs inside
+    joins: bool = False  # its shim enters its cgroup by itself, once it is answered
     reason: str = ""  # for its last change of state
     preemptible: bool = True  # False where a shell would see the stop
     spared_until: float = 0.0  # it is not to be frozen before then

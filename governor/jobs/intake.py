@@ -171,7 +171,7 @@ class Intake:
             first_image=image,
             has_timeout=request.has_timeout,
         )
-        job.terms = self.settings.terms(job.program, job.uid, who.groups)
+        job.terms, job.joins = self.settings.terms(job.program, job.uid, who.groups), request.joins
         return job
 
     def unasked(

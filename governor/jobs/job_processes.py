@@ -23,7 +23,10 @@ class JobProcesses:
     def of(self, job: Job) -> list[proc.Process]:
         """Return the job's processes. Without a cgroup, parents come before their children."""
         if job.cgroup:
-            return list(filter(None, map(proc.find, job_cgroups.pids_in(job.cgroup))))
+            if inside := list(filter(None, map(proc.find, job_cgroups.pids_in(job.cgroup)))):
+                return inside
+            shim = proc.find(job.pid, job.start)  # it may have yet to enter
+            return [shim] if shim and shim.image == job.first_image else []
         seen = self.seen.get(job.pid, {})
         known = (proc.find(*key) for key in [(job.pid, job.start), *job.stopped_by_us])
         orphans = (p for key in seen if (p := proc.find(*key)) and p.parent != seen[key])

@@ -229,7 +229,7 @@ class Registry:
     def notice_departure(self, job: Job) -> None:
         """Check for a job that has moved to another cgroup, as a snap does. It gets signals."""
         directory = job.cgroup
-        if not directory or job.pid in job_cgroups.pids_in(directory):
+        if not directory or any(each.pid == job.pid for each in self._processes.of(job)):
             return
         if proc.find(job.pid, job.start):
             self.unfreeze(job)

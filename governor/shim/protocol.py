@@ -62,13 +62,14 @@ class Request:
         self.gpu_group = 0  # a digest of a batch job's name
         self.visible: bytes | None = None  # the VISIBLE_GPUS of a job that asks for some
         self.has_place = False  # a batch job under `--at-once`, which keeps no CPU while it sleeps
+        self.joins = False  # the shim enters the cgroup that an answer names
 
     def is_batch(self) -> bool:
         return self.shell[:1] == b"b" and self.shell[1:2].isdigit()
 
     def encode(self) -> bytes:
         flags = (b"t" if self.has_timeout else b"") + (b"y" if self.on_terminal else b"")
-        flags += b"p" if self.has_place else b""
+        flags += (b"p" if self.has_place else b"") + (b"j" if self.joins else b"")
         numbers = [getattr(self, name) for name in NUMBERS]
         if any(numbers):
             flags += b"".join(b" %d" % number for number in numbers)
@@ -85,7 +86,11 @@ class Request:
         if version != VERSION or not program:
             raise ValueError("not a request")
         request = cls([program, *arguments], shell, b"t" in flags, b"y" in flags)
-        request.report, request.has_place = report[:300], b"p" in flags
+        request.report, request.has_place, request.joins = (
+            report[:300],
+            b"p" in flags,
+            b"j" in flags,
+        )
         flags, equals, visible = flags.partition(b" =")
         request.visible = bytes.fromhex(visible.decode())[:MAX_VISIBLE] if equals else None
         for name, number in zip(NUMBERS, flags.split(b" ")[1:], strict=False):
@@ -94,14 +99,12 @@ class Request:
 
 
 def encode_answer(
-    verdict: bytes, detail: bytes = b"", is_limited: bool = False, gpus: tuple[int, ...] = ()
+    verdict: bytes, detail: bytes, cgroup: bytes = b"", is_limited: bool = False, gpus: bytes = b""
 ) -> bytes:
     flags = KEEP_CGROUP + (LIMITED if is_limited else b"")
-    given = [b",".join(b"%d" % index for index in gpus)] if gpus else []
-    return b"\0".join([verdict, detail, flags, *given])
+    return b"\0".join([verdict, detail, flags, gpus, cgroup]).rstrip(b"\0")
 
 
-def decode_answer(message: bytes) -> tuple[bytes, bytes, bytes, bytes]:
-    """Return the verdict, its detail, its flags, and the indices of the job's GPUs."""
-    verdict, detail, flags, gpus, *_ = (message + b"\0").split(b"\0")
-    return verdict, detail, flags, gpus
+def decode_answer(message: bytes) -> list[bytes]:
+    """Return the verdict, its detail, its flags, the indices of the job's GPUs, and its cgroup."""
+    return (message + b"\0\0").split(b"\0")[:5]

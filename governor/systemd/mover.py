@@ -102,8 +102,13 @@ class Mover:
             if self._would_hide_from_oomd():
                 return None
         directory = self._below(current, job)
+        has_our_view = proc.link(job.pid, "ns/mnt") == proc.link(os.getpid(), "ns/mnt")
         with suppress(OSError):
-            await asyncio.to_thread(job_cgroups.move_in, job, current, directory, only)
+            # A process moves itself in 0.2 ms. To move another, the kernel takes about 10.
+            if job.joins and job.uid == os.geteuid() and has_our_view:
+                os.mkdir(directory, 0o755)
+            else:
+                await asyncio.to_thread(job_cgroups.move_in, job, current, directory, only)
             return directory
         return None
 

@@ -59,7 +59,7 @@ def answers(plain):
         yield give
 
 
-@pytest.mark.parametrize("first", [protocol.encode_answer(protocol.POLL), None, b"nonsense"])
+@pytest.mark.parametrize("first", [protocol.encode_answer(protocol.POLL, b""), None, b"nonsense"])
 def test_a_request_is_sent_again_until_it_is_answered(plain, answers, first):
     job = plain.start("governor", "run", "/bin/sh", "-c", "echo ran >> log")
     answers(first, first, protocol.encode_answer(protocol.RUN, b"0"))

@@ -1,5 +1,6 @@
 """Promise 9, where several commands hold memory. There are 500 MiB, by either kind of limit."""
 
+import shlex
 import signal
 import time
 from subprocess import PIPE
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from tests.conftest import need_cgroups
-from tests.machine import PATIENCE_S, is_alive, lines, until
+from tests.machine import PATIENCE_S, is_alive, is_frozen, lines, until
 from tests.promises.leaks import (
     GROW,
     LEAK,
@@ -39,6 +40,7 @@ def short(request, plain, memory_cgroup):
     cgroups = [memory_cgroup(ROOM)] if plain.is_kernels else []
     plain.script("work/grow", "").write_text(GROW)
     plain.start_daemon(config="" if plain.is_kernels else f"memory_limit = '{ROOM}M'")
+    plain.cgroups = cgroups
     plain.shell = lambda script: shell(plain, script, cgroups=cgroups, stderr=PIPE, text=True)
     return plain
 
@@ -72,6 +74,22 @@ def test_a_server_that_has_leaked_slowly_pays_and_the_test_beside_it_passes(shor
     until(lambda: size_of(pid_of(short, "server")) > 350 * MIB)
     assert short.finish(short.shell("./grow test 160")) == [0]
     assert "It had grown to" in last_words(server)
+
+
+def test_a_frozen_leak_is_ended_and_not_a_notebook_that_then_needs_a_little_more(short):
+    pause = "until test -e go; do sleep 0.02; done"
+    cell = f"a = b'x' * 270 * 2**20; os.system('echo loaded > log; {pause}'); b = b'x' * 40 * 2**20"
+    short.config.write_text(short.config.read_text() + "\nend_runaway_after = '5s'")
+    short.ask("reload")
+    notebook = short.shell(shlex.join(["python", "-c", f"import os; {cell}"]))
+    until(lambda: lines(short.log))
+    since = time.monotonic()
+    until(lambda: short.ask("status") and time.monotonic() > since + 5)
+    leak = short.shell("./grow leak 900 120")
+    until(lambda: is_frozen(pid_of(short, "leak")))
+    (short.work / "go").touch()
+    assert short.finish(notebook) == [0]
+    assert last_words(leak).startswith("governor: grow (job")
 
 
 def test_a_job_within_what_it_stated_is_not_ended_for_one_that_is_far_over(short):
@@ -109,9 +127,8 @@ def test_a_tool_finishes_beside_idle_holders_of_most_of_our_own_limit(plain):
     assert ended_for_memory(plain) == []
 
 
-def test_a_server_whose_workers_share_its_memory_is_no_job(plain):
-    start(plain, f"{ROOM}M", after="0s")
-    (plain.work / "server.py").write_text(
+def test_a_server_whose_workers_share_its_memory_is_no_job(short):
+    (short.work / "server.py").write_text(
         "import mmap, os, socket\n"
         "server, shared = socket.create_server(('127.0.0.1', 0)), mmap.mmap(-1, 150 * 2**20)\n"
         "for _ in range(6):\n"
@@ -121,20 +138,20 @@ def test_a_server_whose_workers_share_its_memory_is_no_job(plain):
         "        os._exit(0)\n"
         "for _ in range(6): os.wait()"
     )
-    plain.governor("shell", "python", "server.py")
-    assert plain.ask("history") == []
+    assert short.finish(short.shell("python server.py")) == [0]
+    assert short.ask("history") == []
 
 
 @pytest.mark.parametrize(
     "typed", [f"{LEAK} 60 &\nfg", f"bash --norc\nexec {LEAK}"], ids=["fg", "exec"]
 )
-def test_a_leak_is_stopped_however_it_came_to_the_foreground(plain, typed):
-    start(plain)
-    terminal = plain.terminal(f"{plain.prefix}/bin/governor", "shell", "bash", "--norc", "-i")
+def test_a_leak_is_stopped_however_it_came_to_the_foreground(short, typed):
+    command = f"{short.prefix}/bin/governor", "shell", "bash", "--norc", "-i"
+    terminal = short.terminal(*command, cgroups=short.cgroups)
     for line in typed.splitlines():
         terminal.expect("ready> ")
         since = time.monotonic()  # so that the shell or the leak has been looked at
-        until(lambda since=since: plain.ask("status") and time.monotonic() > since + 1.5)
+        until(lambda since=since: short.ask("status") and time.monotonic() > since + 1.5)
         terminal.sendline(line)
     terminal.expect("is ended: out of memory")
 
