@@ -2,6 +2,9 @@
 
 A user that nothing else has keeps 300 processes asleep in a terminal. One more stands for a
 browser and a status bar: it uses 1% of a core, starts two threads a second, and a program every 5.
+
+Two more cases show whether the cost grows with what sleeps: 5,000 processes under `memory_limit`,
+and a job that sleeps with 19,000 sockets open.
 """
 
 import json
@@ -16,16 +19,15 @@ from benchmarks import product, report
 from benchmarks.report import Unavailable
 from benchmarks.sandbox import sandbox
 
-SLEEPERS = 300
-SETTLE_S = 12
-MEASURE_S = 30
+SETTLE_S = 20
+MEASURE_S = 20
 TARGET_PERCENT = 0.2
 FIRST_OWN_USER = 1_900_000_000
-DESKTOP = f"""
-import itertools, os, pty, subprocess, threading, time
+DESKTOP = """
+import itertools, os, pty, subprocess, sys, threading, time
 if pty.fork()[0]:
     os.wait()
-sleepers = [subprocess.Popen(["sleep", "999"]) for _ in range({SLEEPERS})]
+sleepers = [subprocess.Popen(["sleep", "999"]) for _ in range(int(sys.argv[1]))]
 for n in itertools.count():
     threading.Thread(target=time.sleep, args=[0.1]).start()
     end = time.process_time() + 0.005
@@ -34,6 +36,17 @@ for n in itertools.count():
         subprocess.run("true")
     time.sleep(0.5)
 """
+SOCKETS = """
+import resource, socket, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (20000, 20000))
+held = [socket.socketpair() for _ in range(9500)]
+time.sleep(999)
+"""
+CASES = {  # sleepers, the config, and a job
+    "300 sleepers": (300, "", ""),
+    "5,000 sleepers, under a memory_limit": (5000, "memory_limit = '8G'", ""),
+    "300 sleepers, and a job with 19,000 sockets": (300, "freeze_after = 1", SOCKETS),
+}
 
 
 def cpu_s(processes: list[psutil.Process]) -> float:
@@ -42,17 +55,22 @@ def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-def measure() -> list[str]:
+def measure(sleepers: int, config: str, job: str) -> list[str]:
     with sandbox() as box:
         governor, uid = product.install(box), FIRST_OWN_USER + os.getpid()
         spool = Path(box.env.pop("GOVERNOR_SPOOL"))
         for directory in (box.path, spool.parent):
             os.chown(directory, uid, uid)
         user = "setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"
-        box.spawn(
-            *user, governor.command.with_name("python"), "-c", DESKTOP, stdout=subprocess.DEVNULL
-        )
+        python = governor.command.with_name("python")
+        desktop = box.spawn(*user, python, "-c", DESKTOP, str(sleepers), stdout=subprocess.DEVNULL)
+        below = psutil.Process(desktop.pid).children
+        box.wait_until(lambda: len(below(recursive=True)) > sleepers, "the sleepers")
         box.run(*user, governor.command, "install", "--user")
+        Path(box.env["XDG_CONFIG_HOME"], "governor/config.toml").write_text(config)
+        box.run(*user, governor.command, "ctl", "reload")
+        if job:
+            box.spawn(*user, governor.command, "run", python, "-c", job)
         status = json.loads(box.run(*user, governor.command, "status", "--json"))
         daemon = psutil.Process(status["pid"])
         family = [daemon, *daemon.children(recursive=True)]
@@ -72,8 +90,9 @@ def main(argv: list[str]) -> None:
     args = report.options(__doc__).parse_args(argv)
     if os.geteuid() != 0:
         raise Unavailable("it takes root to be a user of one's own")
-    heads = ["hears of programs by", "share of a core", "memory"]
-    report.show("An idle desktop", heads, [measure()], args.markdown)
+    heads = ["", "hears of programs by", "share of a core", "memory"]
+    rows = [[name, *measure(*case)] for name, case in CASES.items()]
+    report.show("An idle desktop", heads, rows, args.markdown)
 
 
 if __name__ == "__main__":

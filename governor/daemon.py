@@ -176,7 +176,7 @@ class Daemon:
             "dry_run": self.dry_run,
             "for_shells": self.life.is_for_shells,
             "terminals": bool(self.shells.logins),
-            "guardian": self.guardian.pid,
+            "guardian": self.guardian.process.pid,
             "watch": self.watcher.method,
             "pid": os.getpid(),
             "uid": os.geteuid(),

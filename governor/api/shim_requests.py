@@ -41,16 +41,12 @@ class ShimRequests:
 
     def _read(self, peer: Peer) -> None:
         message = peer.connection.recv(protocol.MAX_MESSAGE)
-        if not message or peer.received:
-            self.listener.drop(peer)
-            return
-        request = protocol.Request.decode(message)
+        if peer.received:
+            raise ConnectionError("it has hung up, or says more than its request")
+        peer.received, request = message, protocol.Request.decode(message)
         with suppress(BlockingIOError):
             peer.connection.recv(1)
-            # The shim has given up waiting and hung up, so it may be the program by now.
-            self.listener.drop(peer)
-            return
-        peer.received = message
+            raise ConnectionError("it has given up waiting, so it may be the program by now")
         process, who = proc.find(peer.pid), proc.credentials(peer.pid)
         if not self.registry.is_open:
             self._answer(peer, protocol.POLL)

@@ -1,7 +1,7 @@
 import os
 import time
 from collections.abc import Callable
-from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,11 +21,8 @@ if TYPE_CHECKING:
     from governor.report.explanation import Event, Job
 
 LATELY_S = 86400.0
+PAST = partial(moments.read, is_past=True)
 LINES = 8  # under each heading
-
-
-def read_since(given: str) -> float:
-    return moments.read(given, datetime.now(), is_past=True)
 
 
 def _here() -> "tuple[str, Callable[[Job], bool]]":
@@ -91,7 +88,7 @@ def explain(
     ] = None,
     since: Annotated[
         float | None,
-        parsed(read_since, "TIME", "--since", help="Such as 10m or 22:00. By default, a day."),
+        parsed(PAST, "TIME", "--since", help="Such as 10m or 22:00. By default, a day."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from governor.shim import units
 
 
-def read(given: str, now: datetime, is_past: bool = False) -> float:
+def read(given: str, now: datetime | None = None, is_past: bool = False) -> float:
     """Return seconds since the epoch for `+2h` or `2h` ago, the nearest `22:00`, or a date."""
-    text, sign = given.strip(), -1 if is_past else 1
+    text, sign, now = given.strip(), -1 if is_past else 1, now or datetime.now()
     with suppress(ValueError, OverflowError):
         if found := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", text):
             hour, minute, second = (int(part or 0) for part in found.groups())

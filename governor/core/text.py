@@ -19,6 +19,12 @@ def command(argv: Iterable[str]) -> str:
     return printable(shlex.join(argv))
 
 
+def shortened(argv: list[str], characters: int) -> list[str]:
+    """Cut the arguments, taken together, to about this length."""
+    whole = "\0".join(argv[1:])
+    return argv if len(whole) <= characters else [argv[0], *f"{whole[:characters]}...".split("\0")]
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -139,7 +139,8 @@ class GpuWatch(Observer):
         if not (around := self._around(process)):
             return None
         stranded = self._stranded(uid)
-        alike = (job for job in stranded if job.batch and _without_group(job.gpu_ask) == ask)
+        asks = ((job, job.gpu_ask) for job in stranded if job.batch)
+        alike = (job for job, its in asks if its and msgspec.structs.replace(its, group=0) == ask)
         running = (job for job in map(self._registry.jobs.get, started) if job and job.uid == uid)
         wait = Wait(around, {*islice(alike, 1), *running})
         self._waits.note((process.pid, ask), wait, time.monotonic())
@@ -311,10 +312,6 @@ class GpuWatch(Observer):
             if (size := gpu.total - gpu.free if is_all else used[job.pid]) > job.peak_gpu_memory:
                 job.peak_gpu_memory = size
                 self._registry.record(job)
-
-
-def _without_group(ask: Ask | None) -> Ask | None:
-    return ask and msgspec.structs.replace(ask, group=0)
 
 
 def _describe(card: Card) -> dict[str, Any]:

@@ -38,10 +38,6 @@ class GuardianLink:
         self.own_unit = "NOTIFY_SOCKET" in os.environ and shutil.which("systemd-run") is not None
         self._spawn()
 
-    @property
-    def pid(self) -> int:
-        return self.process.pid
-
     def set_grace(self, grace: float) -> None:
         self.pulse.grace = grace
         self.beat(self.pulse.armed)
@@ -53,7 +49,7 @@ class GuardianLink:
     async def wait_until_safe(self) -> None:
         """Wait for the guardian to have its own unit. Until then it would be stopped with ours."""
         if self.own_unit:
-            await asyncio.to_thread(systemd.await_scope, self.pid, GUARDIAN_UNIT)
+            await asyncio.to_thread(systemd.await_scope, self.process.pid, GUARDIAN_UNIT)
 
     def _spawn(self) -> None:
         if self.dismissed:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from cachetools import TTLCache
 
-from governor.core import roles
+from governor.core import roles, text
 from governor.core.job import BATCH_TERMINAL, Job, Origin, State
 from governor.core.settings import Settings
 from governor.jobs import job_cgroups
@@ -35,13 +35,9 @@ MAX_ARGUMENTS = 1000
 
 def _for_display(argv: list[bytes]) -> list[str]:
     """Decode and shorten arguments. Escapes must not multiply what the daemon has to keep."""
-    program = argv[0].decode(errors="backslashreplace")[-MAX_PROGRAM:]
-    if len(argv) == 1:
-        return [program]
-    words = b"\0".join(argv[1 : MAX_ARGUMENTS + 1]).decode(errors="backslashreplace")
-    if len(words) > protocol.MAX_MESSAGE or len(argv) > MAX_ARGUMENTS + 1:
-        words = words[: protocol.MAX_MESSAGE] + "..."
-    return [program, *words.split("\0")]
+    program, *words = (each.decode(errors="backslashreplace") for each in argv[: MAX_ARGUMENTS + 1])
+    words[-1:] = [f"{words[-1]}..."] if len(argv) > MAX_ARGUMENTS + 1 else words[-1:]
+    return text.shortened([program[-MAX_PROGRAM:], *words], protocol.MAX_MESSAGE)
 
 
 class Intake:

@@ -79,8 +79,7 @@ class JobUsage:
         self.set_running(job, False, now)
         last = self.last.pop(job, None)
         was_killed = last is not None and self.oom_kills.took(job, last.cgroups.oom_counter, now)
-        if job.cgroup:
-            self._count_cpu(job, [])
+        self._count_cpu(job)
         return was_killed
 
     def commands_in_jobs(self) -> set[Command]:
@@ -120,8 +119,7 @@ class JobUsage:
         last, before = self.last[job], job.cpu
         ran = job.time_in(State.RUNNING, now)
         seconds, last.ran = (ran - last.ran) * unstalled, ran
-        if job.cgroup:
-            self._count_cpu(job, [])
+        self._count_cpu(job)
         is_quiet = not (last.usage.runnable or last.usage.in_io or last.meter.gauge.is_unsure)
         if job.cgroup and job.cpu == before and is_quiet and last.usage.memory:
             last.meter.pass_time(seconds)
@@ -144,7 +142,7 @@ class JobUsage:
         job.peak_memory = max(job.peak_memory, job.memory)
         return job.memory
 
-    def _count_cpu(self, job: Job, processes: list[proc.Process]) -> None:
+    def _count_cpu(self, job: Job, processes: Iterable[proc.Process] = ()) -> None:
         if job.cgroup:
             seconds = cgroup_limits.cpu_used(job.cgroup) or job.cpu
         else:

@@ -86,12 +86,9 @@ class Patrol(Observer):
         for job in [job for job in self.suspended if not registry.is_stopped_by_user(job)]:
             self.suspended.remove(job)
             registry.set_suspended(job, False)
-        if self._frozen() and (self.lock_check is None or self.lock_check.done()):
+        if registry.paused and (self.lock_check is None or self.lock_check.done()):
             self.lock_check = asyncio.create_task(self._free_locks())
         self.then()
-
-    def _frozen(self) -> list[Job]:
-        return [j for j in self.registry.paused if j.state is not State.HELD and not j.out_of_room]
 
     def _visit(self, job: Job) -> None:
         processes = self.registry.processes_of(job)
@@ -172,8 +169,8 @@ class Patrol(Observer):
         A whole build can inherit one lock, and then one of its jobs at work is enough.
         """
         files = await asyncio.to_thread(file_locks.contended)
-        for job in [*self.registry.running, *sorted(self._frozen(), key=lambda job: job.order)]:
-            if not files or job.suspended:
+        for job in [*self.registry.running, *sorted(self.registry.paused, key=lambda j: j.order)]:
+            if not files or job.suspended or job.out_of_room or job.state is State.HELD:
                 continue
             processes = self.registry.processes_of(job)
             is_running = job.state is State.RUNNING

@@ -2,8 +2,9 @@
 
 import ctypes
 import signal
+from collections.abc import Iterator
 
-SIGNAL = signal.SIGALRM  # what a timer sends by default
+SIGNAL = signal.SIGALRM  # what a timer sends by default; the kernel queues each timer's
 AFTER_NS = 30_000_000  # of CPU time
 Times = ctypes.c_long * 4  # struct itimerspec: an interval, and then the time that is left
 
@@ -26,15 +27,13 @@ class CpuAlarms:
         self.timers[pid] = timer
         return bool(_libc.timer_settime(timer, 0, Times(0, 0, 0, AFTER_NS), None) == 0)
 
-    def take_rung(self) -> list[int]:
-        """Return the processes that have worked or ended since their alarms were set."""
-        rung = []
-        for pid, timer in list(self.timers.items()):
-            _libc.timer_gettime(timer, left := Times())
+    def take_rung(self) -> Iterator[int]:
+        """Yield the processes that have worked or ended, those that slept least first."""
+        for pid in list(reversed(self.timers)):
+            _libc.timer_gettime(self.timers[pid], left := Times())
             if not (left[2] or left[3]):
                 self._cancel(pid)
-                rung.append(pid)
-        return rung
+                yield pid
 
     def _cancel(self, pid: int) -> None:
         if pid in self.timers:

@@ -40,24 +40,18 @@ EVENT = struct.Struct("=36x I 12x 4x I")  # what happened, and to which thread g
 Heard = Callable[[Iterable[int]], bool]  # whether any was of interest
 
 
-def _subscribe() -> socket.socket:
-    from pyroute2.netlink.connector.cn_proc import ProcEventSocket
-
-    with ProcEventSocket() as source:
-        source.bind()
-        source.control(listen=True)
-        return socket.socket(fileno=os.dup(source.fileno()))
-
-
 def subscribe() -> socket.socket | None:
     """Open a socket that hears every exec, if the kernel allows that. This call blocks."""
-    import pyroute2  # noqa: F401  (the slow part, which the time-out is not meant for)
+    from pyroute2.netlink.connector.cn_proc import ProcEventSocket
 
     result: Future[socket.socket | None] = Future()
 
     def attempt() -> None:
         try:
-            result.set_result(_subscribe())
+            with ProcEventSocket() as source:
+                source.bind()
+                source.control(listen=True)
+                result.set_result(socket.socket(fileno=os.dup(source.fileno())))
         except Exception:  # pyroute2 raises its own kinds, and whatever its parser does
             result.set_result(None)
 

@@ -7,7 +7,7 @@ import psutil
 from governor.linux import proc
 
 MAX_PROBES = 200  # beyond this many new pids, listing /proc is quicker
-SCAN_EVERY_S = 10.0
+SCAN_PAUSE_S = 0.05  # for each process that a scan has to list
 
 
 class NewProcesses:
@@ -17,13 +17,14 @@ class NewProcesses:
         self.missing: list[int] = []  # handed out, but not there at the last look
         self.forked_at = self.scanned_at = -math.inf
 
-    def find(self, now: float, scan_every: float = SCAN_EVERY_S) -> list[int]:
+    def find(self, now: float, pause: float = SCAN_PAUSE_S) -> list[int]:
         """Try the pids that have been handed out. A scan finds one that was slow to appear."""
         before, self.newest = self.newest, proc.newest_pid()
         if self.newest != before:
             self.forked_at = now
         fresh = range(before + 1, self.newest + 1)
-        if now - self.scanned_at >= scan_every or self.newest < before or len(fresh) > MAX_PROBES:
+        is_due = now - self.scanned_at >= pause * len(self.known)
+        if is_due or self.newest < before or len(fresh) > MAX_PROBES:
             earlier, self.known, self.scanned_at = self.known, set(psutil.pids()), now
             found = [pid for pid in self.known if pid in fresh or pid not in earlier]
         else:

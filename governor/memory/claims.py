@@ -34,7 +34,7 @@ class Started:
 
     size: int = 0
     trend: Trend = field(default_factory=Trend)  # the sensors' own
-    taught: int | None = None  # the size that it has added to its program's estimate
+    has_taught: bool = False  # its size is part of its program's estimate
     growing: bool = True
     pace: float = 0.0  # its average rate of growth since it became a job
 
@@ -111,7 +111,7 @@ class Claims(Resource):
                 self.held[name] -= started.size
             for pool in self.pools_around(job):
                 pool.free += started.size
-            self.estimates.learn_run(job, job.time_in(State.RUNNING, now), started.taught)
+            self.estimates.learn_run(job, job.time_in(State.RUNNING, now))
 
     def _forget(self, job: Job) -> None:
         for jobs in (self.keepers, self.unserved, self.out_of_room):
@@ -146,8 +146,9 @@ class Claims(Resource):
         is_at_work = job in self.activity.awake or trend.gain(SETTLED_IDLE_S / 2) > 0
         patience = SETTLED_BUSY_S if is_at_work else SETTLED_IDLE_S
         started.growing = ran < patience or trend.gain(patience) > SETTLED_SHARE * size
-        if not started.growing and started.taught is None:
-            started.taught = self.estimates.learn_size(job)
+        if not started.growing and not started.has_taught:
+            started.has_taught = True
+            self.estimates.learn_size(job)
         known = self.estimates.of(job)
         before_peak = known and job.peak_memory * MARGIN < known.memory and ran < 2 * known.seconds
         if started.growing or before_peak or size < (job.stated_memory or 0):

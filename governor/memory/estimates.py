@@ -77,23 +77,18 @@ class Estimates:
             self.programs.popitem(last=False)
         self.after_change()
 
-    def learn_size(self, job: Job) -> int:
-        """Note the size of a job that has ended, or stopped growing, and return it."""
+    def learn_size(self, job: Job) -> None:
+        """Note the size of a job that has ended, or stopped growing."""
         program = job.uid, job.program
         self.set_sizes(program, [*self.programs.get(program, []), job.peak_memory])
-        return job.peak_memory
 
-    def learn_run(self, job: Job, seconds: float, taught: int | None = None) -> None:
-        """Note a run that has ended. `taught` is what `learn_size` has returned for it.
+    def learn_run(self, job: Job, seconds: float) -> None:
+        """Note a run that has ended.
 
         A runaway teaches nothing, and a run that was cut short can only raise an estimate.
         """
-        program, old = (job.uid, job.program), self.of(job)
+        old = self.of(job)
         if job.cause and (job.oom_killed or job.exit_status != 0):
-            sizes = list(self.programs.get(program, []))
-            if taught in sizes:
-                sizes.remove(taught)
-                self.set_sizes(program, sizes)
             return
         if job.in_use:  # a person must never wait for it
             self.commands.pop(job.command, None)

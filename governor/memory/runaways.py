@@ -27,7 +27,7 @@ FAR_BIGGER = 1.5  # times the size of the other jobs that grow
 DELAY_SHARE, LONGEST_DELAY_S = 0.1, 30.0  # of the time that it has run; an agent's timeout is near
 TELL_AFTER_S = 0.5  # of waiting for other jobs to make room
 WAITING_SAMPLE_S = 0.1
-STEADY_SAMPLE_S = 0.05  # near the end of memory, while nothing grows fast
+STEADY_SAMPLE_S, ASLEEP_SAMPLE_S = 0.05, 0.25  # near the end of memory, while nothing grows fast
 SOONEST_S = 0.005
 SAMPLING_SHARE = 0.25  # of one CPU
 
@@ -322,8 +322,8 @@ class Runaways:
         if self.activity.running:
             distances = [*self.under_cap.values(), *map(self._distance, self.sample.headroom)]
             left = max(min(distances, default=math.inf), 0)
-            if self.activity.awake:
-                periods.append(max(left / FASTEST_GROWTH / 4, STEADY_SAMPLE_S))
+            soonest = STEADY_SAMPLE_S if self.activity.awake else ASLEEP_SAMPLE_S
+            periods.append(max(left / FASTEST_GROWTH / 4, soonest))
             trends = filter(None, map(self.payers.trends.get, self.activity.awake))
             if rate := max(self.rate, sum(each.rate for each in trends)):  # one may be just thawed
                 periods.append(max((left + LEAST_GROWTH) / rate / 4, SOONEST_S))

@@ -72,7 +72,8 @@ class Activity(Part):
         self.running: dict[Job, Demand] = {}
         self.awake: set[Job] = set()  # the running jobs that want a CPU or a disk
         self.active: set[Job] = set()  # those that have made progress lately, and so may end
-        self.started_at = self.slept_at = -math.inf  # when a job last started, and fell asleep
+        # When a job last started, fell asleep, and was seen awake.
+        self.started_at = self.slept_at = self.awake_at = -math.inf
 
     def update(self, job: Job, now: float) -> None:
         self.ranks.update(job)
@@ -108,6 +109,7 @@ class Activity(Part):
             self.active.add(job)
             if demand.busy or usage.in_io:
                 self.awake.add(job)
+                self.awake_at = now
             else:
                 self.awake.discard(job)
         self.active = {job for job in self.active if now - self.running[job].active_at < STALL_S}

@@ -35,6 +35,7 @@ LONG_CPU_S = 3.0  # a command that has used this much is known to run long
 NEW_SAMPLE_S = 0.025  # while jobs start and go straight to sleep
 BUSY_SAMPLE_S = 0.1
 CALM_SAMPLE_S = 0.25  # when no reading is likely to change a decision
+LONGEST_SAMPLE_S = 4.0  # while all jobs sleep, after a quarter of the time that they have slept
 READINGS_TO_FULL = 8  # however fast jobs grow, we look this often before memory is gone
 SOONEST_S = 0.005
 SAMPLING_SHARE = 0.05  # of one CPU, and five times that while memory is about to run out
@@ -96,7 +97,9 @@ class Adaptive(Policy):
             or (self.queue.ready and limits.load)
         ):
             period = BUSY_SAMPLE_S
-        period = max(min(period, limits.interval), sample.cost / SAMPLING_SHARE)
+        slept = 0 if self.waiting else now - max(self.activity.started_at, self.activity.awake_at)
+        period = max(min(period, limits.interval), min(slept / 4, LONGEST_SAMPLE_S))
+        period = max(period, sample.cost / SAMPLING_SHARE)
         if sample.free and len(self.running) > 1:  # one job alone has nobody to make way for
             unknown = self.memory.pools[MACHINE].unknown_claims
             full_in = min(sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))

@@ -183,16 +183,11 @@ class Priorities(Observer):
     async def _take_survey(self, now: float) -> None:
         jobs = {job.pid for job in self.group_of}
         groups = set(self.members) if self.enabled else set()
-
-        def take() -> tuple[Survey, float]:
-            began = time.thread_time()
-            return self.surveyor.take(jobs, groups, now), time.thread_time() - began
-
         try:
-            self.survey, cost = await asyncio.to_thread(take)
+            self.survey = await asyncio.to_thread(self.surveyor.take, jobs, groups, now)
         finally:
             self.surveying = None
-        self.survey_due = now + max(SURVEY_S, cost / SURVEY_SHARE)
-        self.survey_allowed = now + max(REVIEW_S, cost / (10 * SURVEY_SHARE))
+        self.survey_due = now + max(SURVEY_S, self.survey.cost / SURVEY_SHARE)
+        self.survey_allowed = now + max(REVIEW_S, self.survey.cost / (10 * SURVEY_SHARE))
         if self.timer.is_set:
             self.timer.within(0)

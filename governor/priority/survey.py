@@ -1,6 +1,7 @@
 """A look at the processes that are not jobs. It reads each of them, so it runs in a thread."""
 
 import os
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Survey:
     bystanders: set[Group] = field(default_factory=set)
     runnable: int = 0  # threads, of the processes that are neither new nor part of a build
     background: int = 0  # how many of those threads have a low priority
+    cost: float = 0.0  # the CPU seconds that it took
 
 
 def _is_background(process: proc.Process) -> bool:
@@ -42,7 +44,7 @@ class Surveyor:
 
     def take(self, jobs: set[int], groups: Collection[Group], now: float) -> Survey:
         """Find other work, and the groups where lowering the jobs would slow something else."""
-        outside = self._outside(jobs)
+        began, outside = time.thread_time(), self._outside(jobs)
         by_session = {group.session: group for group in groups if group.session}
         survey, listeners = Survey(groups), sockets.Listeners()
         runnable = {}
@@ -69,6 +71,7 @@ class Surveyor:
         self.worked_at = {g: at for g, at in self.worked_at.items() if now - at < BYSTANDER_KEPT_S}
         survey.bystanders.update(self.worked_at)
         self.before, self.before_at, self.runnable = outside, now, runnable
+        survey.cost = time.thread_time() - began
         return survey
 
     def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:

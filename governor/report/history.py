@@ -102,15 +102,6 @@ def has_gone_back(job: Job) -> bool:
     return bool(job.batch) and not (job.launched or job.slurm_id or job.removed or job.ended_as)
 
 
-def _shortened(argv: list[str]) -> list[str]:
-    whole = "\0".join(argv[1:])
-    return (
-        argv
-        if len(whole) <= MAX_ARGUMENTS
-        else [argv[0], *f"{whole[:MAX_ARGUMENTS]}...".split("\0")]
-    )
-
-
 def copy_of(spool: Path) -> Path:
     """Return where a spool's history outlasts a reboot. Hosts may share a state directory."""
     spool = Path(os.path.realpath(spool))
@@ -181,8 +172,8 @@ class History:
         entry = describe(job, time.monotonic()) | {"exit_status": job.exit_status, "signal": None}
         if job.exit_status and job.exit_status < 0:
             entry.update(exit_status=None, signal=-job.exit_status)
-        entry.update(argv=_shortened(job.argv), outcome=outcome(job), ended=round(time.time(), 2))
-        entry["folder"] = job.directory[-text.MAX_PATH :]
+        entry.update(argv=text.shortened(job.argv, MAX_ARGUMENTS), outcome=outcome(job))
+        entry.update(folder=job.directory[-text.MAX_PATH :], ended=round(time.time(), 2))
         if len(self.entries) == MAX_ENTRIES and _is_kept_longer(self.entries[0]):
             self.older.append(self.entries[0])
         self.entries.append(entry)

@@ -51,10 +51,11 @@ class Mover:
         self._prefix = job_cgroups.prefix(spool.path)
         self._mount = cgroup.mount()
         self._has_systemd = homes.is_possible()
-        self._freezer, self._watches = "signal", False
+        self._freezer, self._watches, self._uses_cgroups = "signal", False, False
 
     def configure(self, settings: Settings) -> None:
         self._freezer, self._watches = settings.freezer, bool(settings.watch)
+        self._uses_cgroups = settings.freezer != "signal" and self._mount is not None
         self.tell_shims()
 
     def tell_shims(self) -> None:
@@ -64,10 +65,6 @@ class Mover:
             self._spool.mark(locate.ANCHOR_COMMAND, anchor.COMMAND if needs_anchors else None)
             if self._is_installed:
                 self._spool.mark(locate.INSTALLED, [])
-
-    @property
-    def _uses_cgroups(self) -> bool:
-        return self._freezer != "signal" and self._mount is not None
 
     def directory_of(self, pid: int) -> str | None:
         """Return a process's cgroup, if it is one that we can use."""

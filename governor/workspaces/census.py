@@ -50,7 +50,7 @@ class Census(Observer):
         self.sweep = Paced(self._sweep, SWEEP_SHARE)
         # It is told of each reading, and returns whether it needs more even if the command idles.
         self.judge: Callable[[Command, float], bool] = lambda command, now: False
-        asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung)
+        asyncio.get_running_loop().add_signal_handler(cpu_alarms.SIGNAL, self._wake_rung, True)
 
     def hear(self, pids: Iterable[int]) -> None:
         """Take note that programs have started. A server may be about to wipe its environment."""
@@ -65,7 +65,7 @@ class Census(Observer):
         now = time.monotonic()
         self._wake_rung()
         self.due = dict.fromkeys(self.due, now)
-        self.new += self.reader.find(now, scan_every=0)
+        self.new += self.reader.find(now, pause=0)
         self._look()
         self.stir()
 
@@ -91,9 +91,11 @@ class Census(Observer):
             self.due[command] = min(self.due.get(command, math.inf), soonest)
             self.stir()
 
-    def _wake_rung(self) -> None:
+    def _wake_rung(self, only_one: bool = False) -> None:
         for pid in self.alarms.take_rung():
             self._wake(self.commands.by_pid.get(pid))
+            if only_one and proc.find(pid):  # one that has ended sent no signal
+                return
 
     def _look(self) -> None:
         now, had_leftovers = time.monotonic(), self.shells.has_leftovers
@@ -195,6 +197,8 @@ class Census(Observer):
         began, job = time.thread_time(), self.registry.jobs.get(command.pid)
         self.due.pop(command, None)
         before, was_idle = dict(command.processes), command.is_idle
+        if command.outer:
+            command.outer.inner_has_changed = True
         if not (before and self._regroup(command, now)):
             return
         self._note_work(command, before, now)
@@ -264,9 +268,11 @@ class Census(Observer):
         """A script that leaves ever more commands behind it grows by those. An agent does not."""
         meter, first = command.meter, command.facts.process
         is_agent = str(first.parent) in self.shells.open and first.name not in SHELLS
-        idle = command.idle_inner() if command.role is roles.PLAIN and not is_agent else ()
-        sizes = sorted(each.meter.trend.size for each in idle if each.pid not in meter.parts)
-        meter.left_behind = sum(sizes[:-FEW])
+        if command.role is not roles.PLAIN or is_agent:
+            meter.left_behind = 0
+        elif command.inner_has_changed or job:
+            sizes = (c.meter.trend.size for c in command.idle_inner() if c.pid not in meter.parts)
+            meter.left_behind, command.inner_has_changed = sum(sorted(sizes)[:-FEW]), bool(job)
         if not job:  # the sensors read a job
             processes = [] if command.role is roles.LEFT_OUT else list(command.processes.values())
             meter.read(processes, now - command.read_at, math.inf)

@@ -26,6 +26,7 @@ class Command:
     role: Role = roles.PLAIN  # as it was last classified
     processes: dict[int, proc.Process] = field(default_factory=dict)  # as they were last read
     inner: set["Command"] = field(default_factory=set)
+    inner_has_changed: bool = False  # since their sizes were added up
     counted: int = 0  # its part in `Commands.total`
     wants_cpu: bool = True  # at the last reading
     worked: float = 0.0  # the CPU seconds of its present stretch of work

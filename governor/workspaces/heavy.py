@@ -14,6 +14,7 @@ from governor.linux import proc
 from governor.linux.job_control import SHELLS
 from governor.memory import enforcer
 from governor.memory.estimates import command_key
+from governor.policy.adaptive import CALM_SAMPLE_S
 from governor.report.notices import Notices
 from governor.workspaces.census import Census, keeps_its_processes
 from governor.workspaces.commands import Command
@@ -112,6 +113,8 @@ class Heavy:
         if job.removed or job.ended_as or job.state is State.HELD:
             return False
         role = command.role = roles.classify(command.facts)
+        if command.wants_cpu:  # after a long sleep, samples are seconds apart
+            self.scheduler.timer.within(CALM_SAMPLE_S)
         if role in roles.IN_USE:
             self.registry.note_in_use(job)
         elif role.gives_way and (

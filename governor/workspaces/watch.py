@@ -8,7 +8,6 @@ import psutil
 
 from governor.core import programs
 from governor.core.job import Job, Origin
-from governor.core.settings import Settings
 from governor.jobs.intake import Intake
 from governor.jobs.spool import log
 from governor.linux import exec_events, proc
@@ -74,14 +73,12 @@ class Watcher:
     def method(self) -> str | None:
         return self.source.method if self.source else None
 
-    @property
-    def settings(self) -> Settings:
-        return self.intake.settings
-
     def adjust(self) -> None:
         """Listen for as long as there is something to listen for."""
-        watch = self.settings.watch
-        in_shells = (*self.shells.names, *self.settings.named_programs) if self.shells else ()
+        watch = self.intake.settings.watch
+        in_shells = (
+            (*self.shells.names, *self.intake.settings.named_programs) if self.shells else ()
+        )
         self.patterns = (*watch, *in_shells)
         if not (self.shells.registry.is_open and (watch or self.shells)):
             self.scanned_for = None
@@ -99,7 +96,7 @@ class Watcher:
 
     def _resting_period(self) -> float:
         """We may stand by for all terminals for days."""
-        is_standing_by = not (self.settings.watch or self.shells.open or self.shells.batch)
+        is_standing_by = not (self.intake.settings.watch or self.shells.open or self.shells.batch)
         return STANDING_BY_POLL_S if is_standing_by and self.method == "inotify" else POLL_S
 
     def _use(self, source: exec_events.Connector | exec_events.Poller | None) -> None:
@@ -112,7 +109,7 @@ class Watcher:
     async def _connect(self) -> None:
         events = await asyncio.to_thread(exec_events.subscribe)
         if events is None:
-            if self.settings.watch:
+            if self.intake.settings.watch:
                 log.warning("the process connector is not available here; using %s", self.method)
         elif self.source is None:
             events.close()
@@ -161,12 +158,12 @@ class Watcher:
         if program.is_only_asked(argv[1:], is_compiler):
             return None
         outer = self.intake.job_around(process)
-        shell_names = (*self.shells.names, *self.settings.named_programs)
+        shell_names = (*self.shells.names, *self.intake.settings.named_programs)
         if outer and not outer.heavy and not _is_own_job(pid, argv, outer, shell_names):
             return None
 
         shell = self.shells.around(pid, who.effective, self.intake.ancestors(process), is_compiler)
-        names = (*shell.names, *self.settings.named_programs) if shell else ()
+        names = (*shell.names, *self.intake.settings.named_programs) if shell else ()
         is_governed = is_compiler or (
             programs.matches(name, names)
             and not desktop.is_on_desktop(process, self.intake.ancestors(process))
@@ -181,12 +178,12 @@ class Watcher:
 
     def _is_watched(self, name: str, pid: int, who: proc.Credentials) -> bool:
         """Whether `watch` covers a process. It covers a system service only if a rule names it."""
-        if not programs.matches(name, self.settings.watch):
+        if not programs.matches(name, self.intake.settings.watch):
             return False
         if not is_system_service(pid):
             return True
         return any(
             (rule.program or rule.user or rule.group)
             and rule.matches(name, who.effective, who.groups)
-            for rule in self.settings.rules
+            for rule in self.intake.settings.rules
         )

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from governor.cli.explain import read_since
+from governor.cli import moments
 from governor.core.job import Delay, Rival
 from governor.report import explanation
 from governor.report.view import Ended
@@ -186,4 +186,4 @@ def test_every_job_is_told_of_once_and_in_order(described):
     [("2h", 7200, 7200), ("0:00", 0, 90000), ("23:59:59", 0, 90000), ("2020-01-31", 1e8, 1e10)],
 )
 def test_since_is_in_the_past(given, least, most):
-    assert least - 9 <= time.time() - read_since(given) <= most + 9
+    assert least - 9 <= time.time() - moments.read(given, is_past=True) <= most + 9

@@ -14,11 +14,11 @@ def test_only_a_process_that_works_or_ends_rings(request):
         request.addfinalizer(process.communicate)
         request.addfinalizer(process.kill)
         assert alarms.set(process.pid)
-    assert alarms.take_rung() == []
+    assert list(alarms.take_rung()) == []
     works.stdin.write(b"\n")
     works.stdin.flush()
-    assert until(alarms.take_rung) == [works.pid]
+    assert until(lambda: list(alarms.take_rung())) == [works.pid]
     ends.kill()
     ends.wait()
-    assert alarms.take_rung() == [ends.pid]
+    assert list(alarms.take_rung()) == [ends.pid]
     assert list(alarms.timers) == [sleeps.pid]

@@ -50,9 +50,9 @@ def test_a_first_run_that_fails_at_once_is_not_an_estimate():
     assert list(known.commands) == ["b"] and known.is_big("b")
 
 
-def test_a_runaway_teaches_nothing_even_if_it_once_seemed_to_settle():
+def test_a_runaway_teaches_nothing():
     known, leak = Estimates(), job("a", 300 << 20, cause="It grew.")
-    known.learn_run(leak, seconds=9, taught=known.learn_size(leak))
+    known.learn_run(leak, seconds=9)
     assert not known.commands and not known.programs
 
 

@@ -27,6 +27,7 @@ class Scene(Brink):
 
     def begin(self, rate, peak=math.inf, work=math.inf, origin=Origin.HEAVY, **fields):
         """Start a program that grows to its peak, and ends after computing for `work` seconds."""
+        self.rates = dict.fromkeys(self.rates, 0)
         job = self.start(1, 0, busy=True, origin=origin, **fields)
         self.peaks[job], self.work[job] = (peak, rate), work
         return job
@@ -45,10 +46,10 @@ class Scene(Brink):
 
     def advance(self, job):
         (peak, rate), usage = self.peaks[job], self.usage[job]
-        self.rates[job] = min(rate, 10 * max(peak - usage["memory"] / MIB, 0))
-        if not self.rates[job]:
-            usage["runnable"] = int(self.work[job] < math.inf)
-            self.work[job] -= 0.1
+        self.rates[job] = round(min(rate, 10 * max(peak - usage["memory"] / MIB, 0)), 1)
+        is_computing = not self.rates[job] and self.work[job] < math.inf
+        usage["runnable"] = int(is_computing or self.rates[job] > 50)
+        self.work[job] -= 0.1 * is_computing
         if self.work[job] <= 0:
             self.finished[job] = self.now
             self.end(job)
@@ -87,8 +88,9 @@ def test_a_tool_finishes_beside_a_server_that_has_leaked_most_of_the_memory(pool
     server = scene.begin(rate, origin=Origin.SERVER)
     scene.play(size / rate)
     tool = scene.begin(chance.choice([100, 500]), peak=chance.uniform(250, 400), work=2)
-    scene.play(45)
-    assert scene.lost == [server] and tool in scene.finished
+    began = scene.now
+    scene.play(120)
+    assert scene.lost == [server] and scene.finished[tool] - began < 45
 
 
 @SEEDS

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from typing import Any
 
 from governor.cli import moments
@@ -19,7 +18,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "--at-once": values.integer(0, 10**6),
     "--after": str,
     "--after-any": str,
-    "--at": lambda given: moments.read(given, datetime.now()),
+    "--at": moments.read,
     "--cpus": units.cpus,
     "--memory": values.size,
     "--max-memory": values.size,
