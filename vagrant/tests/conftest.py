@@ -97,7 +97,7 @@ def oomd(guest, swap):
 
 @dataclass
 class Backlog:
-    """Three queued jobs and one that an admin holds, all frozen."""
+    """Three queued jobs and one that an admin holds."""
 
     login: Login
     queued: list[int]
@@ -110,7 +110,7 @@ class Backlog:
     def assert_intact(self) -> None:
         guest = self.login.guest
         assert guest.states() == [*((pid, "queued") for pid in self.queued), (self.held, "held")]
-        assert all(map(guest.is_frozen, self.pids))
+        assert all(map(guest.is_waiting, self.pids))
         assert self.login.ran() == []
 
     def assert_each_runs_once(self) -> None:

@@ -126,9 +126,9 @@ class Login:
         until(lambda: self.ssh.poll() is not None, "the logout")
 
     def queue_job(self, name: str) -> int:
-        """A frozen job that has not started, and adds its name to ~/ran when it does."""
+        """A job that has not started, and adds its name to ~/ran when it does."""
         pid = self.start(f"governor-run sh -c 'echo {name} >>ran'")
-        until(lambda: self.guest.is_frozen(pid), f"job {name} to be frozen")
+        until(lambda: self.guest.is_waiting(pid), f"job {name} to wait")
         return pid
 
     def confine(self, limit: str) -> None:
@@ -217,6 +217,10 @@ class Guest:
     def is_frozen(self, pid: int) -> bool:
         directory = f"/sys/fs/cgroup$(sed -n s/^0:://p /proc/{pid}/cgroup)"
         return self.succeeds(f"grep -q 'frozen 1' {directory}/cgroup.events")
+
+    def is_waiting(self, pid: int) -> bool:
+        """Whether a shim sleeps until the daemon wakes it."""
+        return self.succeeds(f"grep -q sigtimedwait /proc/{pid}/wchan")
 
     def cgroup(self, pid: int) -> str:
         return self.run(f"sed -n s,^0::,/sys/fs/cgroup,p /proc/{pid}/cgroup")

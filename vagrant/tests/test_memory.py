@@ -28,20 +28,6 @@ def test_a_build_that_the_oom_killer_ends_finishes_when_governed(guest, round_nu
     assert guest.service("NRestarts") == "0"
 
 
-def test_with_swap_a_job_that_is_frozen_for_memory_is_paged_out(guest, swap):
-    login = guest.log_in()
-    guest.configure(limit=8, memory_limit="800M")
-    grow = f"governor run --memory 10M python3 {PROGRAMS}/grow.py 500 15"  # so that both start
-    pids = [login.start(grow) for _ in range(2)]
-
-    (job,) = until(lambda: [j for j in guest.queue() if j["state"] == "frozen"], "a frozen job")
-    assert "memory" in job["reason"]
-    status = f"/proc/{job['pid']}/status"
-    until(lambda: guest.mib(status, "VmSwap") > guest.mib(status, "RssAnon"), "it to be paged out")
-
-    login.run(f"touch go; wait {pids[0]} && wait {pids[1]}")
-
-
 def test_the_oom_killer_takes_a_leak_and_not_a_larger_editor(guest):
     editor = guest.log_in().start_editor(guest.mib("/proc/meminfo", "MemTotal") * 3 // 5)
     login = guest.log_in()

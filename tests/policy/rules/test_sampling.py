@@ -1,5 +1,6 @@
 """Measuring must be often enough to act in time, and seldom enough to cost little."""
 
+from governor.core.gpu import Ask
 import pytest
 
 from governor.policy.model import FASTEST_GROWTH
@@ -56,6 +57,15 @@ def test_it_measures_most_often_while_jobs_start_and_go_straight_to_sleep():
     desk.read(1)
     desk.run()
     assert period(desk) == pytest.approx(usual)
+
+
+def test_it_measures_seldom_beside_jobs_that_have_long_slept_unless_another_waits():
+    desk = with_settled_jobs(ASLEEP)
+    calm = period(with_settled_jobs({}))
+    desk.read(1, times=60)
+    assert period(desk) > 10 * calm
+    desk.ask(gpu_ask=Ask(), shim_image=1)
+    assert period(desk) <= calm * 1.001
 
 
 @pytest.mark.parametrize(("room", "share"), [(100 * GIB, 0.05), (MIB, 0.25)])
