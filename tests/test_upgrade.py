@@ -170,6 +170,7 @@ def test_a_new_release_takes_over_the_waiting_frozen_and_batch_jobs_of_the_last(
     last.start_daemon()
     queue.submit(f"echo before; {GATE}; echo after; exit 3")
     running = queue.pid("b1", "running")
+    last.ask("thaw", running)  # so that it is not frozen with the others
     held = last.burner()
     last.ask("freeze", held)
     frozen = last.frozen_job()

@@ -53,8 +53,8 @@ def is_taken_over(stream: int, process: proc.Process) -> bool:
     """Whether a program draws on a terminal. It waits for single keys, but is no shell's prompt."""
     if not tty.is_raw(stream):
         return False
-    device = os.fstat(stream).st_rdev
-    user = next((p for p in (process, *proc.ancestors(process)) if p.terminal == device), None)
+    alive = filter(None, (proc.find(process.pid, process.start), *proc.ancestors(process)))
+    user = next((each for each in alive if each.terminal == os.fstat(stream).st_rdev), None)
     front = proc.find(user.foreground_group) if user else None
     if front is None or front.name not in job_control.SHELLS:
         return True

@@ -130,11 +130,11 @@ def test_a_tool_finishes_beside_idle_holders_of_most_of_our_own_limit(plain):
 def test_a_server_whose_workers_share_its_memory_is_no_job(short):
     (short.work / "server.py").write_text(
         "import mmap, os, socket\n"
-        "server, shared = socket.create_server(('127.0.0.1', 0)), mmap.mmap(-1, 150 * 2**20)\n"
+        "server, shared = socket.create_server(('127.0.0.1', 0)), mmap.mmap(-1, 120 * 2**20)\n"
         "for _ in range(6):\n"
         "    if not os.fork():\n"
         "        server.close()\n"
-        "        for page in list(range(0, len(shared), 4096)) * 40: shared[page] = 1\n"
+        "        for page in range(0, 40 * len(shared), 4096): shared[page % len(shared)] = 1\n"
         "        os._exit(0)\n"
         "for _ in range(6): os.wait()"
     )

@@ -1,8 +1,8 @@
 """Measuring must be often enough to act in time, and seldom enough to cost little."""
 
-from governor.core.gpu import Ask
 import pytest
 
+from governor.core.gpu import Ask
 from governor.policy.model import FASTEST_GROWTH
 from tests.policy.rules.desk import ASLEEP, Desk
 from tests.policy.simulator import GIB, MIB
