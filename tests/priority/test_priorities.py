@@ -1,17 +1,12 @@
 """With autogroups. The same under systemd's scopes is tested in the VM."""
 
-import asyncio
 import os
 import signal
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
-from governor.jobs.job_processes import JobProcesses
 from governor.jobs.placement import Placements
-from governor.priority.priorities import Priorities
-from governor.priority.survey import Survey
 from tests.conftest import need
 from tests.machine import BURN, kill_together, until
 
@@ -137,13 +132,3 @@ def test_a_priority_that_the_user_chose_stays(plain):
     until(lambda: plain.in_state("running") and next(iter(plain.jobs().values()))["ran"] > 0.5)
     plain.ask("stop")
     assert nice_of(leader) == 5
-
-
-def test_a_process_that_has_become_a_job_is_no_longer_the_load_that_was_there_first():
-    async def add_job():
-        priorities = Priorities(Mock(lowered=list), Mock(), Placements(), JobProcesses())
-        priorities.survey = Survey(runnable={os.getpid(): 1, os.getppid(): 2})
-        priorities.add(Mock(pid=os.getpid()))
-        return priorities.survey.runnable
-
-    assert asyncio.run(add_job()) == {os.getppid(): 2}

@@ -110,7 +110,7 @@ class Backlog:
     def assert_intact(self) -> None:
         guest = self.login.guest
         assert guest.states() == [*((pid, "queued") for pid in self.queued), (self.held, "held")]
-        assert all(map(guest.is_waiting, self.pids))
+        assert all(map(guest.is_waiting, self.queued)) and guest.is_frozen(self.held)
         assert self.login.ran() == []
 
     def assert_each_runs_once(self) -> None:
