@@ -36,7 +36,8 @@ MAX_ARGUMENTS = 1000
 def _for_display(argv: list[bytes]) -> list[str]:
     """Decode and shorten arguments. Escapes must not multiply what the daemon has to keep."""
     program, *words = (each.decode(errors="backslashreplace") for each in argv[: MAX_ARGUMENTS + 1])
-    words[-1:] = [f"{words[-1]}..."] if len(argv) > MAX_ARGUMENTS + 1 else words[-1:]
+    if len(argv) > MAX_ARGUMENTS + 1:
+        words[-1] += "..."
     return text.shortened([program[-MAX_PROGRAM:], *words], protocol.MAX_MESSAGE)
 
 

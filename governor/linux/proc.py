@@ -6,7 +6,7 @@ psutil would do, at several times the cost; these reads run for every job many t
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -164,8 +164,9 @@ def with_descendants(
     return sorted(parents, key=lambda each: each.start)
 
 
-def everything() -> list[Process]:
-    return list(filter(None, (find(int(name)) for name in entries("/proc") if name.isdecimal())))
+def everything(without: Container[int] = ()) -> list[Process]:
+    pids = map(int, filter(str.isdecimal, entries("/proc")))
+    return [process for pid in pids if pid not in without and (process := find(pid))]
 
 
 def is_in_first_pid_namespace() -> bool:

@@ -215,7 +215,7 @@ class Enforcer:
         self.told_to_end[job] = ending, asyncio.create_task(rest)
 
     async def _terminate(
-        self, job: Job, ending: Ending, is_whole: bool, said: Awaitable[None] | None
+        self, job: Job, ending: Ending, is_whole: bool, said: Awaitable[object] | None
     ) -> None:
         try:
             if said:

@@ -3,21 +3,26 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import islice, takewhile
 
 from governor.core import programs, roles
 from governor.core.job import Job
 from governor.linux import proc
 from governor.memory import oom_kills
 from governor.memory.suspects import Part
-from governor.report.notices import Notices, Stderr
-from governor.workspaces import naming
+from governor.report.notices import Notices
+from governor.workspaces import naming, relatives
 
 
 def name_of(job: Job, process: proc.Process) -> str:
     if process.pid == job.pid:
         return f"{job.program} (job {job.pid})"
     return f"{programs.name_of(naming.named_argv(process))} (in job {job.pid})"
+
+
+def _stderr(process: proc.Process) -> str:
+    return proc.link(process.pid, "fd/2")
 
 
 def _is_killed(process: proc.Process) -> bool:
@@ -38,28 +43,28 @@ class Target:
         self.cause = ""
         self.counter, self.kills = counter, oom_kills.count(counter)
         self.ancestors = list(proc.ancestors(root))
-        self.stream = proc.link(root.pid, "fd/2")
+        self.stream = _stderr(root)
         self.is_owner_told = False
         # In a big build the biggest compiler changes all the time, and `make` reports its death.
-        self.is_build_step = job.role is roles.BUILD_STEP
-        self.stderr: Stderr | None = None
-        if not self.is_build_step:
-            self.stderr = notices.open_stderr(self._way_to_stderr(), job.uid)
+        ways = [] if job.role is roles.BUILD_STEP else self._ways_to_stderr()
+        self.stderrs = [notices.open_stderr(each, job.uid) for each in ways]
         self.handle = proc.open_handle(root.pid, root.start)
         if self.handle is not None:
             asyncio.get_running_loop().add_reader(self.handle, on_exit)
 
-    def _way_to_stderr(self) -> proc.Process:
-        """One that cannot be frozen may die at any moment, so go through the shell above it."""
-        above = () if self.part.facts.may_stop else self.ancestors[:1]
-        return next(
-            (each for each in above if proc.link(each.pid, "fd/2") == self.stream), self.root
-        )
+    def _ways_to_stderr(self) -> Iterator[proc.Process]:
+        # One that cannot be frozen may die at any moment, so go through the shell above it.
+        near = () if self.part.facts.may_stop else self.ancestors[:1]
+        yield next((each for each in near if _stderr(each) == self.stream), self.root)
+        if relatives.is_worker(self.root):  # whatever starts a browser may discard its stderr
+            inside = takewhile(lambda each: each.name != "governor", self.ancestors)
+            above = islice((each for each in inside if _stderr(each) != self.stream), 1)
+            yield from (each for each in above if not _stderr(each).startswith("/"))
 
     def is_still(self, part: Part) -> bool:
         """Whether it is the part that grows. We must not keep a stream open that it has closed."""
         is_root = any(each.pid == self.root.pid for each in part.roots)
-        return is_root and proc.link(self.root.pid, "fd/2") == self.stream
+        return is_root and _stderr(self.root) == self.stream
 
     def was_hit(self) -> bool:
         """Whether the OOM killer has struck since the last call, and a big process has died.
@@ -78,12 +83,12 @@ class Target:
     def tell(self, news: str, is_last: bool = False) -> None:
         """Write to its stderr and to its owner. A cache would keep a living compiler's stderr."""
         line, uid = f"{self.name} {news}", self.job.uid
-        if is_last and not self.stderr:
-            self.stderr = self.notices.open_stderr(self._nearest_alive(), uid)
-        if self.stderr:
-            self.stderr.say(line)
+        if is_last and not self.stderrs:
+            self.stderrs = [self.notices.open_stderr(self._nearest_alive(), uid)]
+        for each in self.stderrs:
+            each.say(line)
         if not (is_last and self.is_owner_told):
-            is_on_terminal = bool(self.stderr) and self.stream.startswith(("/dev/pts", "/dev/tty"))
+            is_on_terminal = self.stderrs and self.stream.startswith(("/dev/pts", "/dev/tty"))
             self.notices.to_owner(self._nearest_alive(), uid, line, not is_on_terminal)
         self.is_owner_told = True
 
@@ -91,9 +96,9 @@ class Target:
         line = (self.root, *self.ancestors)
         return next((each for each in line if not _is_killed(each)), self.root)
 
-    def close(self) -> "asyncio.Task[None] | None":
-        """Return a task that ends when all that it was told has been written."""
+    def close(self) -> Awaitable[object]:
+        """Return what ends when all that it was told has been written."""
         if self.handle is not None:
             asyncio.get_running_loop().remove_reader(self.handle)
             os.close(self.handle)
-        return self.stderr.close() if self.stderr else None
+        return asyncio.gather(*(each.close() for each in self.stderrs), return_exceptions=True)

@@ -6,8 +6,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import psutil
-
 from governor.linux import proc, sockets, tty
 from governor.linux.job_control import BUILD_TOOLS
 from governor.priority.cpu_groups import Group
@@ -77,8 +75,7 @@ class Surveyor:
     def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:
         """Return the processes that are not the kernel's, nor jobs or their descendants."""
         inside, outside = set(jobs), {}
-        found = (proc.find(pid) for pid in psutil.pids() if pid not in jobs)
-        for process in sorted(filter(None, found), key=lambda p: (p.start, p.pid)):
+        for process in sorted(proc.everything(without=jobs), key=lambda p: (p.start, p.pid)):
             if process.parent in inside:
                 inside.add(process.pid)
             elif not process.is_kernel:

@@ -101,16 +101,14 @@ class Shells(Observer):
             return None  # its shell has another daemon
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
-        for workspace in (mark, *(self._workspace_of(each.pid) for each in ancestors[:1])):
+        parent = self.commands.by_pid.get(ancestors[0].pid) if ancestors else None
+        for workspace in (mark, parent.workspace if parent else ""):
             if workspace.isdecimal() and workspace in self.commands.workspaces:  # a leftover
                 return Shell(workspace, uid)
         if not (self.logins and self.logins.are_ours(uid)):
             return None
         is_inside = self.logins.include(pid, ancestors, bool(mark), is_compiler)
         return Shell(protocol.LOGIN, uid) if is_inside else None
-
-    def _workspace_of(self, pid: int) -> str:
-        return command.workspace if (command := self.commands.by_pid.get(pid)) else ""
 
     def runs_as_interpreter(self, process: proc.Process, name: str) -> bool:
         """Whether this is a shell's own command, an agent say, under its interpreter's name."""

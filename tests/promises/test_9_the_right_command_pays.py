@@ -117,6 +117,15 @@ def test_many_small_processes_are_one_runaway(short, script):
     assert entry["program"] in ("forks.py", "sh")
 
 
+def test_a_test_is_told_why_a_worker_was_ended_although_it_discards_that_programs_stderr(short):
+    (short.work / "browser.py").write_text(
+        "import os\nos.wait() if os.fork() else exec(open('grow').read())"
+    )
+    driver = "import subprocess as s; s.run('python browser.py page 900 200'.split(), stderr=-1)"
+    said = last_words(short.shell(shlex.join(["python", "-c", driver])))
+    assert said.startswith("governor: browser.py (in job")
+
+
 def test_a_tool_finishes_beside_idle_holders_of_most_of_our_own_limit(plain):
     start(plain, f"{ROOM}M", after="0s")
     let_end(plain, "tool")
