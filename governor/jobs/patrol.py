@@ -36,6 +36,10 @@ def _gives_way_to_keys(job: Job) -> bool:
     return job.state is State.FROZEN or (job.state is State.QUEUED and job.heavy)
 
 
+def _gives_way_to_locks(job: Job) -> bool:
+    return job.state is not State.HELD and not job.out_of_room
+
+
 class Patrol(Observer):
     def __init__(
         self, registry: Registry, guardian: GuardianLink, then: Callable[[], None]
@@ -86,7 +90,8 @@ class Patrol(Observer):
         for job in [job for job in self.suspended if not registry.is_stopped_by_user(job)]:
             self.suspended.remove(job)
             registry.set_suspended(job, False)
-        if registry.paused and (self.lock_check is None or self.lock_check.done()):
+        may_thaw = any(map(_gives_way_to_locks, registry.paused))
+        if may_thaw and (self.lock_check is None or self.lock_check.done()):
             self.lock_check = asyncio.create_task(self._free_locks())
         self.then()
 
@@ -170,7 +175,7 @@ class Patrol(Observer):
         """
         files = await asyncio.to_thread(file_locks.contended)
         for job in [*self.registry.running, *sorted(self.registry.paused, key=lambda j: j.order)]:
-            if not files or job.suspended or job.out_of_room or job.state is State.HELD:
+            if not files or job.suspended or not _gives_way_to_locks(job):
                 continue
             processes = self.registry.processes_of(job)
             is_running = job.state is State.RUNNING

@@ -31,14 +31,13 @@ def until(look: Callable[[], T], seconds: float = math.inf, *errors: type[Except
 class Paced(Generic[T]):
     """Gives the last result of a slow reading, until another would take only a share of a CPU."""
 
-    def __init__(self, read: Callable[[], T], share: float, kept_for: float = 0.0) -> None:
-        self.read, self.share, self.kept_for = read, share, kept_for
+    def __init__(self, read: Callable[[], T], share: float) -> None:
+        self.read, self.share = read, share
         self.due = -math.inf
 
     def __call__(self) -> T:
         if time.monotonic() >= self.due:
             began = time.thread_time()
             self.result = self.read()
-            cost = time.thread_time() - began
-            self.due = time.monotonic() + max(self.kept_for, cost / self.share)
+            self.due = time.monotonic() + (time.thread_time() - began) / self.share
         return self.result

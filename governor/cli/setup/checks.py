@@ -235,8 +235,9 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
     else:
         yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
+    of_the_kernel = sensors.missing().values()  # `measurements` reports those
     for note in status["notes"]:
-        if note not in sensors.missing().values():  # `measurements` reports those
+        if note not in of_the_kernel:
             fact, _, remedy = note.partition("; ")
             yield Finding("note", "terminal", fact, remedy)
 
