@@ -24,6 +24,7 @@ from benchmarks import (
     storms,
     tight_fits,
     watch,
+    workspaces,
 )
 
 # The storms come before those that leave a load average which `classic` would feel.
@@ -36,6 +37,7 @@ BENCHMARKS = (
     shell,
     storms,
     agents,
+    workspaces,
     harm,
     leaks,
     memory,

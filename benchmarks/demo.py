@@ -1,4 +1,4 @@
-"""A burst of real compiles on two cores, without the governor and with it. Then a leak.
+"""A burst of real compiles on two cores, without the governor and with it. Then two agents.
 
 Four terminals each run `make -j8` on generated C++, while someone types in a fifth. Memory is the
 private memory of everything started, so the governor's shells and daemon count against it.
@@ -6,7 +6,6 @@ private memory of everything started, so the governor's shells and daemon count 
 
 import hashlib
 import statistics
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -19,13 +18,14 @@ from benchmarks import peers, report, workload
 from benchmarks.meter import Meter, warn_if_disturbed
 from benchmarks.product import Governor
 from benchmarks.sandbox import Sandbox, sandbox
+from benchmarks.stand_in import Agent
 from benchmarks.terminals import open_terminal, press_enter
 
 TERMINALS = 4
 SOURCES = 8  # for each terminal
 SAMPLE_S = 0.2  # a compile lasts several of these
 TIMEOUT_S = 300
-LEAK_CONFIG = 'memory_limit = "500M"\nend_runaway_after = "3s"'
+BUDGET = "300M"
 
 
 @dataclass
@@ -90,16 +90,25 @@ def build(peer: peers.Peer) -> Outcome:
         )
 
 
-def show_a_leak() -> None:
-    report.note("A program leaks 200 MiB a second. To spare your machine, the config has:\n")
-    report.note(f"{LEAK_CONFIG}\n")
-    with sandbox() as box, (product := Governor(box)).daemon(config=LEAK_CONFIG):
-        leak = sys.executable, workload.PROGRAMS / "grow.py", "1000", "200", "0"
-        shell = box.spawn(product.command, "shell", "--", *leak, stderr=subprocess.PIPE)
-        print(shell.communicate(timeout=TIMEOUT_S)[1].decode(), flush=True)
-        if not shell.returncode:
-            raise report.Failed("the leak was not stopped")
-        print("$ governor explain", product("explain"), sep="\n")
+def show_two_agents() -> None:
+    report.note(
+        "An agent starts two servers and exits. Another has a budget, and its tool leaks.\n"
+    )
+    with sandbox() as box:
+        product = Governor(box)
+        shell = product.command, "shell"
+        web = Agent(box, "web", *shell, "--max-memory", BUDGET, "--")
+        api = Agent(box, "api", *shell, "--")
+        for _ in range(2):
+            api.call(f"{sys.executable} -m http.server --bind 127.0.0.1 0 &")
+        box.wait_until(lambda: product("ps").count("http.server") == 2, "the servers")
+        api.leave()
+        leak = web.call(f"{sys.executable} {workload.PROGRAMS}/grow.py 1000 200 0")
+        print(f"The agent's hook says:\n{leak['told']}\n")
+        if not (leak["status"] and web.call("true")["status"] == 0):
+            raise report.Failed("the leak was not stopped, or its agent was")
+        for command in ("ps", "rm --leftovers", "explain"):
+            print(f"$ governor {command}", product(*command.split()), sep="\n", flush=True)
 
 
 def main(argv: list[str]) -> None:
@@ -124,7 +133,7 @@ def main(argv: list[str]) -> None:
     report.show(title, ["", "without", "with governor"], rows, args.markdown)
     if not same:
         raise report.Failed("the governed build made different objects")
-    show_a_leak()
+    show_two_agents()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `governor` command. `run` and `submit` are taken up before anything slow is imported."""
+"""The `governor` command. `run`, `submit` and `hook` are taken up before the slow imports."""
 
 import gc
 import io
@@ -32,6 +32,11 @@ def main() -> None:
         from governor.wrapper import run
 
         run(skip=2)
+
+    if sys.argv[1:] == ["hook"] and not (sys.stdin and sys.stdin.isatty()):
+        from governor.cli.quick_hook import answer
+
+        answer()
 
     if sys.argv[1:2] == ["runner"] and len(sys.argv) in (2, 4):  # not for users to type
         from governor.cli.batch.runner import main as run_batch_jobs

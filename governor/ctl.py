@@ -7,6 +7,7 @@ import typer
 from governor.api import api
 from governor.api.api import Request
 from governor.batch.store.directory import Directory
+from governor.cli import workspaces
 from governor.cli.batch.submit import AtOnce
 from governor.cli.common import (
     PRIORITIES,
@@ -60,6 +61,11 @@ def status(as_json: Json = False) -> None:
             ("priority", PRIORITIES[state["priority"]]),
             ("load", f"{state['load']:g}, limit {state['limit']:g}"),
             ("memory", describe_memory(state)),
+            *(
+                ("leftovers", text.leftovers(held))
+                for held in [state.get("memory_left_over")]
+                if held
+            ),
             *((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or []),
             *([("GPUs", state["gpu_problem"])] if "gpu_problem" in state else []),
             ("max time", text.duration(state["max_time"])),
@@ -73,20 +79,33 @@ def status(as_json: Json = False) -> None:
     )
 
 
+def _check_alone(*jobs: object) -> None:
+    if any(jobs):
+        raise Problem("give either --workspace or jobs", status=2)
+
+
 @app.command()
 def freeze(
     ids: Ids = None,
     everything: Everything = False,
     user: User = None,
     builds: Builds = None,
+    workspace: workspaces.Workspace = None,
     as_json: Json = False,
 ) -> None:
     """Hold jobs and their children until they are thawed.
 
+    With --workspace it holds its commands and its new ones, but not its shell or its agent.
+
     \b
-    Example:
+    Examples:
       governor ctl freeze 4312
+      governor ctl freeze --workspace api
     """
+    if workspace is not None:
+        _check_alone(ids, everything, user, builds)
+        print_count(workspaces.hold(workspace, "freeze"), "held", as_json)
+        return
     held = carry_out(selection("freeze", ids, everything, user, builds))
     print_count(len(held), "held", as_json)
 
@@ -97,6 +116,7 @@ def thaw(
     everything: Everything = False,
     user: User = None,
     builds: Builds = None,
+    workspace: workspaces.Workspace = None,
     as_json: Json = False,
 ) -> None:
     """Release held jobs.
@@ -107,6 +127,10 @@ def thaw(
     Example:
       governor ctl thaw --all
     """
+    if workspace is not None:
+        _check_alone(ids, everything, user, builds)
+        print_count(workspaces.hold(workspace, "thaw"), "thawed", as_json)
+        return
     count = 0
     if everything:
         try:
@@ -164,20 +188,38 @@ def set_limits(
         str | None,
         typer.Option("--name", metavar="NAME", help="The batch jobs that --at-once is for."),
     ] = None,
+    workspace: workspaces.Workspace = None,
+    max_memory: workspaces.MaxMemory = None,
+    max_cpus: workspaces.MaxCpus = None,
+    weight: workspaces.Weight = None,
     as_json: Json = False,
 ) -> None:
-    """Change limits.
+    """Change limits, or a workspace's budget and weight.
 
     -L, -M and -T last until the next reload or restart. --at-once is stored, and needs no daemon.
+    A budget lasts as long as its workspace, or until you set it to `none`.
 
     \b
     Examples:
       governor ctl set -L 4 -M 2h
       governor ctl set --name downloads --at-once 2
+      governor ctl set --workspace api --max-memory 4G --weight 4
     """
     is_for_daemon = not (limit is max_time is interval is None)
+    is_for_workspace = not (max_memory is max_cpus is weight is None)
+    if workspace is not None or is_for_workspace:
+        if workspace is None or not is_for_workspace or is_for_daemon or at_once or name:
+            raise Problem(
+                "give --workspace with just --max-memory, --max-cpus or --weight", status=2
+            )
+        changed = workspaces.change(workspace, max_memory, max_cpus, weight)
+        if as_json:
+            print_json(changed)
+        else:
+            print(text.printable(f"{changed.name}: {', '.join(changed.limits) or 'no budget'}"))
+        return
     if at_once is None and (name or not is_for_daemon):
-        raise Problem("nothing to set; give -L, -M, -T or --at-once", status=2)
+        raise Problem("nothing to set; give -L, -M, -T, --at-once or --workspace", status=2)
     if at_once is not None:
         from governor.batch import submission
 

@@ -14,6 +14,7 @@ from governor.api.control import Control
 from governor.api.inner_waits import InnerWaits
 from governor.api.requests import Requests
 from governor.api.shim_requests import ShimRequests
+from governor.api.workspace_requests import WorkspaceRequests
 from governor.config import paths
 from governor.core.settings import Settings
 from governor.freezer import Freezer
@@ -34,6 +35,8 @@ from governor.memory.estimates import Estimates
 from governor.memory.estimates_file import EstimatesFile
 from governor.memory.swapping import Swapping
 from governor.priority.priorities import Priorities
+from governor.report.calls import Calls
+from governor.report.crowds import Crowds
 from governor.report.dry_run import Commentary, DryEnforcer, DryFreezer, DrySpool, harmless
 from governor.report.history import History
 from governor.report.metrics import Metrics
@@ -51,7 +54,10 @@ from governor.systemd.trees import Trees
 from governor.workspaces.census import Census
 from governor.workspaces.commands import Commands
 from governor.workspaces.heavy import Heavy
+from governor.workspaces.listing import Listing
+from governor.workspaces.records import Records
 from governor.workspaces.shells import Shells
+from governor.workspaces.table import Workspaces
 from governor.workspaces.watch import Watcher
 
 FIRST_SHELL_S = 30.0  # the shell that has started us must have joined by then
@@ -74,6 +80,8 @@ class Daemon:
 
         # What we know of the machine, and what we keep.
         processes, placements, commands = JobProcesses(), Placements(), Commands()
+        self.workspaces = workspaces = Workspaces(commands)
+        self.records = records = Records(spool, workspaces)
         self.sensors = sensors = Sensors(processes, placements, commands)
         self.guardian = GuardianLink(spool, settings.grace, for_shells)
         history = History(spool.path)
@@ -91,13 +99,15 @@ class Daemon:
             registry, sensors.jobs, estimates, notices
         )
         self.scheduler = scheduler = Scheduler(registry, sensors, estimates, enforcer)
-        self.trees = Trees(spool, lambda: map(int, shells.open))
+        self.trees = Trees(spool, sensors.jobs.reread_cgroups)
         self.mover = Mover(spool, placements, self.trees, is_installed)
-        self.intake = intake = Intake(spool, registry, scheduler, placements, self.mover)
+        self.intake = intake = Intake(
+            spool, registry, scheduler, placements, self.mover, workspaces
+        )
         self.overflow = Overflow(registry, history, lambda: self.configuration.settings.slurm)
         self.gpus = gpus = GpuWatch(spool, registry, scheduler, intake.job_around)
         self.shims = ShimRequests(registry, intake, self.overflow, shells, gpus)
-        self.census = census = Census(commands, shells, intake, registry)
+        self.census = census = Census(records, shells, intake, registry)
         self.swapping = Swapping()
         self.watcher = Watcher(intake, shells, census.hear, for_shells)
         patrol = Patrol(registry, self.guardian, self._after_round)
@@ -109,6 +119,10 @@ class Daemon:
         self.metrics = Metrics(registry, lambda: reports.figures() | gpus.figures(however_old=True))
         self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing, self._listen)
         self.answer_files = AnswerFiles(spool.path, reports, history, self._status)
+        listing, calls = (
+            Listing(census, sensors.jobs, reports.reason),
+            Calls(registry, reports.describe),
+        )
         requests = Requests(
             self.life,
             registry,
@@ -122,16 +136,28 @@ class Daemon:
             intake,
             gpus,
             inner_waits,
+            WorkspaceRequests(listing, scheduler, self.trees),
+            calls,
         )
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
 
         registry.observers += [shells, self.priorities, scheduler, self.overflow, gpus, census]
-        registry.observers += [patrol, inner_waits, self.metrics, self.upkeep]
+        registry.observers += [
+            patrol,
+            inner_waits,
+            self.metrics,
+            self.upkeep,
+            workspaces,
+            calls,
+            Crowds(),
+        ]
         registry.observers += [Commentary(registry, scheduler)] if dry_run else []
         registry.before_end, registry.after_end = enforcer.conclude, self._after_end
         scheduler.after_sample = self._after_sample
         census.judge = Heavy(census, scheduler, notices).judge
         shells.before_closing, shells.after_change = census.catch_up, self._after_shells_change
+        commands.after_change = workspaces.after_change = records.changed
+        enforcer.holders.leftovers = listing.leftovers
         gpus.after_change = self.metrics.changed
 
     # What follows each event, in order.
@@ -139,6 +165,8 @@ class Daemon:
     def _configure(self) -> None:
         settings = self.configuration.settings
         self.guardian.set_grace(settings.grace)
+        self.workspaces.configure(settings, self.sensors.jobs.placements.total_memory)
+        self.trees.review()
         for part in (self.scheduler, self.mover, self.intake, self.priorities, self.metrics):
             part.configure(settings)
         self._review()
@@ -216,9 +244,11 @@ class Daemon:
         await self._stop(let_go=await self.life.ending)
 
     async def _start(self) -> None:
-        for count, job in enumerate(await asyncio.to_thread(recovery.recover, self.spool), 1):
+        jobs = await asyncio.to_thread(recovery.recover, self.spool)
+        self.records.load(jobs)
+        for count, job in enumerate(jobs, 1):
             with recovery.logging_errors(job.pid):
-                self.registry.restore(job)
+                self.intake.restore(job)
             if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.swapping.lift(self.registry.jobs.values())
@@ -245,6 +275,7 @@ class Daemon:
         self.answer_files.close()
         await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
         await self.gpus.close()
+        self.records.close(is_our_spool)
         jobs = await self.registry.close()
         await asyncio.to_thread(recovery.forget_priorities, self.spool, self.priorities.close())
         self.guardian.set_lowered(set())

@@ -54,23 +54,30 @@ async def remove(registry: Registry, request: Request, viewer: int | None) -> Re
 
 
 def note_ending(registry: Registry, request: Request, uid: int) -> None:
-    """Record why the owner's side is about to end a batch job."""
+    """Record why the owner's side is about to end a job."""
     for job in filter(None, map(registry.jobs.get, request.ids)):
-        if job.batch and job.uid == uid:
+        if uid in (0, job.uid):
             registry.note_ending(job, request.outcome)
 
 
 async def freeze(registry: Registry, request: Request, viewer: int | None) -> Reply:
     registry.freezer.check_hold()
     jobs, problems = _select(registry, request, viewer)
+    problems += await hold(registry, jobs, request.ids, by_owner=viewer is not None)
+    return Reply(len(jobs), problems)
+
+
+async def hold(registry: Registry, jobs: list[Job], named: list[int], by_owner: bool) -> list[str]:
+    """Return a message for each job that goes on running."""
+    problems = []
     for job in jobs:
         registry.notice_launch(job)
         if job.state is State.REMOTE:
-            if job.pid in request.ids:
+            if job.pid in named:
                 problems.append(
                     f"job {job.pid} is in Slurm, and cannot be frozen; `governor rm` cancels it"
                 )
-        elif not job.removed and not registry.hold(job, by_owner=viewer is not None):
+        elif not job.removed and not registry.hold(job, by_owner):
             problems.append(f"job {job.pid} runs, as {job.reason}; see the spool's `errors`")
 
     def is_done(job: Job) -> bool:
@@ -78,7 +85,7 @@ async def freeze(registry: Registry, request: Request, viewer: int | None) -> Re
 
     for job in await _not_done(jobs, is_done, CONFIRM_S):
         problems.append(f"job {job.pid} is held, but will freeze only when it leaves the kernel")
-    return Reply(len(jobs), problems)
+    return problems
 
 
 async def thaw(registry: Registry, request: Request, viewer: int | None) -> Reply:

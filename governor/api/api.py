@@ -10,6 +10,7 @@ import msgspec
 
 from governor.core.errors import Problem
 from governor.core.gpu import Ask
+from governor.core.workspace import Budget, Weight
 from governor.shim import locate, protocol, rescue
 
 TIMEOUT_S = 20.0
@@ -19,6 +20,7 @@ SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `e
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
     "backlog", "ending", "timing", "gpus", "waiting",
+    "ps", "process", "protect", "workspace", "hook",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
 Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU
@@ -69,6 +71,14 @@ class Request(msgspec.Struct, omit_defaults=True):
     backlog: Backlog | None = None
     gpus: Ask | None = None  # for jobs of the programs in `names`
     outcome: Ending = "removed"
+    workspace: Name | None = None  # an id, or "batch" for the caller's batch queue
+    name: Name | None = None  # for a shell's workspace
+    budget: Budget | None = None
+    lifted: list[Name] = []  # the parts of a budget that are to have no limit
+    weight: Weight | None = None
+    undo: bool = False
+    duration: Amount | None = None  # of the tool call that a hook asks about
+    has_failed: bool = False  # that call
 
 
 class Reply(msgspec.Struct, omit_defaults=True):

@@ -19,6 +19,7 @@ from governor.linux import users
 SO_PEERGROUPS = 59
 FOR_EVERYONE = (
     *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "waiting"),
+    *("ps", "process", "protect", "workspace", "hook"),
     *("backlog", "ending", "timing"),  # from batch jobs, their runners and supervisors
 )
 MAX_REQUESTS_PER_USER = 128  # under way at once; an open shell counts as one

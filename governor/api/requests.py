@@ -13,6 +13,7 @@ from governor.api import actions, control, hindrances
 from governor.api.api import Orders, Reply, Request, Timing
 from governor.api.inner_waits import InnerWaits
 from governor.api.listener import Peer
+from governor.api.workspace_requests import WorkspaceRequests
 from governor.core.errors import Problem
 from governor.gpus.waits import FORGET_S
 from governor.gpus.watch import GpuWatch
@@ -21,6 +22,7 @@ from governor.jobs.intake import Intake
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
 from governor.linux import proc
+from governor.report.calls import Calls
 from governor.report.history import History
 from governor.report.reports import Reports, as_seen_by
 from governor.service.configuration import Configuration
@@ -43,6 +45,8 @@ class Requests:
     intake: Intake
     gpus: GpuWatch
     inner_waits: InnerWaits
+    workspaces: WorkspaceRequests
+    calls: Calls
 
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
@@ -51,7 +55,24 @@ class Requests:
         loop = asyncio.get_running_loop()
         match request.operation:
             case "status":
-                return Reply(self.status() | await self._terminal_status(peer.pid))
+                own = {"memory_left_over": self.workspaces.leftovers_of(peer.uid)}
+                return Reply(self.status() | own | await self._terminal_status(peer.pid))
+            case "ps":
+                return await self.workspaces.ps(peer, viewer)
+            case "process":
+                return await self.workspaces.describe(request, viewer)
+            case "protect":
+                return await self.workspaces.protect(request, viewer)
+            case "workspace":
+                return await self.workspaces.change(request, peer, viewer)
+            case "freeze" if request.workspace:
+                return await self._hold_workspace(request, peer, viewer)
+            case "thaw" if request.workspace:
+                return self.workspaces.thaw(request, peer, viewer)
+            case "hook":
+                return Reply(
+                    self.calls.tell(peer.pid, peer.uid, request.duration, request.has_failed)
+                )
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
@@ -129,6 +150,14 @@ class Requests:
         orders.waiting = hindrances.of_user(peer.uid, self.registry, self.scheduler)
         return orders
 
+    async def _hold_workspace(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
+        workspace = self.workspaces.hold(request, peer, viewer)
+        await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
+        jobs = self.workspaces.to_hold(workspace)
+        asyncio.get_running_loop().call_soon(self.scheduler.decide)
+        problems = await actions.hold(self.registry, jobs, [], workspace.held_by == "owner")
+        return Reply(len(jobs), problems)
+
     async def _act(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         """Remove, hold or thaw jobs. An admin's command for whole users includes their backlogs."""
 
@@ -136,6 +165,8 @@ class Requests:
             asyncio.get_running_loop().call_soon(self.scheduler.decide)
             return await actions.BY_OPERATION[request.operation](self.registry, request, viewer)
 
+        if request.operation == "thaw" and (request.everything or request.uid is not None):
+            self.workspaces.end_holds(request.uid, viewer)
         backlogs = self.reports.backlogs
         # The admin's own are in a store that the command changes by itself.
         uids = backlogs.users() - {peer.uid} if viewer is None else set()
@@ -162,16 +193,19 @@ class Requests:
             with suppress(OSError):  # it has stopped reading
                 peer.connection.send(msgspec.json.encode(Reply(notice)) + b"\n")
 
-        is_only_for_leftovers = self.shells.has_leftovers and not self.shells.open
+        shells = self.shells
+        is_only_for_leftovers = shells.has_had_one and shells.has_leftovers and not shells.open
         if is_only_for_leftovers and self.life.is_for_shells and not self.registry.jobs:
             self.life.end(let_go=True)  # the shell starts another, with its own limit and config
             raise Problem("the daemon is stopping; start a new one")
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
+        is_runner = not request.keeps_streams  # it joins only to keep us alive
+        within = () if is_runner else self.workspaces.open_shell(request, peer)
         self.shells.add(shell)
         try:
-            await self.mover.prepare(peer.pid)
-            changed = {"changed": self.configuration.changed}
-            await control.send(peer, Reply(self.status() | changed))
+            await self.mover.prepare(peer.pid, within)
+            own = {"changed": self.configuration.changed, "workspace": within and within[0].id}
+            await control.send(peer, Reply(self.status() | own))
             shell.tell = tell if request.tell_waits else None
             shell.relay = tell if request.keeps_streams else None
             waits = [

@@ -16,7 +16,10 @@ from governor.cli import (
     explain,
     help_command,
     history,
+    hook,
     install,
+    protect,
+    ps,
     queue,
     rm,
     shell,
@@ -102,6 +105,7 @@ app.command(context_settings=OPTIONS_FIRST)(submit.submit)
 for function in (
     *(log.log, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
+    *(ps.ps, protect.protect, hook.hook),
     *(top.top, explain.explain, history.history, doctor.doctor, install.install, install.uninstall),
 ):
     app.command()(function)

@@ -23,10 +23,8 @@ COUNTS_S = 5.0
 
 
 class ShellLink(Link):
-    def __init__(
-        self, limit: float | None, wrapped: list[str], say: Callable[[str], None], tell_waits: bool
-    ) -> None:
-        request = Request("shell", names=wrapped, tell_waits=tell_waits, keeps_streams=True)
+    def __init__(self, limit: float | None, request: Request, say: Callable[[str], None]) -> None:
+        request.keeps_streams = True
         super().__init__(request, limit)
         self.streams: dict[int, list[tuple[int, proc.Process]]] = {}  # by pid, for each opening
         self.say = say

@@ -14,6 +14,7 @@ from governor.cli.setup import shims
 from governor.config import paths
 from governor.core import text
 from governor.core.errors import Problem
+from governor.core.workspace import Budget
 from governor.linux import proc, streams
 from governor.shim import exit_status, locate, program, protocol
 
@@ -117,11 +118,14 @@ def wait_for(child: int) -> int:
             os.kill(child, received.si_signo)
 
 
-def govern(limit: float | None, names: list[str]) -> ShellLink | None:
+def govern(limit: float | None, request: Request) -> ShellLink | None:
     """Join a daemon, and mark the environment. What fails is reported, and is done without."""
     try:
-        link = ShellLink(limit, names, say, tell_waits=os.environ.get("LOAD") != "quiet")
+        request.tell_waits = os.environ.get("LOAD") != "quiet"
+        link = ShellLink(limit, request, say)
         apply_limit(link, limit)
+        if request.budget != Budget() and not link.status.get("workspace"):
+            say("this shell has no budget, as the daemon is from an earlier release; restart it")
     except (Problem, OSError) as problem:
         cause = (
             f"no daemon can be reached: {problem.strerror}"
@@ -135,18 +139,32 @@ def govern(limit: float | None, names: list[str]) -> ShellLink | None:
     os.environ["GOVERNOR_SPOOL"] = os.path.abspath(link.spools[0])
     os.environ[protocol.SHELL_MARK.decode()] = str(os.getpid())
     try:
-        if names := [*names, *link.status["wrap"]]:
+        if names := [*request.names, *link.status["wrap"]]:
             os.environ["PATH"] = path_with_shims(names)
     except Problem as problem:
         say(f"{str(problem).partition(';')[0]}; the programs are caught as they start instead")
     return link
 
 
-def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
+def end_leftovers(link: ShellLink) -> None:
+    from governor.cli import clean_up, workspaces
+
+    try:
+        listed = workspaces.fetch()
+        own = next((each for each in listed if each.id == link.status["workspace"]), None)
+        if own and (plan := clean_up.Plan.for_workspace(own, listed)).ending:
+            plan.carry_out()
+            names = ", ".join(dict.fromkeys(command.program for command in plan.ending))
+            say(f"cleaned up {plan.summary}: {names}")
+    except (Problem, OSError) as problem:
+        say(f"cannot clean up: {problem}")
+
+
+def run(command: list[str], limit: float | None, request: Request, cleans_up: bool) -> NoReturn:
     argv = [os.fsencode(word) for word in command or [os.environ.get("SHELL") or "/bin/sh"]]
     given_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     look_up(argv[0])
-    link = govern(limit, names)
+    link = govern(limit, request)
     argv[0] = look_up(argv[0])
     if link is None:
         become(argv, given_mask)
@@ -161,6 +179,8 @@ def run(command: list[str], limit: float | None, names: list[str]) -> NoReturn:
     child = os.fork() or become(argv, given_mask)
     link.thread.start()
     status = wait_for(child)
+    if cleans_up:
+        end_leftovers(link)
     line = summary(link.release())
     if on_terminal:
         say(line)

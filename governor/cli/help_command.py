@@ -8,13 +8,12 @@ from typer.core import TyperGroup
 from governor.core.errors import Problem
 
 GROUPS = {
-    "Govern your own work": ("shell", "run", "wrap", "unwrap"),
+    "Govern your own work": ("shell", "run", "wrap", "unwrap", "protect", "hook"),
     "Queue batch jobs": ("submit", "log", "wait", "retry", "clean"),
-    "See and remove jobs": ("queue", "top", "status", "explain", "history", "rm"),
+    "See and remove jobs": ("ps", "queue", "top", "status", "explain", "history", "rm"),
     "Set up and administer": ("doctor", "completion", "install", "uninstall", "daemon", "ctl"),
 }
 MEANT = {
-    "ps": "queue",
     "list": "queue",
     "ls": "queue",
     "jobs": "queue",

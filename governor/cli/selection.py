@@ -52,7 +52,7 @@ def selection(
     builds: list[int] | None = None,
 ) -> Selection:
     if not (ids or everything or user or builds):
-        raise Problem("no job was named; give ids, --build, --user or --all", status=2)
+        raise Problem("no job was named; give ids, --build, --workspace, --user or --all", status=2)
     uid = users.uid_of(user) if user else None
     chosen = Selection(Request(operation, [], everything, uid, builds or []), [])
     for word in ids or []:

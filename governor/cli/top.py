@@ -7,14 +7,14 @@ from governor.core.errors import Problem
 
 
 def top() -> None:
-    """Watch load, memory and jobs live, and act on the jobs.
+    """Watch workspaces and jobs live, and act on them.
 
     \b
     Example:
       governor top
     """
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise Problem("`top` needs a terminal; use `governor queue` in a script")
+        raise Problem("`top` needs a terminal; use `governor ps` in a script")
     if not Directory().exists():  # batch jobs can be shown with no daemon
         api.status()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from governor.config import schema
 from governor.core.errors import Problem
-from governor.core.settings import Rule, Settings, Slurm
+from governor.core.settings import BudgetRule, Rule, Settings, Slurm
 
 MAX_SIZE = 2**20  # bytes
 
@@ -54,17 +54,19 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def load(path: Path, required: bool, flags: dict[str, Any]) -> Settings:
-    """Read a config file and its drop-ins. Their rules add up; other keys are replaced."""
+    """Read a config file and its drop-ins. Rules and budgets add up; other keys are replaced."""
     drop_ins = sorted(path.with_suffix(".d").glob("[!.]*.toml")) if path.name else []
     merged: dict[str, Any] = {}
     rules: tuple[Rule, ...] = ()
+    budgets: tuple[BudgetRule, ...] = ()
     slurm: dict[str, Any] = {}
     for file in [path, *drop_ins] if required or path.exists() else drop_ins:
         merged |= read(file)
         rules += merged.pop("rules")
+        budgets += merged.pop("budgets")
         slurm |= merged.pop("slurm")
     merged |= {key: value for key, value in flags.items() if value is not None}
-    settings = Settings(**merged, rules=rules, slurm=Slurm(**slurm))
+    settings = Settings(**merged, rules=rules, budgets=budgets, slurm=Slurm(**slurm))
     if settings.overflows and not settings.slurm.shared_paths:
         raise Problem(
             f"{path}: a rule has `overflow_after`; set `shared_paths` in a `[slurm]` table too"

@@ -5,7 +5,7 @@ from typing import Any, get_type_hints
 
 from governor.core import values
 from governor.core.job import Terms
-from governor.core.settings import Rule, Settings, Slurm
+from governor.core.settings import BudgetRule, Rule, Settings, Slurm
 from governor.linux import users
 
 Reader = Callable[[Any], Any]
@@ -28,11 +28,16 @@ def _keys(declared: type) -> dict[str, list[Reader]]:
 
 
 TOP, MATCHERS = _keys(Settings), _keys(Rule)
-TABLES = {"": TOP, "rule": MATCHERS | _keys(Terms), "slurm": _keys(Slurm)}
+TABLES = {
+    "": TOP,
+    "rule": MATCHERS | _keys(Terms),
+    "slurm": _keys(Slurm),
+    "budget": _keys(BudgetRule),
+}
 
 
 def _unknown_key(key: str, table: str) -> str:
-    top_level = [*TOP, "slurm", "rule"]
+    top_level = [*TOP, *filter(None, TABLES)]
     if table and key in top_level:
         return "it belongs at the top of the file, above the first table"
     for other, keys in TABLES.items():
@@ -64,14 +69,32 @@ def _read_rule(content: dict[str, Any], number: int) -> Rule:
     return Rule(**matchers, terms=terms)
 
 
+def _read_budget(content: dict[str, Any], number: int) -> BudgetRule:
+    budget = BudgetRule(**_read_table(content, "budget", f"`budget` #{number} "))
+    if not budget.per:
+        raise ValueError(f'`budget` #{number}: say whom it is for, with per = "workspace"')
+    if not (budget.memory or budget.cpus):
+        raise ValueError(f"`budget` #{number}: it limits nothing; give `memory` or `cpus`")
+    return budget
+
+
+def _pop_tables(content: dict[str, Any], name: str, read: Callable[..., Any]) -> tuple[Any, ...]:
+    tables = content.pop(name, [])
+    if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+        raise ValueError(
+            f"`{name}`: begin each {name} with a line `[[{name}]]`, in double brackets"
+        )
+    return tuple(read(table, number) for number, table in enumerate(tables, 1))
+
+
 def validate(content: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a file gives. Raises ValueError, naming the key."""
-    rules, slurm = content.pop("rule", []), content.pop("slurm", {})
+    slurm = content.pop("slurm", {})
     if not isinstance(slurm, dict):
         raise ValueError("`slurm`: begin it with a line `[slurm]`, in single brackets")
-    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
-        raise ValueError("`rule`: begin each rule with a line `[[rule]]`, in double brackets")
-    return _read_table(content, "", "") | {
+    tables = {
+        "rules": _pop_tables(content, "rule", _read_rule),
+        "budgets": _pop_tables(content, "budget", _read_budget),
         "slurm": _read_table(slurm, "slurm", "`slurm` "),
-        "rules": tuple(_read_rule(rule, number) for number, rule in enumerate(rules, 1)),
     }
+    return _read_table(content, "", "") | tables

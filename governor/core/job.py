@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field, structs
 
 from governor.core import gpu, programs, roles, text, values
+from governor.core.workspace import Place, Workspace
 
 Pid = Annotated[int, Meta(gt=0, lt=2**31)]  # to kill(2), 0 and below mean whole groups
 CpuPool = tuple[str, float]  # the name and size of an affinity mask or a cgroup's quota
@@ -137,6 +138,7 @@ class Delay(Struct):
     resource: str  # such as "cpus" or "memory"
     reason: str
     in_the_way: list[Rival] = []
+    leftovers: int = 0  # the bytes that its owner's leftovers held
 
 
 class Aim(Struct):
@@ -150,6 +152,8 @@ class Passing:
     """What is known of a job only while one daemon has it. The next one finds it out again."""
 
     outers: tuple["Job", ...] = ()  # the jobs that it runs inside
+    workspaces: tuple[Workspace, ...] = ()  # those that its `place` names
+    callers: tuple[tuple[int, int], ...] = ()  # the pid and start of each ancestor, nearest first
     joins: bool = False  # its shim enters its cgroup by itself, once it is answered
     reason: str = ""  # for its last change of state
     preemptible: bool = True  # False where a shell would see the stop
@@ -188,6 +192,7 @@ class Job(Struct, Passing, eq=False, kw_only=True, omit_defaults=True, dict=True
     typed_in: int = 0  # the session of the nearest real terminal above it, which may be an agent's
     outer: int | None = None
     shell: str = ""  # the governed shell that counts it
+    place: Place = field(default=Place(), name="from")  # version 1 had another `place`
     batch: str | None = None  # a batch job's label: its id, and which attempt this is
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
@@ -224,6 +229,7 @@ class Job(Struct, Passing, eq=False, kw_only=True, omit_defaults=True, dict=True
     cpu: float = 0.0  # seconds
     peak_memory: int = 0
     oom_killed: bool = False
+    crowd: tuple[int, int] | None = None  # kept by `report/crowds`
 
     def __post_init__(self) -> None:
         if not self.slot.order:

@@ -17,6 +17,14 @@ INTERPRETER = re.compile(
 )
 
 OWN = ("governor", "governor-run")
+# These are agents also where they read no terminal.
+AGENT = re.compile(r"(claude|codex|gemini|aider|opencode|copilot|cursor-agent|qwen)(-code|-cli)?")
+# Any terminal may be relying on one of these, with no sign of that until it next connects.
+SHARED = re.compile(
+    r"tmux:?|screen|zellij|mosh-server|sshd?:?|(ssh|gpg)-agent|dirmngr|keyboxd|scdaemon|dbus-.*"
+    r"|gnome-keyring-daemon|git-credential-cache.*|emacs.*|conmon|catatonit|slirp4netns|pasta.*",
+    re.IGNORECASE,
+)
 
 CODE_OPTIONS = (b"-c", b"-e", b"-p", b"--eval", b"--print", b"-")  # there is no script then
 SCRIPT_OPTIONS = (b"-m", b"-jar")

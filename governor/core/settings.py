@@ -9,6 +9,7 @@ import msgspec
 from governor.core import programs, values
 from governor.core.job import FREEZE_AFTER_S, Terms
 from governor.core.values import Amount
+from governor.core.workspace import Budget
 
 CLASSIC_LIMIT = 10.0
 DEFAULT_INTERVAL_S = {"adaptive": 1.0, "classic": 60.0}
@@ -29,6 +30,17 @@ class Rule:
             and (not self.user or user in self.user)
             and (not self.group or any(group in groups for group in self.group))
         )
+
+
+@dataclass(frozen=True)
+class BudgetRule:
+    """A `[[budget]]` table. `user` and `group` select, as in a rule."""
+
+    per: Annotated[str, values.one_of("workspace")] = ""
+    user: Annotated[tuple[int, ...], values.names, values.not_empty] = ()
+    group: Annotated[tuple[int, ...], values.names, values.not_empty] = ()
+    memory: Annotated[Amount | None, values.memory_limit] = None
+    cpus: Annotated[float | None, values.cpus] = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,7 @@ class Settings:
     metrics_file: Annotated[str | None, values.path] = None
     slurm: Slurm = Slurm()
     rules: tuple[Rule, ...] = ()
+    budgets: tuple[BudgetRule, ...] = ()
 
     def limits(self, cpus: float) -> Limits:
         default = CLASSIC_LIMIT if self.policy == "classic" else cpus
@@ -102,6 +115,15 @@ class Settings:
 
     def may_overflow(self, names: Collection[str], user: int, groups: Collection[int]) -> bool:
         return all(self.terms(name, user, groups).overflow_after is not None for name in names)
+
+    def budget(self, user: int, groups: Collection[int], total_memory: int) -> Budget:
+        """Return each of a user's workspaces' budget. Where two set a key, the later one wins."""
+        memory = cpus = None
+        for each in self.budgets:
+            if Rule(user=each.user, group=each.group).matches("", user, groups):
+                memory, cpus = each.memory or memory, each.cpus or cpus
+        size = max(memory.of(total_memory), values.LEAST_MEMORY_LIMIT) if memory else None
+        return Budget(size, cpus)
 
     def has_same_terms(self, other: "Settings") -> bool:
         return (self.rules, self._plain_terms) == (other.rules, other._plain_terms)

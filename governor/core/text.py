@@ -43,12 +43,29 @@ def duration(seconds: float) -> str:
     )
 
 
+def age(seconds: float) -> str:
+    """Return a time in its largest unit."""
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    return next(
+        (f"{seconds // n:.0f}{unit}" for unit, n in units if seconds >= n),
+        f"{max(seconds, 0):.0f}s",
+    )
+
+
 def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{max(count, 0) / 2**20:.0f} MiB"
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def cpus(number: float) -> str:
+    return f"{number:g} CPU{'' if number == 1 else 's'}"
+
+
+def leftovers(held: float) -> str:
+    return f"`governor rm --leftovers` would free {size(held)} that leftovers hold"
 
 
 def batch_ids(numbers: Iterable[int]) -> str:

@@ -86,6 +86,10 @@ def size(value: object) -> int:
     return units.size(str(value))
 
 
+def cpus(value: object) -> float:
+    return units.cpus(str(value))
+
+
 def _amount(value: object) -> Amount:
     if found := re.fullmatch(NUMBER + r"\s*%", str(value).strip()):
         return Amount(fraction=float(found[1]) / 100)

@@ -15,6 +15,7 @@ from cachetools import TTLCache
 from governor.core import roles, text
 from governor.core.job import BATCH_TERMINAL, Job, Origin, State
 from governor.core.settings import Settings
+from governor.core.workspace import Kind
 from governor.jobs import job_cgroups
 from governor.jobs.placement import Placements
 from governor.jobs.registry import Registry
@@ -25,6 +26,7 @@ from governor.memory import estimates
 from governor.shim import protocol
 from governor.systemd.mover import Mover
 from governor.workspaces import relatives, terminals
+from governor.workspaces.table import Workspaces
 
 MAX_JOBS_PER_USER = 10_000
 ANCESTORS_KEPT_S = 1.0
@@ -49,7 +51,9 @@ class Intake:
         scheduler: Scheduler,
         placements: Placements,
         mover: Mover,
+        workspaces: Workspaces,
     ) -> None:
+        self._workspaces = workspaces
         self._mover = mover
         self._placements = placements
         self._prefix = job_cgroups.prefix(spool.path).encode()
@@ -136,7 +140,14 @@ class Intake:
         around = self._outer(ancestors)
         # A batch job has nothing to do with the job that happened to start its runner.
         outer = around if around and around.uid == who.effective and not is_batch else None
-        session = BATCH_TERMINAL if is_batch else process.session
+        if is_batch:
+            place, session = self._workspaces.batch_place(who), BATCH_TERMINAL
+        else:
+            place = self._workspaces.place(process, who, ancestors)
+            workspace = self._workspaces.by_id[place.workspace]
+            # An agent gives each command a session of its own, which must not multiply its share.
+            is_shared = place.agent or workspace.kind is Kind.SHELL
+            session = workspace.leader if is_shared else process.session
         launcher, task = launchers.rank_of(process, ancestors)
         job = Job(
             pid=process.pid,
@@ -153,6 +164,7 @@ class Intake:
             directory=directory,
             command=estimates.command_key(who.effective, directory, request.argv),
             shell="" if is_batch else mark,
+            place=place,
             batch=mark if is_batch else None,
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(process.pid, cgroups.quota),
@@ -169,7 +181,13 @@ class Intake:
             has_timeout=request.has_timeout,
         )
         job.terms, job.joins = self.settings.terms(job.program, job.uid, who.groups), request.joins
+        self.link(job, ancestors)
         return job
+
+    def link(self, job: Job, ancestors: Iterable[proc.Process]) -> None:
+        """Fill in what a job's record leaves out."""
+        job.callers = tuple((each.pid, each.start) for each in ancestors)
+        job.workspaces = self._workspaces.of(job.place)
 
     def unasked(
         self, process: proc.Process, argv: list[bytes], shell: str, origin: Origin
@@ -236,9 +254,23 @@ class Intake:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
+        elif holders := {each.held_by for each in job.workspaces} - {""}:
+            registry.hold(job, by_owner="admin" not in holders)
         elif is_found or (is_late and (job.heavy or self.settings.limit != 0)):
             registry.admit(job, "it was found while it ran", pin=job.role is roles.SERVER)
         self._scheduler.decide(job)
+
+    def restore(self, job: Job) -> None:
+        """Take over a job from an earlier daemon. An earlier release has given it no place."""
+        if (process := proc.find(job.pid, job.start)) and (who := proc.credentials(job.pid)):
+            ancestors, workspaces = self.ancestors(process), self._workspaces
+            if not workspaces.of(job.place):
+                is_batch, place = bool(job.batch), workspaces.place
+                job.place = (
+                    workspaces.batch_place(who) if is_batch else place(process, who, ancestors)
+                )
+            self.link(job, ancestors)
+        self._registry.restore(job)
 
     def take_back(self, job: Job) -> None:
         """Queue a job that Slurm did not start, and whose shim is asking again."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,7 +16,7 @@ from governor.memory import job_memory
 from governor.memory.meter import Meter
 from governor.memory.oom_kills import OomKills
 from governor.policy.activity import STARVED_BELOW
-from governor.policy.model import Usage
+from governor.policy.model import MACHINE, Usage, pools_of
 from governor.workspaces.commands import Command, Commands
 
 SLEEPERS_PER_SAMPLE = 16  # sleeping jobs take turns, so that many of them cost no more than these
@@ -45,6 +45,7 @@ class Last:
     states_at: float = -math.inf
     listens_at: float = -math.inf
     ran: float = 0.0  # seconds, at the last reading
+    load: float = 0.0  # the CPUs that it has used lately
 
 
 class JobUsage:
@@ -85,10 +86,20 @@ class JobUsage:
     def commands_in_jobs(self) -> set[Command]:
         return self.commands.led_by(pid for last in self.last.values() for pid in last.pids)
 
-    def held(self) -> int:
-        """Return the bytes of all jobs, and of those governed commands that are in none."""
-        outside = self.commands.total - sum(each.counted for each in self.commands_in_jobs())
-        return outside + sum(job.memory for job in self.last if not job.in_use)
+    def held(self) -> Counter[str]:
+        """Return the bytes of all jobs, and of the governed commands that are in none, by pool."""
+        held = self.commands.total.copy()
+        for command in self.commands_in_jobs():
+            held.subtract(dict.fromkeys((MACHINE, *command.place.within), command.counted))
+        for job in self.last:
+            held.update(dict.fromkeys(pools_of(job), 0 if job.in_use else job.memory))
+        return held
+
+    def reread_cgroups(self) -> None:
+        """Call this when a CPU quota around running jobs has changed."""
+        self.placements.forget()
+        for job, last in self.last.items():
+            last.cgroups = self.placements.cgroups(job.pid)
 
     async def read_exactly(self, jobs: Iterable[Job] | None) -> None:
         """Correct the sizes of these jobs or, given None, of all that `held` counts."""
@@ -125,6 +136,7 @@ class JobUsage:
             last.meter.pass_time(seconds)
         else:
             last.usage = self._usage(job, last, before, now, seconds)
+        last.load = proc.smoothed_load(last.load, job.cpu - before, now - last.read_at)
         last.read_at = now
         self.set_running(job, False, now)
         if last.usage.runnable or last.usage.in_io or job.cpu != before:

@@ -45,6 +45,9 @@ class Placements:
         key = re.sub(JOB_CGROUP.encode(), b"", proc.cgroups(pid))
         return self._known.get(key) or self._known.setdefault(key, self._read(pid))
 
+    def forget(self) -> None:
+        self._known.clear()
+
     def cpu_pool(self, pid: int, quota: CpuPool | None) -> CpuPool | None:
         """Return the process's CPUs or quota, whichever is less, if that is less than ours."""
         pools = [quota] if quota else []

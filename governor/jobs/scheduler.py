@@ -1,7 +1,7 @@
 """Running the policy: when to measure, and carrying out what it decides."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from governor.core.job import Event, Job
 from governor.core.settings import Settings
@@ -40,6 +40,12 @@ class Scheduler(Observer):
         for job in sorted(self.registry.jobs.values(), key=lambda job: job.order):
             self.policy.update(job, time.monotonic())
 
+    def review(self, jobs: Iterable[Job]) -> None:
+        """Take note that these jobs' budgets or weights have changed."""
+        for job in sorted(jobs, key=lambda job: job.order):
+            self.policy.update(job, time.monotonic())
+        self._tick()
+
     def changed(self, job: Job) -> None:
         now = time.monotonic()
         # A job that is out of room is still read, since its owner may kill a part of it.
@@ -62,7 +68,7 @@ class Scheduler(Observer):
         if not self.registry.is_open:
             return
         try:
-            new_pool = not self.sensors.pools.keys() <= self.latest.free.keys()
+            new_pool = not self.sensors.knows_every_pool(self.latest)
             if self.policy.waiting and (new_pool or self.policy.is_stale(time.monotonic())):
                 self._measure(ours=2 if newcomer else 1)
             for action in self.policy.decide(time.monotonic()):

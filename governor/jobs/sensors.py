@@ -4,12 +4,15 @@ import math
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from governor.core.job import CpuPool, Job
 from governor.core.settings import Settings
+from governor.core.workspace import Workspace
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.job_usage import JobUsage
 from governor.jobs.placement import Placements
@@ -22,6 +25,8 @@ from governor.workspaces.commands import Commands
 RATE_WINDOW_S = 0.1  # CPU times come in ticks of 10 ms
 PRESSURE_WINDOW_S = 0.5
 STALE_S = 3.0  # a rate over a longer time than this says little about now
+
+T = TypeVar("T")
 
 
 class Rate:
@@ -107,6 +112,13 @@ def missing(root: Path = Path("/proc")) -> dict[str, str]:
     return notes
 
 
+def _leave(members: dict[T, set[Job]], groups: Iterable[T], job: Job) -> None:
+    for group in groups:
+        members[group].remove(job)
+        if not members[group]:
+            del members[group]
+
+
 class Sensors:
     def __init__(
         self,
@@ -121,7 +133,8 @@ class Sensors:
         self.our_cpus = Cpus(placements.affinity, placements.own_quota)
         self.memory_pressure = Pressure(root / "pressure/memory", b"some")
         self.io_pressure = Pressure(root / "pressure/io", b"full")
-        self.pools: dict[str, set[Job]] = {}
+        self.pools: dict[str, set[Job]] = {}  # the jobs in each cgroup that has a limit
+        self.workspaces: dict[Workspace, set[Job]] = {}
         self.background = 0  # runnable threads of low priority, from the last survey
         self.had_swap_at = -math.inf
         self.settings = Settings()
@@ -130,25 +143,31 @@ class Sensors:
         self.jobs.set_running(job, running, now)
         for pool in job.pools:
             self.pools.setdefault(pool, set()).add(job)
+        for workspace in job.workspaces:
+            self.workspaces.setdefault(workspace, set()).add(job)
 
     def forget(self, job: Job) -> None:
-        for pool in job.pools:
-            self.pools[pool].remove(job)
-            if not self.pools[pool]:
-                del self.pools[pool]
+        _leave(self.pools, job.pools, job)
+        _leave(self.workspaces, job.workspaces, job)
 
-    def _under_limit(self, memory: headroom.Figures) -> Headroom | None:
-        if (limit := self.settings.memory_limit) is None:
-            return None
-        return headroom.of_limit(limit.of(memory.total), self.jobs.held())
+    def knows_every_pool(self, sample: Sample) -> bool:
+        budgets = (each.id for each in self.workspaces if each.budget.memory)
+        return sample.free.keys() >= {*self.pools, *budgets}
 
-    def room_for(self, pid: int) -> int:
+    def _own_limits(self, memory: headroom.Figures, budgets: Iterable[Workspace]) -> list[Headroom]:
+        limits = {each.id: each.budget.memory for each in budgets if each.budget.memory}
+        if self.settings.memory_limit:
+            limits[MACHINE] = self.settings.memory_limit.of(memory.total)
+        held = self.jobs.held() if limits else {}
+        return [headroom.of_limit(pool, size, held.get(pool, 0)) for pool, size in limits.items()]
+
+    def room_for(self, pid: int, workspaces: Iterable[Workspace]) -> int:
         """Return the bytes that a process can take before it swaps, or meets a limit."""
         pools = self.jobs.placements.cgroups(pid).memory_pools
         memory = headroom.read(self.root)
-        limit = self._under_limit(memory)
         free = [each.free for each in map(cgroup_limits.memory, pools) if each]
-        return min([memory.available, *free, *([limit.left] if limit else [])])
+        free += [each.left for each in self._own_limits(memory, workspaces)]
+        return min([memory.available, *free])
 
     def _measure_memory(self, sample: Sample) -> None:
         memory = headroom.read(self.root)
@@ -161,9 +180,11 @@ class Sensors:
         if self.settings.policy == "adaptive":  # `classic` keeps only to limits that are set
             stalls = sample.memory_pressure, sample.now - self.had_swap_at
             sample.headroom.append(headroom.of_machine(memory, self.root, *stalls))
-        if limit := self._under_limit(memory):
+        for limit in self._own_limits(memory, self.workspaces):
             sample.headroom.append(limit)
-            if limit.left < sample.free[MACHINE]:
+            if limit.is_budget:
+                sample.free[limit.pool] = limit.left
+            elif limit.left < sample.free[MACHINE]:
                 sample.free[MACHINE], sample.reserve = limit.left, limit.margin
         for pool in self.pools:
             if inside := cgroup_limits.memory(pool):

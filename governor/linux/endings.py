@@ -14,15 +14,22 @@ OVER_WITHIN_S = KILL_AFTER_S + 2.0  # unless a process is stuck in the kernel
 class Ending:
     """It reaches only what the user `uid` could signal. A process that was found once is kept."""
 
-    def __init__(self, uid: int, find: Callable[[list[proc.Process]], Iterable[proc.Process]]):
+    def __init__(
+        self,
+        uid: int,
+        find: Callable[[list[proc.Process]], Iterable[proc.Process]],
+        is_spared: Callable[[proc.Process], bool] = lambda process: False,
+    ) -> None:
         """`find` is given the processes that are left, and returns any more to be ended."""
-        self.uid, self.find = uid, find
+        self.uid, self.find, self.is_spared = uid, find, is_spared
         self.found: list[proc.Process] = []
         self.kill_at = math.inf
 
     def left(self) -> list[proc.Process]:
         alive = [now for each in self.found if (now := proc.find(each.pid, each.start))]
-        by_pid = {each.pid: each for each in (*self.find(alive), *alive)}
+        by_pid = {
+            each.pid: each for each in (*self.find(alive), *alive) if not self.is_spared(each)
+        }
         self.found = [each for each in by_pid.values() if proc.may_signal(self.uid, each.pid)]
         return self.found
 

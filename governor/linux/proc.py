@@ -3,6 +3,7 @@
 psutil would do, at several times the cost; these reads run for every job many times a second.
 """
 
+import math
 import os
 import signal
 import time
@@ -221,6 +222,11 @@ def ticks_now() -> int:
 def age(start: int) -> float:
     """Return the seconds since a process started."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) - start / TICKS_PER_S
+
+
+def smoothed_load(before: float, cpu: float, seconds: float) -> float:
+    """Return the CPUs used over about the last second, after `cpu` more in so many `seconds`."""
+    return before + (cpu / max(seconds, 1e-3) - before) * -math.expm1(-seconds)
 
 
 def epoch_of(start: int) -> float:

@@ -12,7 +12,7 @@ from governor.shim import files
 
 MAX_DESCRIPTORS = 256  # a program listens or connects as it starts, so the socket has a low number
 LISTENERS_BYTES = 2**17  # about 800 rows; the kernel lists those that listen first
-TCP_LISTEN = b"0A"
+TCP_LISTEN, TCP_ESTABLISHED = b"0A", b"01"
 UNIX_ACCEPTS = b"00010000"  # __SO_ACCEPTCON
 CONNECTED = b"03"  # in /proc/net/unix
 
@@ -40,23 +40,47 @@ def rows(pid: int, *tables: str, limit: int = 2**30) -> list[list[bytes]]:
     return [row for row in found if row[6:]]
 
 
+def _port(address: bytes) -> int:
+    return int(address.rpartition(b":")[2], 16)
+
+
 class Listeners:
     """Reads each namespace's tables once, and only for a process that has a socket."""
 
     def __init__(self) -> None:
-        self.by_namespace: dict[str, set[bytes]] = {}
+        self.by_namespace: dict[str, dict[int, int]] = {}  # each one's port, by inode
 
-    def include(self, pid: int) -> bool:
+    def ports(self, pid: int) -> set[int]:
+        """Return the TCP ports that a process listens on, and 0 for a Unix socket."""
         inodes = of(pid)
         if not (inodes and (namespace := proc.link(pid, "ns/net"))):
-            return False
+            return set()
         if namespace not in self.by_namespace:
             tcp = rows(pid, "tcp", "tcp6", limit=LISTENERS_BYTES)
             self.by_namespace[namespace] = {
-                *(row[9] for row in tcp if row[3] == TCP_LISTEN),
-                *(row[6] for row in rows(pid, "unix") if row[3] == UNIX_ACCEPTS),
+                **{int(row[9]): _port(row[1]) for row in tcp if row[3] == TCP_LISTEN},
+                **{int(row[6]): 0 for row in rows(pid, "unix") if row[3] == UNIX_ACCEPTS},
             }
-        return any(b"%d" % inode in self.by_namespace[namespace] for inode in inodes)
+        known = self.by_namespace[namespace]
+        return {known[inode] for inode in inodes if inode in known}
+
+    def include(self, pid: int) -> bool:
+        return bool(self.ports(pid))
+
+
+def clients(pid: int, ports: set[int]) -> set[int]:
+    """Return the inodes of this machine's sockets that have connected to a process's listeners."""
+    connected = (row for row in rows(pid, "tcp", "tcp6") if row[3] == TCP_ESTABLISHED)
+    found = {int(row[9]) for row in connected if _port(row[2]) in ports} if ports - {0} else set()
+    with (
+        suppress(OSError),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel,
+    ):
+        for inode in of(pid) if 0 in ports else ():
+            own = _describe(kernel, inode)
+            if NAME in own and PEER in own:  # an accepted socket has its listener's name
+                found.update(struct.unpack("=I", own[PEER]))
+    return found
 
 
 def unix_addresses(pid: int, inodes: set[int]) -> Iterator[bytes]:

@@ -109,6 +109,7 @@ class Claims(Resource):
             self.claiming.discard(job)
             for name in pools_of(job):
                 self.held[name] -= started.size
+            self.held = +self.held  # without the workspaces that have gone
             for pool in self.pools_around(job):
                 pool.free += started.size
             self.estimates.learn_run(job, job.time_in(State.RUNNING, now))

@@ -146,9 +146,15 @@ class Enforcer:
     def holders_beside(self, job: Job, of_all: bool = False) -> list[Rival]:
         return self.holders.beside(job, self.runaways.sample.headroom, of_all)
 
+    def leftovers_beside(self, job: Job) -> int:
+        return self.holders.left_over(job, self.runaways.sample.headroom)
+
     def _with_holders(self, job: Job, cause: str) -> str:
-        holders = self.holders_beside(job, of_all=True)
-        return f"{cause} Memory is also held by {Rival.listed(holders)}." if holders else cause
+        if holders := self.holders_beside(job, of_all=True):
+            cause += f" Memory is also held by {Rival.listed(holders)}."
+        if size := self.leftovers_beside(job):
+            cause += f" {text.leftovers(size)}."
+        return cause
 
     def _warn(self, job: Job, cause: str) -> None:
         part = self.suspects.part_of(job)
@@ -198,7 +204,9 @@ class Enforcer:
 
         With `may_wait`, it stays frozen until that has been said.
         """
-        target, ending = self.targets.pop(job), Ending(job.uid, relatives.with_descendants)
+        target = self.targets.pop(job)
+        is_spared = (lambda _: False) if job.place.protected else self.suspects.is_protected
+        ending = Ending(job.uid, relatives.with_descendants, is_spared)
         is_whole = any(root.pid == job.pid for root in target.part.roots)
         ending.found += target.part.processes
         if job in self.registry:

@@ -26,7 +26,8 @@ class Memory(Claims):
             if shortage := self._shortage(job, pool):
                 need, spare = map(text.size, shortage)
                 guess = " (a guess)" if self.known_peak(job) is None else ""
-                return Obstacle(self, f"needs {need} of memory{guess}, {spare} free")
+                where = " in its workspace's budget" * (pool.name in job.place.within)
+                return Obstacle(self, f"needs {need} of memory{guess}, {spare} free{where}")
         return None
 
     def _shortage(self, job: Job, pool: Pool) -> tuple[float, float] | None:

@@ -18,7 +18,7 @@ KEPT_SHARE = 0.015
 LEAST_KEPT, MOST_KEPT = 2**23, 2**29  # bytes
 LEAST_KEPT_OF_MACHINE = 2**26  # bytes; with less, every program's code is dropped from memory
 MARGIN_SHARE = 2 / 3  # of what is kept, for a job that the kernel could not kill alone
-OVER_LIMIT_SHARE = 0.25  # of `memory_limit`, for the jobs that run while others are frozen
+OVER_LIMIT_SHARE = 0.25  # of a limit of ours, for the jobs that run while others are frozen
 ZRAM_BENEFIT = 2**26  # bytes that are assumed to compress to nothing, until zram has been used
 LEAST_SWAP = 2**22  # bytes; with less, swap is full
 THRASHING_S = 10.0  # the span of the kernel's `avg10`
@@ -105,6 +105,8 @@ def of_cgroup(directory: str, inside: cgroup_limits.Memory, swap: int) -> Headro
     return _of_kernel(directory, name, memory, stalls, pressure.share(stalls, b"some"))
 
 
-def of_limit(limit: int, held: int) -> Headroom:
-    name, left = f"the memory_limit of {text.size(limit)}", limit - held
-    return Headroom(MACHINE, name, limit, held, left, left, int(limit * OVER_LIMIT_SHARE), False)
+def of_limit(pool: str, limit: int, held: int) -> Headroom:
+    """Describe `memory_limit`, or a workspace's budget."""
+    what = "the memory_limit" if pool == MACHINE else "its workspace's budget"
+    name, left = f"{what} of {text.size(limit)}", limit - held
+    return Headroom(pool, name, limit, held, left, left, int(limit * OVER_LIMIT_SHARE), False)

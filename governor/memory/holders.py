@@ -1,6 +1,6 @@
 """Who holds the memory. A tool that is ended for it may look just like a leak, so we always say."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import psutil
@@ -9,7 +9,7 @@ from governor.core.job import Job, Rival
 from governor.jobs.job_usage import JobUsage
 from governor.linux import proc
 from governor.linux.polling import Paced
-from governor.policy.model import MACHINE, Headroom
+from governor.policy.model import MACHINE, Headroom, pools_of
 from governor.shim import files
 
 NAMED = 3
@@ -28,17 +28,29 @@ class Holder(NamedTuple):
     build: int | None
 
 
+def _fullest(job: Job, rooms: list[Headroom]) -> Headroom | None:
+    return min((each for each in rooms if each.holds(job)), key=lambda r: r.left, default=None)
+
+
 class Holders:
     def __init__(self, usage: JobUsage) -> None:
         self.usage = usage
         self.listed = Paced(lambda: list(self._list()), LISTING_SHARE)
+        # It returns the bytes that leftovers hold, by uid and pool.
+        self.leftovers: Callable[[], Mapping[tuple[int, str], int]] = dict
+
+    def left_over(self, job: Job, rooms: list[Headroom]) -> int:
+        """Return what the leftovers of a job's owner hold of its fullest pool, if that is much."""
+        room = _fullest(job, rooms)
+        size = self.leftovers().get((job.uid, room.pool if room and room.is_budget else MACHINE), 0)
+        return size if size >= LEAST_HELD else 0
 
     def beside(self, job: Job, rooms: list[Headroom], of_all: bool) -> list[Rival]:
         """Return the programs that hold most of a job's fullest pool, each with all its copies.
 
         Unless `of_all`, those that are not governed are left out, since no job waits for them.
         """
-        room = min((each for each in rooms if each.holds(job)), key=lambda r: r.left, default=None)
+        room = _fullest(job, rooms)
         biggest: dict[tuple[int, str], Holder] = {}
         for each in sorted(self.listed(), key=lambda each: each.size, reverse=True):
             is_inside = room is None or room.pool in (MACHINE, *each.pools)
@@ -58,7 +70,7 @@ class Holders:
         usage, commands = self.usage, self.usage.commands.by_pid
         in_jobs = {pid for last in usage.last.values() for pid in last.pids}
         for job in (each for each in usage.last if each.memory >= LEAST_HELD):
-            about = job.pid, job.uid, job.program, job.memory, job.pools
+            about = job.pid, job.uid, job.program, job.memory, pools_of(job)
             yield Holder(*about, not job.in_use, True, job.build)
         for pid in set(psutil.pids()) - in_jobs:
             if (command := commands.get(pid)) and command.meter.size:
@@ -66,6 +78,13 @@ class Holders:
             else:
                 size = proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"VmSwap")
             if size >= LEAST_HELD and (it := proc.find(pid)) and (who := proc.credentials(pid)):
-                name = command.facts.name if command else it.name
-                about = pid, who.effective, name, size, usage.placements.cgroups(pid).memory_pools
+                name = command.facts.title if command else it.name
+                pools = usage.placements.cgroups(pid).memory_pools
+                about = (
+                    pid,
+                    who.effective,
+                    name,
+                    size,
+                    pools + (command.place.within if command else ()),
+                )
                 yield Holder(*about, bool(command and command.counted), bool(command), None)

@@ -10,6 +10,7 @@ from governor.policy.model import Headroom, Sample, pools_of
 
 LEAST_GROWTH, LEAST_SHARE = 2**22, 0.001  # bytes, and of a pool; less is not worth acting on
 HEAD_START = 1.1  # for the last payer, or two jobs that grow alike would swap places all the time
+BURST_S = 5.0  # for this long, a job that has grown still answers for a budget that is passed
 UNWATCHED_S = 5.0  # after so long with no sample, nobody knows when the memory was taken
 
 
@@ -52,7 +53,7 @@ class Payers:
         return max(job.memory, self.trends[job].size if job in self.trends else 0)
 
     def jobs_in(self, room: Headroom) -> Iterable[Job]:
-        """`memory_limit` does not count the programs that a person is using."""
+        """Our own limits do not count the programs that a person is using."""
         return (j for j in self.trends if room.holds(j) and (room.is_kernels or not j.in_use))
 
     def growth(self, room: Headroom) -> dict[Job, int]:
@@ -62,13 +63,24 @@ class Payers:
             j for j in self.jobs_in(room) if self.size(j) >= least and j.state is not State.HELD
         )
         found = ((job, self.trends[job].present_growth().size) for job in jobs)
-        return {job: size for job, size in found if size >= least}
+        growth = {job: size for job, size in found if size >= least}
+        return growth or (self._last_to_grow(room) if room.is_budget and room.left < 0 else {})
+
+    def _last_to_grow(self, room: Headroom) -> dict[Job, int]:
+        """A budget can be small enough for a tool to pass it between two readings."""
+        trends = {
+            job: self.trends[job] for job in self.jobs_in(room) if job.state is not State.HELD
+        }
+        late = [job for job, trend in trends.items() if trend.gain(BURST_S) >= noticeable(room)]
+        last = min(late, key=lambda job: trends[job].clock - trends[job].times[-1], default=None)
+        return {last: trends[last].gain(BURST_S)} if last else {}
 
     def choose(self, room: Headroom, growth: dict[Job, int]) -> Job | None:
         """Return the job with the largest present growth, of those that are not within their word.
 
         If all the growers are, a job pays that is over what it has stated. If more goes to what is
-        in no job, none pays, and the kernel makes its own choice.
+        in no job, none pays, and the kernel makes its own choice. For a protected job, the same
+        user's next one pays.
         """
         pool = self.pools[room.pool, room.name]
 
@@ -86,8 +98,12 @@ class Payers:
         if most < pool.rest.present_growth().size:
             pool.payer = None
         elif suspects:
-            pool.payer = min(suspects, key=standing)
+            uid = min(suspects, key=standing).uid
+            own = (job for job in suspects if job.uid == uid and not job.place.protected)
+            pool.payer = min(own, key=standing, default=None)
         else:
-            jobs = (job for job in self.jobs_in(room) if job.state is not State.HELD)
+            jobs = (
+                j for j in self.jobs_in(room) if j.state is not State.HELD and not j.place.protected
+            )
             pool.payer = max(filter(lambda job: excess(job) > 0, jobs), key=excess, default=None)
         return pool.payer

@@ -231,7 +231,7 @@ class Runaways:
 
     def _may_stop(self, job: Job) -> bool:
         suspect = self.inspect(job)
-        return suspect.is_ours and suspect.may_stop and not job.removed
+        return suspect.is_ours and suspect.may_stop and not (job.removed or job.place.protected)
 
     def _must_wait(self, job: Job, payer: Job, others: list[Job], room: Headroom) -> bool:
         """Whether a job that does not pay is frozen too. If not, the payer may be ended for it."""
@@ -254,7 +254,8 @@ class Runaways:
         self, job: Job, room: Headroom, is_pushed: bool, bent: Headroom
     ) -> Iterator[Verdict]:
         """Decide on the payer. It `is_pushed` if other jobs go on growing at the end of memory."""
-        wants_more, ahead = self._wants_more(job, room), self._ahead(job)
+        wants_more = self._wants_more(job, room) or (room.is_budget and bent.left < 0)
+        ahead = self._ahead(job)
         if not (wants_more or is_pushed) or (room.left > ahead and not room.thrashes):
             return
         may_stop, may_get_room = self.inspect(job).may_stop, self._may_get_room(job, room)

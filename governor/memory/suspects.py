@@ -70,15 +70,24 @@ class Suspects:
         inside = {each.pid for each in everything}
         processes = [each for each in relatives.with_descendants(roots) if each.pid in inside]
         grower = max(processes, key=lambda each: gains.get(each.pid, 0))
-        role = self._role_of(grower, job)
+        role, is_protected = self._role_of(grower, job), self.is_protected(grower)
+        processes = [each for each in processes if not self.is_protected(each)] or [grower]
         facts = Suspect(
             age=max(proc.age(roots[0].start) - job.time_in(State.FROZEN, now), 0),
-            is_ours=(role.gives_way or role is roles.OWN) and not job.terms.exempt,
+            is_ours=(role.gives_way or role is roles.OWN)
+            and not (job.terms.exempt or is_protected),
             may_stop=self.registry.freezer.may_stop(job),
             dies_with_others=self._pools_with_shared_fate(job, grower, processes),
         )
         pause = max(KEPT_S, (time.thread_time() - began) / READING_SHARE)
         return Part(roots, processes, role in roles.IN_USE, facts, now + pause)
+
+    def is_protected(self, process: proc.Process) -> bool:
+        command, job = (
+            self.usage.commands.by_pid.get(process.pid),
+            self.registry.jobs.get(process.pid),
+        )
+        return any(each.place.protected for each in (command, job) if each)
 
     def _role_of(self, grower: proc.Process, job: Job) -> Role:
         """Inside a job that someone has named, `LOAD=off` does not count.

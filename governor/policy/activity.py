@@ -119,7 +119,7 @@ class Activity(Part):
         return [(job, self.running[job]) for job in sample.usage if job in self.running]
 
     def may_freeze(self, job: Job, now: float) -> bool:
-        is_in_use = job.in_use or self.running[job].usage.typed_at
+        is_in_use = job.in_use or job.place.protected or self.running[job].usage.typed_at
         return job.preemptible and not (is_in_use or job.pinned or job.spared_until > now)
 
     def family(self, job: Job) -> set[Job]:

@@ -15,6 +15,7 @@ from governor.memory.estimates import Estimates
 from governor.memory.fit import Memory
 from governor.policy.activity import BUSY_ABOVE, Activity
 from governor.policy.base import Policy
+from governor.policy.budgets import Budgets
 from governor.policy.cpus import NOTHING, Cpus
 from governor.policy.extras import Extras
 from governor.policy.ledger import Obstacle, Resource
@@ -50,7 +51,14 @@ class Adaptive(Policy):
         self.memory = Memory(activity, estimates, self.loans)
         self.extras = Extras(activity, self.shares, self.cpus)
         queue = Queue(self.shares)
-        resources = queue.gpus, queue.places, self.cpus, self.memory, Pressure(activity)
+        resources = (
+            queue.gpus,
+            queue.places,
+            Budgets(self.cpus),
+            self.cpus,
+            self.memory,
+            Pressure(activity),
+        )
         super().__init__(limits, activity, queue, self.shares, self.extras, self.loans, *resources)
         self.refused: set[tuple[Job, Resource]] = set()  # since the last sample
         self.has_new_sample = False

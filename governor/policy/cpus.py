@@ -71,6 +71,7 @@ class Cpus(Resource):
     def __init__(self, activity: Activity, shares: Shares, loans: Loans) -> None:
         self.activity, self.shares, self.loans = activity, shares, loans
         self.counts: dict[Job, Count] = {}
+        self.within: dict[str, set[Job]] = {}  # the jobs that count for something, by workspace
         self.governed = Load()
         self.heavy = Load()  # heavy jobs never wait for a CPU, so they count as other work
         self.others = OtherWork()
@@ -181,6 +182,10 @@ class Cpus(Resource):
 
     def _set(self, job: Job, count: Count, now: float) -> None:
         old, self.counts[job] = self.counts.get(job, NOTHING), count
+        if bool(count.cpus) != bool(old.cpus):
+            for workspace in job.place.within:
+                if members := self.within.pop(workspace, set()) ^ {job}:
+                    self.within[workspace] = members
         if count != old:
             load = self.heavy if job.heavy else self.governed
             load.add(old.pool, -old.cpus)

@@ -35,8 +35,10 @@ class Extras(Part):
         """Return the job that a terminal may start above the limit, if any.
 
         That is its next job if it has nothing running, and else its only job that may be brief.
+        Extra jobs take the places of those that end, so a favoured terminal has one in its turn.
         """
-        if terminal.share or has_frozen:
+        is_its_turn = terminal.cpus and not terminal.share and self._is_next(terminal)
+        if (terminal.cpus and not is_its_turn) or has_frozen:
             job = next(iter(terminal.brief)) if len(terminal.brief) == 1 else None
         else:
             job = terminal.waiting.first()
@@ -55,6 +57,9 @@ class Extras(Part):
         else:
             has_place = self.alone_by_program[program] < limit
         return job if has_place else None
+
+    def _is_next(self, terminal: Account) -> bool:
+        return next(iter(self.shares), None) is terminal.waiting.first()
 
     def update(self, job: Job, now: float) -> None:
         """Take note of a change to a job, before `cpus` does."""

@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 from governor.core.job import CpuPool, Event, Job, State
 from governor.core.trend import Trend
 
-MACHINE = ""  # the memory pool that every job is in; the others are cgroups with a limit
+MACHINE = ""  # the memory pool that every job is in; the others are cgroups and workspaces
 PAUSED = "the limit is 0"
 SHORT_SHARE = 0.15  # of a pool; with less surely left, the OOM killer could strike at any time
 FASTEST_GROWTH = 2 * 2**30  # bytes a second, for one process
 
 
 def pools_of(job: Job) -> tuple[str, ...]:
-    return (MACHINE, *job.pools)
+    return (MACHINE, *job.pools, *job.place.within)
 
 
 def is_waiting(job: Job) -> bool:
@@ -46,9 +46,13 @@ class Headroom(NamedTuple):
     left: int  # bytes, with swap, until the jobs that grow are frozen
     surely_left: int  # bytes, without swap and the caches that the kernel may be unable to drop
     margin: int  # bytes beyond `left` that may be used, where it is we who end a job
-    is_kernels: bool = True  # else it is `memory_limit`
+    is_kernels: bool = True  # else it is `memory_limit` or a budget
     pressure: float = 0.0  # the share of recent time in which something waited for its memory
     thrashes: bool = False  # everything has waited for half of the last 10 s, and swap cannot help
+
+    @property
+    def is_budget(self) -> bool:
+        return not self.is_kernels and self.pool != MACHINE
 
     def holds(self, job: Job) -> bool:
         return self.pool in pools_of(job)

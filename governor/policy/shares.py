@@ -1,7 +1,7 @@
 """The order of the queue: users share equally, then a user's terminals, then first come first.
 
 At each level the account with the fewest CPUs goes next. Among equals, it is the one that has used
-the least CPU time lately.
+the least CPU time lately. A favoured terminal's CPUs and time count for less among its user's.
 """
 
 import heapq
@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from governor.core.job import Job
+from governor.core.workspace import weight_of
 from governor.policy.ledger import Part
 from governor.policy.line import Line
 
@@ -22,12 +23,21 @@ class Account:
     """A user or a terminal."""
 
     jobs: int = 0
-    share: float = 0.0  # the CPUs that its running jobs count for, each over its weight
+    cpus: float = 0.0  # that its running jobs count for, each over its weight
+    favour: float = 1.0  # the weight of a terminal's workspace
     # The logarithm of its faded CPU time. Later use is scaled up, so nothing has to be faded down.
     used: float = -math.inf
     terminals: "Line[Account]" = field(default_factory=Line)  # a user's that have jobs waiting
     waiting: Line[Job] = field(default_factory=Line)  # a terminal's waiting jobs
     brief: set[Job] = field(default_factory=set)  # those of them that are not known to run long
+
+    @property
+    def share(self) -> float:
+        return self.share_of(self.cpus)
+
+    def share_of(self, cpus: float) -> float:
+        """Rounding down leaves it to the CPU time used, where there are too few CPUs to share."""
+        return cpus if self.favour == 1 else cpus // self.favour
 
     def in_order(self, skipped: Container["Account"]) -> Iterator[Job]:
         yield from _merge(self.terminals, skipped)
@@ -39,18 +49,20 @@ class Account:
 
 def _merge(line: Line[Account], skipped: Container[Account]) -> Iterator[Job]:
     """Yield accounts' jobs as if each got a CPU. Only as many accounts are read as are needed."""
-    heap: list[tuple[tuple[float, ...], Iterator[Job]]] = []
+    heap: list[tuple[tuple[float, ...], float, Account, Iterator[Job]]] = []
     accounts = iter(line)
     upcoming = next(accounts, None)
     while heap or upcoming:
         if upcoming and (not heap or line.keys[upcoming] < heap[0][0]):
-            key, jobs = line.keys[upcoming], upcoming.in_order(skipped)
+            key, cpus, account = line.keys[upcoming], upcoming.cpus, upcoming
+            jobs = account.in_order(skipped)
             upcoming = next(accounts, None)
         else:
-            key, jobs = heapq.heappop(heap)
+            key, cpus, account, jobs = heapq.heappop(heap)
         if job := next(jobs, None):
             yield job
-            heapq.heappush(heap, ((key[0] + 1 / job.terms.weight, *key[1:]), jobs))
+            cpus += 1 / job.terms.weight
+            heapq.heappush(heap, ((account.share_of(cpus), *key[1:]), cpus, account, jobs))
 
 
 @dataclass(slots=True)
@@ -82,6 +94,9 @@ class Shares(Part):
             if job in self.members:
                 self.remove(job, now)
             self.members[job] = Member(accounts, job.terminal, job.cpu)
+        accounts = self.of(job)
+        if (favour := weight_of(job.workspaces)) != accounts[1].favour:
+            accounts[1].favour, self._unsorted[accounts] = favour, None
 
     def remove(self, job: Job, now: float) -> None:
         self.discard(job)
@@ -103,15 +118,15 @@ class Shares(Part):
         member, share = self.members[job], round(cpus / job.terms.weight, 6)
         if share != member.share:
             for account in member.accounts:
-                account.share = round(account.share + share - member.share, 6)
+                account.cpus = round(account.cpus + share - member.share, 6)
             member.share, self._unsorted[member.accounts] = share, None
 
     def charge(self, job: Job, cpu: float, now: float, at_least: float = 0.0) -> None:
         """Charge a job's accounts for its CPU time, which has now reached `cpu` seconds."""
         member = self.members[job]
         if (seconds := max(cpu - member.charged, at_least)) > 0:
-            new = math.log(seconds / job.terms.weight) + now / FADE_S
             for account in member.accounts:
+                new = math.log(seconds / job.terms.weight / account.favour) + now / FADE_S
                 used = account.used
                 account.used = max(used, new) + math.log1p(math.exp(-abs(used - new)))
             member.charged, self._unsorted[member.accounts] = cpu, None
@@ -128,7 +143,7 @@ class Shares(Part):
         """Whether shares would be fairer if `waiting` ran in place of the running job `by`."""
         for creditor, debtor in zip(self.of(waiting), self.of(by), strict=True):
             if creditor is not debtor:
-                after = round(debtor.share - self.members[by].share, 6)
+                after = debtor.share_of(round(debtor.cpus - self.members[by].share, 6))
                 return (creditor.share, creditor.used) < (after, debtor.used)
         return False
 

@@ -1,8 +1,9 @@
 """Putting into sentences what governor did to jobs, and ordering those by how much they matter."""
 
 import os
+import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal, get_args
 
@@ -23,7 +24,7 @@ KINDS = get_args(Kind)
 
 
 class Event(Struct):
-    """What happened to one job, or in the same way to several jobs of a build."""
+    """What happened to one job, or in the same way to several."""
 
     time: float
     kind: Kind
@@ -75,17 +76,18 @@ def _why(job: Job) -> str:
     if (delay := job.delay) is None:
         return ""
     what = f" for {WAITED_FOR[delay.resource]}" if delay.resource in WAITED_FOR else ""
-    rivals = delay.in_the_way
+    rivals, reason = delay.in_the_way, delay.reason
+    reason += f"; {text.leftovers(delay.leftovers)}" if delay.leftovers else ""
     if not rivals:
-        return f"{what} ({delay.reason})"
+        return f"{what} ({reason})"
     if delay.resource == "memory" and (size := rivals[0].memory or 0) >= NOTABLE_MEMORY:
         grown = f"{_rival(rivals[0])} had grown to {text.size(size)}"
         beside = f", beside {Rival.listed(rivals[1:])}" if rivals[1:] else ""
-        return f"{what}, because {grown}{beside} ({delay.reason})"
+        return f"{what}, because {grown}{beside} ({reason})"
     names = dict.fromkeys(
         "its own build" if each.build == job.build else _rival(each) for each in rivals
     )
-    return f"{what}, behind {' and '.join(list(names)[:2])} ({delay.reason})"
+    return f"{what}, behind {' and '.join(list(names)[:2])} ({reason})"
 
 
 def _fate(job: Job) -> str:
@@ -142,13 +144,43 @@ def moment_of(job: Job) -> float:
     return job.ended if isinstance(job, Ended) else time.time()
 
 
+def _likeness(job: Job) -> object:
+    """Return what jobs have in common if one sentence can tell of them all."""
+    cause = re.sub(r"[\d.]+ [MG]iB", "", job.cause.partition(" Memory is also")[0])
+    end = job.cause and (job.cause.endswith(KERNEL_KILLED), isinstance(job, Ended) and job.outcome)
+    return job.uid, job.program, job.folder, cause, end, job.held > _lost(job) / 2
+
+
+def summary(jobs: list[Job]) -> str:
+    """Count what governor has done. It cannot know what would have happened without it."""
+    ran = [job for job in jobs if job.ran]
+    compilers = [job for job in ran if programs.is_build_step(job.argv[0]) and not job.batch]
+    said = []
+    if compilers:
+        crowds = [job.crowd for job in compilers if job.crowd] or [(0, 0)]
+        at_once, asked = map(max, zip(*crowds, strict=True))
+        crowd = f", at most {at_once} at once" * (at_once > 0 and len(compilers) > 1)
+        crowd += f" of the {asked} that were asked for" * (asked > at_once > 0)
+        said.append(f"{text.count(len(compilers), 'compiler')} ran{crowd}.")
+    if others := len(ran) - len(compilers):
+        said.append(f"{text.count(others, 'other job' if compilers else 'job')} ran.")
+    kinds = Counter(map(kind_of, jobs))
+    waited = kinds.total() - kinds["none"] - kinds["ended"] - kinds["stopped"]
+    for count, what in (
+        (waited, "waited for a second or more"),
+        (kinds["stopped"], "had to stop for memory"),
+        (kinds["ended"], "ran out of memory"),
+    ):
+        said += [f"{text.count(count, 'job')} {what}."] * bool(count)
+    return " ".join(said) or "no job has run."
+
+
 def events(jobs: Iterable[Job], is_here: Callable[[Job], bool]) -> list[Event]:
     """Describe jobs. What governor stopped comes first, and then the caller's own terminal."""
     alike: defaultdict[tuple[Kind, bool, object], list[Job]] = defaultdict(list)
     for job in jobs:
         kind = kind_of(job)
-        build = job.uid, (job.batch and job.folder) or job.build, job.program
-        alike[kind, is_here(job), (job.id, job.started) if job.cause else build].append(job)
+        alike[kind, is_here(job), _likeness(job)].append(job)
     found = []
     for (kind, here, _), group in alike.items():
         job, when = max(group, key=_lost), max(map(moment_of, group))

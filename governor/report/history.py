@@ -67,6 +67,8 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "cause": job.cause,
         "oom_killed": job.oom_killed,
         "delay": job.delay,
+        "workspace": job.place.workspace or None,
+        "crowd": job.crowd,
     }
 
 
@@ -95,6 +97,16 @@ def outcome(job: Job) -> str:
     if job.has_timeout and not job.launched:
         return "gave up while waiting"
     return f"killed while {job.state}"
+
+
+def entry_of(job: Job) -> dict[str, Any]:
+    """Describe a job that has just ended."""
+    entry = describe(job, time.monotonic()) | {"exit_status": job.exit_status, "signal": None}
+    if job.exit_status and job.exit_status < 0:
+        entry.update(exit_status=None, signal=-job.exit_status)
+    entry.update(argv=text.shortened(job.argv, MAX_ARGUMENTS), outcome=outcome(job))
+    entry.update(folder=job.directory[-text.MAX_PATH :], ended=round(time.time(), 2))
+    return entry
 
 
 def has_gone_back(job: Job) -> bool:
@@ -169,14 +181,9 @@ class History:
     def add(self, job: Job) -> None:
         if has_gone_back(job):
             return
-        entry = describe(job, time.monotonic()) | {"exit_status": job.exit_status, "signal": None}
-        if job.exit_status and job.exit_status < 0:
-            entry.update(exit_status=None, signal=-job.exit_status)
-        entry.update(argv=text.shortened(job.argv, MAX_ARGUMENTS), outcome=outcome(job))
-        entry.update(folder=job.directory[-text.MAX_PATH :], ended=round(time.time(), 2))
         if len(self.entries) == MAX_ENTRIES and _is_kept_longer(self.entries[0]):
             self.older.append(self.entries[0])
-        self.entries.append(entry)
+        self.entries.append(entry_of(job))
         self.unwritten += 1
         self.uncopied += 1
 

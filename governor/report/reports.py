@@ -51,16 +51,15 @@ class Reports:
         local = f"; stays local, as {job.stays_local}" if job.stays_local else ""
         return self.scheduler.policy.reason(job, time.monotonic()) + local
 
+    def describe(self, job: Job) -> View:
+        view = history.describe(job, time.monotonic())
+        view.update(state=job.state.value, reason=self.reason(job), cgroup=job.cgroup)
+        view.update(load=round(self.scheduler.policy.demand(job), 2))
+        view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
+        return view
+
     def queue(self, viewer: int | None) -> list[View]:
-        now = time.monotonic()
-        views = []
-        for job in self._in_order():
-            view = history.describe(job, now)
-            view.update(state=job.state.value, reason=self.reason(job), cgroup=job.cgroup)
-            view.update(load=round(self.scheduler.policy.demand(job), 2))
-            view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
-            views.append(as_seen_by(viewer, view))
-        return views
+        return [as_seen_by(viewer, self.describe(job)) for job in self._in_order()]
 
     def listing(self) -> bytes:
         """Return the spool's `list` file, which everyone may read."""

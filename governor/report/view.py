@@ -44,6 +44,10 @@ class View(Struct, kw_only=True):
     cause: str = ""
     oom_killed: bool = False
     delay: Delay | None = None
+    workspace: str | None = None
+    crowd: tuple[int, int] | None = (
+        None  # the most compilers that ran beside it, and were asked for
+    )
 
     @property
     def is_own_batch_job(self) -> bool:

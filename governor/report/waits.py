@@ -60,8 +60,10 @@ class Delays:
             for each in in_the_way
             if each is not job
         ]
-        holders = self.scheduler.enforcer.holders_beside
-        job.delay = Delay(resource, reason, holders(job) if resource == "memory" else rivals)
+        job.delay, enforcer = Delay(resource, reason, rivals), self.scheduler.enforcer
+        if resource == "memory":
+            job.delay.in_the_way = enforcer.holders_beside(job)
+            job.delay.leftovers = enforcer.leftovers_beside(job)
 
 
 def _command_to_tell(job: Job, shell: Shell) -> proc.Process | None:
@@ -106,6 +108,8 @@ class WaitNotices:
         line += f": {self.reason(job)}"
         if job.delay and job.delay.resource == "memory" and job.delay.in_the_way:
             line += f"; memory is held by {Rival.listed(job.delay.in_the_way)}"
+        if job.delay and job.delay.leftovers:
+            line += f"; {text.leftovers(job.delay.leftovers)}"
         if command:
             advice = "it is not hung, so allow more time; see `governor explain`"
             self.notices.to_stderr(command, job.uid, f"{line}; {advice}")

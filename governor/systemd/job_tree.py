@@ -1,7 +1,7 @@
 """The cgroup tree that jobs are moved to under systemd, and the way back from it.
 
     user@UID.service/governor.slice/     its weight is lowered
-        governor-jobs-HOME-N.scope/    one for each terminal or login, delegated to us
+        governor-jobs-HOME-N.scope/    one for each workspace in a terminal or login
             keeper/                      a process that keeps the scope there between two jobs
             governor-TAG-PID-START/      a job
 
@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from governor.linux import helpers, proc
 from governor.shim import files
@@ -26,6 +27,7 @@ from governor.systemd import homes, manager, systemd
 from governor.systemd.homes import Home, Unit
 
 KEEPER = "keeper"
+NORMAL_WEIGHT = 100
 HOME = r"(?P<home>\d+)"
 SCOPE = re.compile(
     rf"(?P<base>{homes.USER_SLICE}(?P<manager>/user@(?P=uid)\.service)?)"
@@ -63,13 +65,21 @@ def start_helper(command: list[str]) -> helpers.Helper:
     return helpers.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={})
 
 
+class Portion(NamedTuple):
+    """The CPU time that the kernel gives a scope."""
+
+    cpus: float | None = None  # at most
+    weight: float = 1.0
+
+
 class Scope:
-    """The scope for one home's jobs. systemd removes it once the keeper and the jobs are gone."""
+    """The scope for a workspace's jobs. systemd removes it once they and the keeper are gone."""
 
     def __init__(self, home: Home, unit: Unit) -> None:
         """Start the scope. This call blocks."""
         self.home = home
         self.home_id = home_id(home)
+        self.portion = Portion()
         self.name = _new_name("jobs", self.home_id)
         self.parent = home.base if home.manager is None else f"{home.base}/{SLICE}"
         self.keeper = start_helper([sys.executable, "-ISc", KEEPER_CODE, str(home.manager or 0)])
@@ -122,6 +132,17 @@ class Scope:
     @property
     def has_jobs(self) -> bool:
         return bool(glob.glob("governor-*", root_dir=self.directory))
+
+    def apportion(self, portion: Portion) -> None:
+        """This call blocks."""
+        quota = round(portion.cpus * 1e6) if portion.cpus else manager.INFINITY
+        settings: manager.Properties = {"CPUQuotaPerSecUSec": ("t", quota)}
+        if self.home.manager is not None:  # else it is this scope's weight that we lower
+            settings["CPUWeight"] = "t", round(NORMAL_WEIGHT * portion.weight)
+        if self.home.has_cpu_controller:
+            with manager.connect(self.home.manager) as connection:
+                connection.change(self.name, settings)
+        self.portion = portion
 
     def take(self, directory: str, pid: int) -> None:
         """Move a process from the home to a job's cgroup in this scope."""

@@ -123,6 +123,9 @@ class Connection:
         signature = "ssa(sv)a(sa(sv))"
         self.call("StartTransientUnit", signature, name, "replace", list(settings.items()), others)
 
+    def change(self, unit: str, settings: Properties) -> None:
+        self.call("SetUnitProperties", "sba(sv)", unit, True, list(settings.items()))
+
     def attach(self, unit: str, below: str, pid: int) -> None:
         """Move a process to a cgroup below a delegated unit, also from outside the manager."""
         self.call("AttachProcessesToUnit", "ssau", unit, f"/{below}", [pid])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from governor.core import roles
 from governor.core.job import Job
 from governor.core.settings import Settings
+from governor.core.workspace import Workspace
 from governor.jobs import anchor, job_cgroups
 from governor.jobs.placement import Placements
 from governor.jobs.spool import Spool
@@ -111,7 +112,7 @@ class Mover:
 
     async def _move_to_tree(self, job: Job, current: str, only: Collection[int] | None) -> str:
         may_ask_polkit = job.role not in (roles.BATCH, roles.BUILD_STEP)
-        scope = await self._trees.scope_for(job.pid, current, may_ask_polkit)
+        scope = await self._trees.scope_for(job.pid, current, job.workspaces, may_ask_polkit)
         directory = self._below(scope.directory, job)
         try:
             await asyncio.to_thread(job_cgroups.move_in, job, current, directory, only, scope.take)
@@ -121,11 +122,11 @@ class Mover:
             raise
         return directory
 
-    async def prepare(self, pid: int) -> None:
+    async def prepare(self, pid: int, workspaces: tuple[Workspace, ...]) -> None:
         """Start the scope for a shell's jobs, so that the first of them need not wait for it."""
-        if self._has_systemd and (directory := self.directory_of(pid)):
+        if workspaces and self._has_systemd and (directory := self.directory_of(pid)):
             with suppress(Stays, OSError):
-                await self._trees.scope_for(pid, directory)
+                await self._trees.scope_for(pid, directory, workspaces)
 
     async def outlook(self, pid: int) -> Outlook:
         group = self._placements.cpu_group(pid)

@@ -1,4 +1,4 @@
-"""Keeping a scope in the job tree for each terminal or login that has jobs."""
+"""Keeping a scope in the job tree for each workspace that has jobs."""
 
 import asyncio
 import math
@@ -6,23 +6,27 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from cachetools import TTLCache
 
+from governor.core.workspace import Kind, Workspace, weight_of
 from governor.jobs.anchor import COMMAND as ANCHOR
-from governor.jobs.spool import Spool, log
+from governor.jobs.spool import Spool, complain, log
+from governor.linux import proc
 from governor.linux.helpers import Helper
 from governor.linux.timer import Timer
-from governor.shim import cgroup, login
+from governor.shim import login
 from governor.systemd import homes, job_tree
 from governor.systemd.homes import Home, Stays, Unit
-from governor.systemd.job_tree import Scope
+from governor.systemd.job_tree import Portion, Scope
 
 ANSWER_KEPT_S = 30.0  # also a refusal, so that systemd is not asked again for each job
 IDLE_S = 15.0  # a scope outlasts the pauses within a build
 MAX_SCOPES_PER_USER = 100  # each costs a process
+
+Key = tuple[str, Workspace]  # a home's directory, and a workspace in it
 
 
 @dataclass
@@ -30,6 +34,12 @@ class Kept:
     scope: Scope
     anchor: Helper | None  # if it is ours to start
     used_at: float
+    workspaces: tuple[Workspace, ...] = ()  # the one that it is for, and those around that
+
+    @property
+    def portion(self) -> Portion:
+        cpus = min(filter(None, (each.budget.cpus for each in self.workspaces)), default=None)
+        return Portion(cpus, weight_of(self.workspaces))
 
     def close(self) -> None:
         """Give up the scope, and wait for the anchor. Released processes can keep it for long."""
@@ -50,13 +60,17 @@ def _start_anchor(home: Home) -> Helper:
     return anchor
 
 
+def _is_open_shell(workspace: Workspace) -> bool:
+    return workspace.kind is Kind.SHELL and bool(proc.find(workspace.leader, workspace.start))
+
+
 class Trees:
-    def __init__(self, spool: Spool, shells: Callable[[], Iterable[int]]) -> None:
-        """`shells` lists the pids of the governed shells, whose terminals keep their scopes."""
+    def __init__(self, spool: Spool, after_change: Callable[[], None]) -> None:
+        """`after_change` is called when a scope has been given another quota."""
         self.spool = spool
-        self.shells = shells
-        self.kept: dict[str, Kept] = {}  # by home
-        self.answers: TTLCache[str, Unit | str] = TTLCache(math.inf, ANSWER_KEPT_S)  # the same
+        self.after_change = after_change
+        self.kept: dict[Key, Kept] = {}
+        self.answers: TTLCache[str, Unit | str] = TTLCache(math.inf, ANSWER_KEPT_S)  # by home
         # A user can stall their own manager. That must cost the daemon only one of its threads.
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.timer = Timer(self._tidy)
@@ -79,21 +93,45 @@ class Trees:
                 answer = str(reason)
             return self.answers.setdefault(home.directory, answer)
 
-    async def scope_for(self, pid: int, directory: str, may_ask_polkit: bool = False) -> Scope:
+    async def scope_for(
+        self,
+        pid: int,
+        directory: str,
+        workspaces: tuple[Workspace, ...],
+        may_ask_polkit: bool = False,
+    ) -> Scope:
         """Return the scope for a job that starts in this cgroup, or raise `Stays`."""
         home, unit = await self.check(pid, directory)
         if may_ask_polkit and not unit.is_same_to_polkit:
             raise Stays("polkit would take them for part of another login")
-        if not self._is_ready(home):
+        key = directory, workspaces[0]
+        if not self._is_ready(home, key):
             async with self.turns[home.uid]:
-                if not self._is_ready(home):
-                    await self._start(home, unit)
-        kept = self.kept[directory]
-        kept.used_at = time.monotonic()
+                if not (self._is_ready(home, key) or self._reuse(home, key)):
+                    await self._start(home, unit, key)
+        kept = self.kept[key]
+        kept.used_at, kept.workspaces = time.monotonic(), workspaces
+        await self._apportion(kept)
         self.tidy_later()
         if not self.is_anchored(home):  # now that the scope is there, a live anchor stays
             raise Stays("nothing would keep this login open for them")
         return kept.scope
+
+    def review(self) -> Awaitable[object]:
+        """Pass changed budgets and weights on to the kernel. Nobody need wait for that."""
+        self.reviewing = asyncio.gather(*map(self._apportion, self.kept.values()))
+        return self.reviewing
+
+    async def _apportion(self, kept: Kept) -> None:
+        if kept.portion == kept.scope.portion:
+            return
+        async with self.turns[kept.scope.home.uid]:
+            try:
+                if kept.portion != kept.scope.portion:
+                    await asyncio.to_thread(kept.scope.apportion, kept.portion)
+            except OSError as error:
+                complain(f"systemd has not set a workspace's CPUs: {error.strerror or error}")
+        self.after_change()
 
     def is_anchored(self, home: Home) -> bool:
         """Whether a login whose anchor is not ours to start has one."""
@@ -104,20 +142,35 @@ class Trees:
             os.close(held)
         return held is not None
 
-    def _is_ready(self, home: Home) -> bool:
-        kept = self.kept.get(home.directory)
+    def _is_ready(self, home: Home, key: Key) -> bool:
+        kept = self.kept.get(key)
         if not (kept and kept.scope.is_alive and kept.scope.home_id == job_tree.home_id(home)):
             return False
         return kept.anchor is None or kept.anchor.poll() is None
 
-    async def _start(self, home: Home, unit: Unit) -> None:
+    def _reuse(self, home: Home, key: Key) -> bool:
+        """Take the scope of an earlier `governor shell`, so that a loop of those needs only one."""
+        for other, kept in self.kept.items():
+            has_ended = other[1].kind is Kind.SHELL and not _is_open_shell(other[1])
+            if (
+                other[0] == key[0]
+                and has_ended
+                and self._is_ready(home, other)
+                and not kept.scope.has_jobs
+            ):
+                self._retire(key)
+                self.kept[key] = self.kept.pop(other)
+                return True
+        return False
+
+    async def _start(self, home: Home, unit: Unit, key: Key) -> None:
         if isinstance(answer := self.answers.get(home.directory), str):  # it failed as we waited
             raise Stays(answer)
-        self._retire(home.directory)
+        self._retire(key)
         if sum(k.scope.home.uid == home.uid for k in self.kept.values()) >= MAX_SCOPES_PER_USER:
-            raise Stays(f"more than {MAX_SCOPES_PER_USER} terminals have jobs")
+            raise Stays(f"more than {MAX_SCOPES_PER_USER} workspaces have jobs")
         try:
-            self.kept[home.directory] = await asyncio.to_thread(self._make, home, unit)
+            self.kept[key] = await asyncio.to_thread(self._make, home, unit)
         except OSError as error:
             raise self.failed(home, error) from None
 
@@ -143,17 +196,16 @@ class Trees:
             self.timer.within(IDLE_S / 3)
 
     def _tidy(self) -> None:
-        now, mount = time.monotonic(), cgroup.mount()
-        with_shell = {os.fsdecode(cgroup.directory_of(pid, mount) or b"") for pid in self.shells()}
-        for directory in self.kept.keys() - with_shell:
-            kept = self.kept[directory]
+        now = time.monotonic()
+        for key in [key for key in self.kept if not _is_open_shell(key[1])]:
+            kept = self.kept[key]
             if kept.scope.has_jobs:
                 kept.used_at = now
             if now - kept.used_at >= IDLE_S:
-                self._retire(directory)
+                self._retire(key)
             else:
                 self.tidy_later()
 
-    def _retire(self, directory: str) -> None:
-        if kept := self.kept.pop(directory, None):
+    def _retire(self, key: Key) -> None:
+        if kept := self.kept.pop(key, None):
             threading.Thread(target=kept.close, daemon=True).start()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
 from governor.core import roles
@@ -15,7 +16,8 @@ from governor.linux.new_processes import NewProcesses
 from governor.linux.polling import Paced
 from governor.linux.timer import Timer
 from governor.workspaces import facts, relatives
-from governor.workspaces.commands import Command, Commands
+from governor.workspaces.commands import Command
+from governor.workspaces.records import Records, Remembered
 from governor.workspaces.shells import Shells
 
 SOONEST_S, LATEST_S = 0.04, 0.5  # between two readings of a command; it grows with its age
@@ -25,6 +27,7 @@ WORKING_ABOVE = 0.5  # CPUs, for a command that is not seen to want one
 YOUNG_S = 1.0
 SWEEP_SHARE = 0.0005  # of a CPU, for finding the sleepers that have ended
 ZOMBIE_SIZE = 2**24  # bytes; it does no harm to count a smaller command until it is reaped
+MAX_PARTS = 1000  # processes of one job that are looked at again when it ends
 FEW = 4  # so many idle commands are nothing but what a script has started
 
 
@@ -38,9 +41,11 @@ def keeps_its_processes(job: Job | None) -> bool:
 
 class Census(Observer):
     def __init__(
-        self, commands: Commands, shells: Shells, intake: Intake, registry: Registry
+        self, records: Records, shells: Shells, intake: Intake, registry: Registry
     ) -> None:
-        self.commands, self.shells, self.intake, self.registry = commands, shells, intake, registry
+        self.records, self.shells, self.intake, self.registry = records, shells, intake, registry
+        self.workspaces, self.commands = records.workspaces, records.workspaces.commands
+        self.parts: defaultdict[Job, deque[int]] = defaultdict(lambda: deque(maxlen=MAX_PARTS))
         self.reader = NewProcesses()
         self.timer = Timer(self._look)
         self.alarms = cpu_alarms.CpuAlarms()
@@ -61,19 +66,23 @@ class Census(Observer):
         self.stir()
 
     def catch_up(self) -> None:
-        """Call this as a shell ends, so that its workspace has just the commands that it leaves."""
+        """Bring the table up to date now, as for a listing or when a shell ends."""
         now = time.monotonic()
-        self._wake_rung()
+        self._sweep()
         self.due = dict.fromkeys(self.due, now)
         self.new += self.reader.find(now, pause=0)
         self._look()
         self.stir()
 
+    def wake_all(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            self._wake(command)
+
     def _sweep(self) -> None:
         """Notice the sleepers that have ended. The kernel sends no signal for those."""
         self._wake_rung()
         for command in self.commands:  # a zombie's alarm is still set
-            matters = command.counted > ZOMBIE_SIZE or self.shells.has_ended(command.workspace)
+            matters = command.counted > ZOMBIE_SIZE or self.shells.has_ended(command.shell)
             if matters and not proc.find(command.pid):
                 self._wake(command)
 
@@ -81,6 +90,15 @@ class Census(Observer):
         for command in self.commands.led_by([job.pid]):
             self.commands.recount(command, is_job=True)  # also at its end, until it is read again
         self._wake(self.commands.by_pid.get(job.pid))
+
+    def ended(self, job: Job) -> None:
+        """What a job leaves running are commands from now on, in the job's place."""
+        self.changed(job)
+        for process in filter(None, map(proc.find, self.parts.pop(job, ()))):
+            known = Remembered(process.pid, process.start, job.shell, False, job.place)
+            self.records.unmet[process.pid] = known
+            self.new.append(process.pid)
+            self.stir()
 
     def stir(self) -> None:
         self.timer.within(SOONEST_S)
@@ -100,7 +118,8 @@ class Census(Observer):
     def _look(self) -> None:
         now, had_leftovers = time.monotonic(), self.shells.has_leftovers
         heavy_jobs = (job for job in self.registry.jobs.values() if job.heavy)
-        if not (self.registry.is_open and (self.shells or self.commands.by_pid or any(heavy_jobs))):
+        has_work = self.shells or self.commands.by_pid or self.records.unmet or any(heavy_jobs)
+        if not (self.registry.is_open and has_work):
             return
         for pid in self.new:
             self._meet(pid, now)
@@ -153,17 +172,23 @@ class Census(Observer):
     ) -> None:
         """Make a new command. What it cannot show itself, it inherits from its `source`."""
         pid, job = process.pid, self.registry.jobs.get(process.pid)
-        is_part = not job and keeps_its_processes(self.intake.job_around(process))
-        if is_part or not self.intake.may_take(process, who):
+        around = None if job else self.intake.job_around(process)
+        if around and keeps_its_processes(around):
+            self.parts[around].append(pid)
             return
-        opted_out = self._has_opted_out(process, source)
+        if not self.intake.may_take(process, who):
+            return
+        earlier, ancestors = self.records.take(process), self.intake.ancestors(process)
+        opted_out = earlier.opted_out if earlier else self._has_opted_out(process, source)
         opted_out = bool(opted_out) if job else opted_out  # an earlier daemon has seen it in time
         if job or opted_out:
-            workspace = job.shell if job else ""
-        elif shell := self.shells.around(pid, who.effective, self.intake.ancestors(process)):
-            workspace = shell.id
+            shell = job.shell if job else ""
+        elif earlier:
+            shell = earlier.shell
+        elif found := self.shells.around(pid, who.effective, ancestors):
+            shell = found.id
         elif source and process.is_fork and facts.opts_out(pid) is None:  # a server has detached
-            workspace = source.workspace
+            shell = source.shell
         else:
             return
         if source and not outer:
@@ -173,7 +198,17 @@ class Census(Observer):
             return
         age = proc.age(process.start)
         meter = self.commands.meter_of(pid, process.start, grew_unseen=age > YOUNG_S)
-        command = Command(known, who.effective, workspace, outer, meter, now - min(age, YOUNG_S))
+        if earlier and self.workspaces.of(earlier.place):
+            place = earlier.place
+        else:
+            inherited = None
+            if source:
+                inherited = source.place if source.pid == pid else source.passed_on()
+            place = self.workspaces.place(process, who, ancestors, inherited)
+        read_at = now - min(age, YOUNG_S)
+        command = Command(
+            known, who.effective, shell, place, outer, meter, read_at, used_cpu_at=now
+        )
         if opted_out:
             command.role = roles.LEFT_OUT
         elif job:
@@ -263,6 +298,9 @@ class Census(Observer):
         has_waited = command.wants_cpu and wants_cpu and elapsed < 2 * LATEST_S
         is_at_work = has_waited or used >= WORKING_ABOVE * elapsed
         command.worked, command.wants_cpu = command.worked + used if is_at_work else 0.0, wants_cpu
+        used = sum(each.own_cpu - before[pid].own_cpu for pid, each in command.processes.items())
+        command.load = proc.smoothed_load(command.load, used, elapsed)
+        command.used_cpu_at = now if used else command.used_cpu_at
 
     def _note_size(self, command: Command, job: Job | None, now: float) -> None:
         """A script that leaves ever more commands behind it grows by those. An agent does not."""

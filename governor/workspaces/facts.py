@@ -33,6 +33,7 @@ class Facts:
         self.has_lost_its_environment = opted_out is None
         self.argv = naming.named_argv(process)  # before it can give itself a title
         self.name = programs.name_of(self.argv)
+        self.title = naming.title(self.argv)
         self._is_exempt = is_exempt
         self._found: set[str] = set()
         self._searches: dict[str, Paced[bool]] = {}
@@ -41,6 +42,10 @@ class Facts:
     @property
     def is_left_out(self) -> bool:
         return bool(self.opted_out) or self._is_exempt(self.process.pid, self.name)
+
+    @cached_property
+    def executable(self) -> str:
+        return proc.link(self.process.pid, "exe")
 
     @cached_property
     def is_own(self) -> bool:

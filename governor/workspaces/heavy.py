@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from governor.core import roles, text
 from governor.core.job import Job, Origin, State
+from governor.core.workspace import Kind
 from governor.jobs.scheduler import Scheduler
 from governor.linux import proc
 from governor.linux.job_control import SHELLS
@@ -28,6 +29,7 @@ GROWTH_SHARE, SERVER_GROWTH_SHARE = 1 / 32, 1.0
 WARNING_GROWTH_SHARE = 4.0  # for a program in use, whose owner is only warned
 GROWING_S = 30.0  # a command counts as growing for this long after it last grew
 CALM_S = 2.0  # a heavy job that idles for this long, and is small, is a job no longer
+CALL_S = 0.5  # for a shell to start its command
 SERVER_CALM_S = 0.5  # for a server of any size, whose next request may be urgent
 
 
@@ -42,7 +44,11 @@ class Heavy:
         """Act on a reading. Returns whether the command must be read again even if it idles."""
         if job := self.registry.jobs.get(command.pid):
             return self._review(command, job, now)
-        if command.role in roles.IN_USE:
+        if self._is_held(command):
+            if command.is_shell and self._may_be_calling_us(command):
+                return True
+            self._take(command, Origin.SERVER if command.role is roles.SERVER else Origin.HEAVY)
+        elif command.role in roles.IN_USE:
             self._warn_if_it_grows(command)
         elif not command.cost and self._was_big(command):  # this is its first reading
             self._take(command, Origin.BIG)
@@ -53,6 +59,23 @@ class Heavy:
         # A slow leak takes too little CPU time to wake us.
         return command.meter.size >= LEAST_GROWTH and command.meter.trend.gain(GROWING_S) > 0
 
+    def _is_held(self, command: Command) -> bool:
+        """A hold leaves out a workspace's own shell and its agent, so that they still answer."""
+        workspaces = self.census.workspaces.of(command.place)
+        if not any(each.held_by for each in workspaces):
+            return False
+        is_top = (
+            workspaces[0].kind is Kind.SHELL
+            and workspaces[0].leader == command.facts.process.parent
+        )
+        command.role = roles.classify(command.facts)
+        return command.role.gives_way and not ((is_top and command.is_shell) or command.is_agent)
+
+    def _may_be_calling_us(self, shell: Command) -> bool:
+        """An agent runs its hook through a shell, and would wait for that until the thaw."""
+        is_young = proc.age(shell.facts.process.start) < CALL_S
+        return is_young or any(each.facts.is_own for each in shell.inner)
+
     def _was_big(self, command: Command) -> bool:
         facts, scheduler = command.facts, self.scheduler
         if scheduler.settings.policy != "adaptive" or facts.process.name in SHELLS:
@@ -61,7 +84,8 @@ class Heavy:
         return scheduler.estimates.is_big(key) and roles.classify(facts) is roles.PLAIN
 
     def _is_much(self, command: Command, size: int, share: float) -> bool:
-        return size >= LEAST_GROWTH and size >= share * self.scheduler.sensors.room_for(command.pid)
+        room_for, within = self.scheduler.sensors.room_for, self.census.workspaces.of(command.place)
+        return size >= LEAST_GROWTH and size >= share * room_for(command.pid, within)
 
     def _has_grown_much(self, command: Command) -> bool:
         share = SERVER_GROWTH_SHARE if command.role is roles.SERVER else GROWTH_SHARE
@@ -94,8 +118,8 @@ class Heavy:
             return
         # A build server outlives its shell, and works for the next one.
         shell = self.census.shells.around(process.pid, command.uid, intake.ancestors(process))
-        workspace = shell.id if shell else command.workspace
-        if job := intake.unasked(process, command.facts.argv, workspace, origin):
+        mark = shell.id if shell else command.shell
+        if job := intake.unasked(process, command.facts.argv, mark, origin):
             # A server's other children may be terminals or notebooks, so they stay out of the job.
             only = set(command.processes) if origin is Origin.SERVER else None
             intake.take(job, lambda: self._adopt(command, job), only=only)

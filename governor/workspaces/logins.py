@@ -25,7 +25,7 @@ def _is_root(process: proc.Process) -> bool:
     return who is None or who.effective == 0
 
 
-def _may_change_the_system(process: proc.Process, ancestors: list[proc.Process]) -> bool:
+def may_change_the_system(process: proc.Process, ancestors: list[proc.Process]) -> bool:
     """Whether a user has run a process as root, or it works for root's package manager.
 
     If such work is ended halfway, the machine may be left broken.
@@ -68,7 +68,7 @@ class Logins:
 
         A service may have a login's variables too: from `su -`, or as a desktop passes its own on.
         """
-        if not (process := proc.find(pid)) or _may_change_the_system(process, ancestors):
+        if not (process := proc.find(pid)) or may_change_the_system(process, ancestors):
             return False
         if any(p.terminal and _is_outside_containers(p.pid) for p in (process, *ancestors)):
             return is_marked or not is_system_service(pid)  # sshd may keep logins in its own cgroup

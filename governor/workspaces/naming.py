@@ -1,11 +1,15 @@
 """The name under which a running process is shown, and which rules match."""
 
 import os
+import re
 from contextlib import suppress
 
 from governor.core import programs
 from governor.linux import proc
 from governor.shim import protocol
+
+# Where a script has a name that says nothing, such as `cli.js`.
+PACKAGE = re.compile(r".*/node_modules/(?:@[^/]+/)?([^/.][^/]*)/.*|.*/([^/]+)/__main__\.py")
 
 
 def _arguments(pid: int) -> list[bytes]:
@@ -24,6 +28,12 @@ def _arguments(pid: int) -> list[bytes]:
         elif (title + b" ").startswith(program + b" "):
             return [program, *title.removeprefix(program).split()]
     return [path, *(dash + options).split()]
+
+
+def title(argv: list[bytes]) -> str:
+    """Return the name to show for a program. A package's script is called after the package."""
+    name, found = programs.name_of(argv), PACKAGE.fullmatch(programs.path_of(argv))
+    return (found[1] or found[2]) if found and "." in name else name
 
 
 def named_argv(process: proc.Process) -> list[bytes]:

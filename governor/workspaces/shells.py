@@ -42,6 +42,7 @@ class Shells(Observer):
         # After `governor install`, all of a user's terminals are one governed shell.
         self.logins = Logins(spool) if logins else None
         self.open: dict[str, Shell] = {}
+        self.has_had_one = False
         self.batch: dict[int, Job] = {}  # by pid; inside one it is as in a governed shell
         self.names: tuple[str, ...] = ()  # of all of them
         self.after_change: Callable[[], None] = lambda: None  # a shell has opened or closed
@@ -53,13 +54,13 @@ class Shells(Observer):
     @property
     def has_leftovers(self) -> bool:
         """Whether a shell has ended, and a command from it still runs."""
-        return any(map(self.has_ended, self.commands.workspaces))
+        return any(map(self.has_ended, self.commands.shells))
 
-    def has_ended(self, workspace: str) -> bool:
-        return workspace.isdecimal() and workspace not in self.open
+    def has_ended(self, shell: str) -> bool:
+        return shell.isdecimal() and shell not in self.open
 
     def add(self, shell: Shell) -> None:
-        self.open[shell.id] = shell
+        self.open[shell.id], self.has_had_one = shell, True
         self.note_change()
 
     def remove(self, shell: Shell) -> None:
@@ -102,9 +103,9 @@ class Shells(Observer):
         if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
             return own[-1]
         parent = self.commands.by_pid.get(ancestors[0].pid) if ancestors else None
-        for workspace in (mark, parent.workspace if parent else ""):
-            if workspace.isdecimal() and workspace in self.commands.workspaces:  # a leftover
-                return Shell(workspace, uid)
+        for id_ in (mark, parent.shell if parent else ""):
+            if id_.isdecimal() and id_ in self.commands.shells:  # a leftover
+                return Shell(id_, uid)
         if not (self.logins and self.logins.are_ours(uid)):
             return None
         is_inside = self.logins.include(pid, ancestors, bool(mark), is_compiler)

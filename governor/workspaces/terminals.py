@@ -1,30 +1,31 @@
-"""Each terminal on the machine, with all the processes that were started from it."""
+"""Which terminal a process comes from, and which program is in front in it."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple
 
+from governor.core import programs
 from governor.linux import proc
+from governor.linux.job_control import SHELLS
 from governor.shim import protocol
 
 PTS_MAJOR = 136
 
 
-class Terminal(NamedTuple):
-    key: int | str  # its session, or the id of a governed shell that has no terminal
-    name: str  # such as "pts/3"; for a governed shell with no terminal, "shell" and its pid
-    front: proc.Process  # the program in the foreground, or else the shell
-    processes: list[proc.Process]
-
-
 def session_of(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:
     """Return the session of the terminal that a process came from, or 0.
 
-    An agent gives each command a session of its own, with no terminal.
+    An agent gives each command a session of its own, and may give it a terminal too. A person's
+    terminal is the nearest that is led by a shell with nothing to run, or else the outermost.
     """
-    return next((each.session for each in chain([process], ancestors) if each.terminal), 0)
+    sessions = {each.session: None for each in chain([process], ancestors) if each.terminal}
+    *inner, outermost = sessions or [0]
+    return next(filter(_is_bare_shell, inner), outermost)
+
+
+def _is_bare_shell(pid: int) -> bool:
+    is_shell = os.fsdecode(proc.short_name(pid)) in SHELLS
+    return is_shell and all(word.startswith(b"-") for word in proc.arguments(pid, 4096)[1:])
 
 
 def shell_mark(variables: list[bytes]) -> str:
@@ -34,33 +35,17 @@ def shell_mark(variables: list[bytes]) -> str:
     return found[len(prefix) :][:32].decode(errors="replace")
 
 
-def _name(leader: proc.Process) -> str:
-    if not leader.terminal:
-        return f"shell {leader.pid}"
-    kind = "pts/" if os.major(leader.terminal) == PTS_MAJOR else "tty"
-    return f"{kind}{os.minor(leader.terminal)}"
+def name(terminal: int) -> str:
+    kind = "pts/" if os.major(terminal) == PTS_MAJOR else "tty"
+    return f"{kind}{os.minor(terminal)}" if terminal else ""
 
 
-def find_all() -> list[Terminal]:
-    """List the terminals. A process that has detached counts for its governed shell's."""
-    table = {process.pid: process for process in proc.everything() if not process.is_kernel}
-
-    def leader_of(process: proc.Process) -> int:
-        if session := session_of(process, proc.ancestors(process)):
-            return session
-        mark = shell_mark(proc.environment(process.pid))
-        if mark.isdecimal() and (shell := table.get(int(mark))) and shell.start <= process.start:
-            return session_of(shell, proc.ancestors(shell)) or shell.pid
-        return 0
-
-    members = defaultdict(list)
-    for process in table.values():
-        members[leader_of(process)].append(process)
-    terminals = []
-    for leader in filter(None, map(table.get, members)):
-        front = table.get(leader.foreground_group, leader)
-        if front.name == "governor":  # `governor shell -- AGENT`
-            front = next(filter(None, map(table.get, proc.children(front.pid)[::-1])), front)
-        key = leader.session if leader.terminal else str(leader.pid)
-        terminals.append(Terminal(key, _name(leader), front, members[leader.pid]))
-    return terminals
+def front(leader: proc.Process) -> proc.Process:
+    """Return the program in a shell's foreground, or else the shell. It may be `governor shell`."""
+    first = proc.find(leader.foreground_group) if leader.foreground_group > 0 else None
+    if first is None or leader.pid not in (each.pid for each in proc.ancestors(first)):
+        first = leader
+    children = proc.children(first.pid) if programs.is_own(first.name) else []
+    # `governor shell` may have started a daemon too, which has a session of its own.
+    own = (each for each in map(proc.find, children) if each and each.session == first.session)
+    return next(own, first)

@@ -24,11 +24,11 @@ def has_waited(machine):
 
 
 def test_it_says_so_when_governor_did_nothing(plain):
-    assert "has done nothing" in plain.governor("explain").stdout
+    assert "no job has run" in plain.governor("explain").stdout
     plain.start_daemon()
     job = plain.submit("exit 3")
     until(lambda: plain.ask("history"))
-    assert "1 job ran, and none waited" in plain.governor("explain").stdout
+    assert "1 job ran.\nNo job waited" in plain.governor("explain").stdout
     assert "It exited with status 3" in plain.governor("explain", job.pid).stdout
     assert "knows of no job" in plain.refusal("explain", "b9")
     assert "is not a time" in plain.refusal("explain", "--since", "soon", status=2)
@@ -74,7 +74,8 @@ def test_a_job_that_governor_ended_comes_first_with_its_cause(plain, is_rebooted
     plain.ask("stop")
     if is_rebooted:
         shutil.rmtree(plain.spool)
-    heading, line, *_ = plain.governor("explain").stdout.splitlines()
+    opening, _, heading, line, *_ = plain.governor("explain").stdout.splitlines()
+    assert opening == "Since yesterday: 1 job ran. 1 job ran out of memory."
     assert heading == "Stopped because of memory:"
     assert "was ended by governor" in line and "50 MiB" in line
 
@@ -87,7 +88,7 @@ def test_a_runaway_is_explained_while_it_is_frozen_and_so_is_a_job_that_it_stops
     small = runaways.pid_of(plain, "small")
     until(lambda: plain.state(small) == "frozen" and plain.jobs()[small]["delay"])
     said = plain.governor("explain").stdout.splitlines()
-    assert "was frozen for" in said[1] and "It had grown to" in said[1]
+    assert "was frozen for" in said[3] and "It had grown to" in said[3]
     assert "for memory, because grow in" in plain.governor("explain", small).stdout
 
 
@@ -138,6 +139,21 @@ def test_a_batch_job_is_found_by_its_id(plain):
     assert "it comes after b1" in plain.governor("explain", "b2").stdout
 
 
+def test_it_opens_with_what_it_has_counted(plain):
+    plain.start_daemon(limit=0, config='[[rule]]\nprogram = "cc"\nat_once = 2')
+    cc = shutil.copy("/bin/sh", plain.directory / "cc")
+    jobs = [
+        plain.start("governor", "run", cc, "-c", "until [ -e go ]; do :; done") for _ in "12345"
+    ]
+    until(lambda: len(plain.jobs()) == 5)
+    plain.ask("set", limit=ROOMY)
+    until(lambda: len(plain.in_state("running")) == 2)
+    (plain.work / "go").touch()
+    plain.finish(*jobs, plain.marker("x"))
+    opening = "5 compilers ran, at most 2 at once of the 5 that were asked for. 1 other job ran."
+    until(lambda: plain.governor("explain").stdout.startswith(f"Since yesterday: {opening}"))
+
+
 def ended(number, program="cc", **fields):
     usual = {"uid": os.geteuid(), "user": "u", "folder": "/p", "started": 0, "waited": 2}
     usual |= {"outcome": "finished", "exit_status": 0, "ended": number, "build": 1}
@@ -160,6 +176,17 @@ def test_after_a_night_what_was_ended_comes_first_and_a_build_is_one_line():
         "pytest in /p waited 2.0s. It exited with status 1. "
         "If it timed out, the wait may be why; run it again.",
         "cc (7 jobs) in /p waited up to 9.0s for a CPU, behind its own build (load 2.0, limit 2).",
+    ]
+
+
+def test_like_events_share_a_line():
+    cause = "It had grown to {} MiB, and the memory_limit of 1.0 GiB was used up."
+    jobs = [ended(n, "xz", build=n, cause=cause.format(100 * n), frozen=n) for n in range(1, 7)]
+    jobs += [ended(n, "pytest", build=n) for n in range(7, 10)]
+    events = explanation.events(jobs, lambda job: False)
+    assert [event.text.partition(" in ")[0] for event in events] == [
+        "xz (6 jobs)",
+        "pytest (3 jobs)",
     ]
 
 

@@ -35,7 +35,7 @@ def test_help_is_the_same_as_the_option(plain, words):
     assert ("Queue batch jobs:" in shown) == (not words)
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("ps", "queue"), ("kill 7", "rm"), ("list", "queue")])
+@pytest.mark.parametrize(("typed", "meant"), [("kill 7", "rm"), ("list", "queue")])
 def test_other_tools_names_point_to_ours(plain, typed, meant):
     assert f"use `governor {meant}`" in plain.refusal(*typed.split(), status=2)
 

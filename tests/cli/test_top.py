@@ -1,14 +1,12 @@
 import asyncio
-import re
 import time
 
 import pytest
-from rich.console import Console
 
-from governor.cli.dashboard import panels, terminal_panel
+from governor.cli.dashboard import panels
 from governor.cli.dashboard.app import Top
-from governor.report import view
-from tests.machine import PATIENCE_S, until
+from tests.machine import PATIENCE_S, is_alive, is_frozen, until
+from tests.workspaces.conftest import Desk
 
 GATE = "until [ -e go ]; do sleep 0.02; done"
 
@@ -20,7 +18,7 @@ async def settled(pilot, condition):
         await pilot.pause(0.01)
 
 
-def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
+def test_keys_act_on_a_job_or_a_whole_workspace(plain, monkeypatch):
     monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
     plain.start_daemon(limit=0)
     lone = plain.submit("sleep 1000", "[bold]x\x1b")
@@ -30,11 +28,11 @@ def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
     async def drive():
         app = Top()
         async with app.run_test(size=(160, 30)) as pilot:
-            await settled(pilot, lambda: len(app.rows) == 4)
-            assert [row.kind for row in app.rows] == ["job", "build", "job", "job"]
-            assert app.rows[1].cells[-2].plain == str(plain.work)
-            assert app.rows[0].cells[-1].plain == "the limit is 0"
-            assert r"[bold]x\x1b" in app.rows[0].cells[-2].plain
+            await settled(pilot, lambda: len(app.rows) == 5)
+            assert [row.kind[0] for row in app.rows] == list("wcwcc")
+            assert app.rows[1].cells[-1].plain == "the limit is 0"
+            assert r"[bold]x\x1b" in app.rows[1].cells[-2].plain
+            await pilot.press("down")
             await pilot.press("M")
             await settled(pilot, lambda: plain.in_state("queued")[-1] == lone.pid)
             await pilot.press("f")
@@ -42,14 +40,14 @@ def test_keys_act_on_a_job_or_a_whole_build(plain, monkeypatch):
             await pilot.press("t")
             await settled(pilot, lambda: plain.state(lone) == "running")
             for answer, left in (("n", 3), ("y", 1)):
-                app.table.move_cursor(row=1)
+                app.table.move_cursor(row=[r.kind for r in app.rows].index("workspace", 1))
                 await pilot.press("d")
                 await settled(pilot, lambda: len(app.screen_stack) == 2)
                 await pilot.press(answer)
                 await settled(pilot, lambda left=left: len(plain.jobs()) == left)
             plain.ask("stop")
             await settled(pilot, lambda: "no daemon" in str(app.summary.content))
-            await settled(pilot, lambda: not app.rows and not app.graphs.display)
+            await settled(pilot, lambda: not app.rows)
 
     asyncio.run(drive())
     assert plain.finish(build) == [0]
@@ -70,14 +68,15 @@ def test_batch_jobs_are_shown_with_progress_and_output_and_the_keys_act_on_them(
         async with app.run_test(size=(160, 30)) as pilot:
             figures = "1 done, 1 failed, 1 running, 1 waiting"
             await settled(pilot, lambda: figures in str(app.progress.content))
-            assert [(row.kind, row.number) for row in app.rows] == [("group", 3), ("batch", 4)]
-            assert app.rows[0].cells[0].plain == "sweep"
-            assert app.rows[0].cells[-1].plain.startswith("1 done, 1 failed, 1 running, 0 waiting")
+            await settled(pilot, lambda: len(app.rows) == 3)
+            assert [row.key for row in app.rows[1:]] == [("group", "sweep"), ("batch", "b4")]
+            assert app.rows[1].cells[-1].plain.startswith("1 done, 1 failed, 1 running, 0 waiting")
+            await pilot.press("down")
             await settled(pilot, lambda: str(app.output.content) == r"[bold]2%\x1b")
             await pilot.press("down", "f")
-            await settled(pilot, lambda: app.rows[1].cells[2].plain == "held")
+            await settled(pilot, lambda: app.rows[2].cells[4].plain == "held")
             await pilot.press("up", "f")
-            await settled(pilot, lambda: app.rows[0].cells[2].plain == "held")
+            await settled(pilot, lambda: app.rows[1].cells[4].plain == "held")
 
     asyncio.run(drive())
 
@@ -87,7 +86,7 @@ def test_top_runs_in_a_real_terminal(plain):
     job = plain.marker("x")
     terminal = plain.terminal(f"{plain.prefix}/bin/governor", "top")
     terminal.expect("the limit is 0")
-    terminal.send("t")
+    terminal.send("\x1b[Bt")
     assert plain.finish(job) == [0]
     terminal.send("q")
     terminal.read()
@@ -95,12 +94,8 @@ def test_top_runs_in_a_real_terminal(plain):
     assert "needs a terminal" in plain.refusal("top")
 
 
-def test_the_chart_draws_the_load_against_the_limit():
-    assert panels.chart([0, 1, 3], limit=2, width=10, height=3).plain.split("\n") == [
-        "  3.0    █",
-        "    2 ╌╌╌█",
-        "        ██",
-    ]
+def test_the_load_is_drawn_on_one_line():
+    assert panels.sparkline([0, 1, 4], limit=2).plain == " ▂█"
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)])
@@ -124,27 +119,43 @@ def test_memory_the_command_and_the_reason_are_on_the_screen(plain, monkeypatch,
     asyncio.run(drive())
 
 
-def test_each_terminal_is_shown_with_its_directory_and_all_its_memory(plain, monkeypatch):
+def test_keys_favour_pause_protect_and_clean_up(plain, monkeypatch):
     monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
-    plain.start_daemon(limit=0)
-    (project := plain.work / "[b]web").mkdir()
-    # No job, in a session of its own, and with a fork that shares its memory.
-    hog = "import os, time; x = b'x' * 2**27; os.fork() and print(6 * 7); time.sleep(99)"
-    terminal = plain.terminal()
-    terminal.sendline(f"cd '{project}'; setsid -w python -c \"{hog}\" & governor run true")
-    terminal.expect(r"42\r")
-    until(plain.jobs)
+    plain.start_daemon()
+    desk = Desk(plain)
+    gone, live = desk.agent("[b]old"), desk.agent("web")
+    gone.call("serve one 1 &")
+    live.call("serve two 100 &")
+    (left, _), (server, port) = desk.served("[b]old/one"), desk.served("web/two")
+    gone.leave()
 
     async def drive():
         app = Top()
-        async with app.run_test(size=(160, 60)) as pilot:
-            await settled(pilot, lambda: app.rows and app.by_terminal.display)
-            [line] = [line for line in terminal_panel.read.read() if line.directory == str(project)]
-            assert 2**27 < line.memory < 1.5 * 2**27
-            console = Console(width=160)
-            with console.capture() as drawn:
-                console.print(terminal_panel.draw([line], view.queue(), 1))
-            assert re.search(r"pts/\d+ +\S+ +1\d\d MiB +0.0 +1 +\S+/\[b\]web", drawn.get())
-            assert not app.shares.display
+        async with app.run_test(size=(100, 24)) as pilot:
+            await settled(pilot, lambda: "1 leftover" in str(app.leftovers.content))
+            titles = [row.cells[-2].plain.strip() for row in app.rows]
+            assert titles == [
+                "helper@[b]old",
+                "serve one 1",
+                "helper@web",
+                "helper",
+                "serve two 100",
+            ]
+            assert f"port {port}" in app.rows[-1].cells[-1].plain
+            app.table.move_cursor(row=4)
+            await pilot.press("plus")
+            await settled(pilot, lambda: "weight 4" in app.rows[2].cells[-1].plain)
+            await pilot.press("k")
+            await settled(pilot, lambda: app.rows[-1].cells[4].plain == "protected")
+            await pilot.press("p")
+            await settled(pilot, lambda: is_frozen(server) and app.rows[2].cells[4].plain == "held")
+            await pilot.press("p")
+            await settled(pilot, lambda: not is_frozen(server))
+            await pilot.press("c")
+            await settled(pilot, lambda: len(app.screen_stack) == 2)
+            assert "serve one 1" in app.screen.question
+            await pilot.press("y")
+            await settled(pilot, lambda: not is_alive(left) and not app.leftovers.display)
 
     asyncio.run(drive())
+    assert is_alive(server)

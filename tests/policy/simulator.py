@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from governor.core.job import Event, Job, Origin, Passing, State, Terms
 from governor.core.settings import Limits, Settings
 from governor.core.trend import Trend
+from governor.core.workspace import Place, Workspace
 from governor.jobs.job_usage import SLEEPERS_PER_SAMPLE
 from governor.memory.estimates import Estimates
 from governor.policy.adaptive import Adaptive
@@ -89,6 +90,7 @@ class Build:
     pools: tuple = ()
     cpu_pool: tuple | None = None
     batch: bool = False
+    workspace: Workspace | None = None
 
     @property
     def ended(self):
@@ -224,6 +226,8 @@ class Simulation:
                 terms=build.terms, preemptible=work.preemptible, pools=build.pools,
                 cpu_pool=build.cpu_pool, **work.stated, **(batch(pid) if build.batch else {}),
             )  # fmt: skip
+            if build.workspace:
+                job.place, job.workspaces = Place((build.workspace.id,)), (build.workspace,)
             work.arrived = self.now
             self.jobs[job] = work, build
             self.ask(self.policy.update, job, self.now)

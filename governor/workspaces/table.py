@@ -1,0 +1,212 @@
+"""The workspaces that there are, and which of them a process belongs to."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from governor.core.job import Job
+from governor.core.settings import Settings
+from governor.core.workspace import Agent, Budget, Kind, Place, Workspace
+from governor.jobs.registry import Observer
+from governor.linux import proc
+from governor.workspaces import terminals
+from governor.workspaces.commands import Commands
+
+FRESH_S = 2.0  # an orphan of this age was started by a program that is still there
+LEAST_LIKENESS = 0.75  # the share of its variables that a program passes on unchanged
+
+
+class Workspaces(Observer):
+    def __init__(self, commands: Commands) -> None:
+        self.commands = commands
+        self.by_id: dict[str, Workspace] = {}
+        self.by_leader: dict[tuple[int, int], Workspace] = {}  # by uid and pid
+        self.jobs: dict[int, Job] = {}  # by pid
+        self.next_number = 1
+        self.allowance: Callable[[Workspace], Budget] = lambda workspace: Budget()  # the config's
+        self.after_change: Callable[[], None] = lambda: None
+
+    def changed(self, job: Job) -> None:
+        self.jobs[job.pid] = job
+
+    def ended(self, job: Job) -> None:
+        self.jobs.pop(job.pid, None)
+        self.after_change()
+
+    # Questions
+
+    def of(self, place: Place) -> tuple[Workspace, ...]:
+        return tuple(self.by_id[each] for each in place.within if each in self.by_id)
+
+    def lineage(self, workspace: Workspace) -> tuple[str, ...]:
+        outer = self.by_id.get(workspace.outer)
+        return (workspace.id, *(self.lineage(outer) if outer else ()))
+
+    def has_ended(self, workspace: Workspace) -> bool:
+        """Whether its shell has. We cannot say that of a session whose leader we never saw."""
+        has_shell = workspace.kind in (Kind.TERMINAL, Kind.SHELL)
+        return has_shell and not proc.find(workspace.leader, workspace.start)
+
+    def is_left_over(self, place: Place) -> bool:
+        if place.agent and not proc.find(place.agent.pid, place.agent.start):
+            return True
+        return any(map(self.has_ended, self.of(place)[:1]))
+
+    def known(self, processes: Iterable[proc.Process], uid: int) -> Place | None:
+        """Return the place of the first of these that is in a command or leads a job."""
+        for each in processes:
+            command, job = self.commands.by_pid.get(each.pid), self.jobs.get(each.pid)
+            if command and command.uid == uid and command.processes[each.pid].start == each.start:
+                return command.place
+            if job and (job.uid, job.start) == (uid, each.start):
+                return job.place
+        return None
+
+    # Opening and closing
+
+    def add(self, workspace: Workspace) -> None:
+        self.by_id[workspace.id] = self.by_leader[workspace.uid, workspace.leader] = workspace
+        self.set_budget(workspace, workspace.asked)
+
+    def set_budget(self, workspace: Workspace, asked: Budget) -> None:
+        workspace.asked, workspace.budget = asked, asked.within(self.allowance(workspace))
+        self.after_change()
+
+    def configure(self, settings: Settings, total_memory: int) -> None:
+        self.allowance = lambda each: settings.budget(each.uid, each.groups, total_memory)
+        for workspace in self.by_id.values():
+            self.set_budget(workspace, workspace.asked)
+
+    def open(self, kind: Kind, leader: int, who: proc.Credentials, outer: str = "") -> Workspace:
+        """Return the workspace with this leader. A batch queue has none."""
+        process = proc.find(leader) if leader else None
+        known = self.by_leader.get((who.effective, leader))
+        if known and (process is None or process.start == known.start):
+            if kind is Kind.SHELL:  # it may have led a terminal or a session before it joined us
+                known.kind = kind
+            return known
+        workspace = Workspace(
+            id=f"w{self.next_number}",
+            uid=who.effective,
+            groups=who.groups,
+            kind=kind,
+            leader=leader,
+            start=process.start if process else 0,
+            outer=outer if self._may_nest_in(outer) else "",
+            directory=proc.working_directory(leader),
+        )
+        self.next_number += 1
+        self.add(workspace)
+        return workspace
+
+    def _may_nest_in(self, outer: str) -> bool:
+        return outer in self.by_id and len(self.lineage(self.by_id[outer])) < proc.MAX_DEPTH
+
+    def tidy(self, also_used: Iterable[Place]) -> None:
+        """Forget those that have nothing left. A batch queue keeps what its owner has set."""
+        places = (each.place for each in (*self.commands, *self.jobs.values()))
+        used = Counter(id_ for place in (*places, *also_used) for id_ in place.within)
+        for each in reversed(list(self.by_id.values())):  # inner ones first
+            is_set = each.asked != Budget() or each.weight != 1 or each.held_by
+            is_open = is_set if each.kind is Kind.BATCH else proc.find(each.leader, each.start)
+            if is_open or used[each.id]:
+                used[each.outer] += 1
+            else:
+                del self.by_id[each.id]
+                if self.by_leader.get((each.uid, each.leader)) is each:
+                    del self.by_leader[each.uid, each.leader]
+
+    # Placing a process
+
+    def batch_place(self, who: proc.Credentials) -> Place:
+        return Place((self.open(Kind.BATCH, 0, who).id,))
+
+    def place(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        ancestors: list[proc.Process],
+        inherited: Place | None = None,
+    ) -> Place:
+        """Return the place of a new command or job. The caller may know what it inherits."""
+        own = self.known([process], who.effective)
+        if own and self.of(own):
+            return own
+        inherited = inherited or self._passed_on(ancestors, who.effective)
+        workspace = self._around(process, who, ancestors, inherited)
+        if inherited and inherited.workspace == workspace.id:
+            return inherited
+        is_orphan = workspace.leader not in (each.pid for each in (process, *ancestors))
+        agent = self._agent_in(workspace, process) if is_orphan else None
+        return Place(self.lineage(workspace), agent)
+
+    def _passed_on(self, ancestors: list[proc.Process], uid: int) -> Place | None:
+        for each in ancestors:
+            if place := self.known([each], uid):
+                command = self.commands.by_pid.get(each.pid)
+                return command.passed_on() if command else place
+        return None
+
+    def _around(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        ancestors: list[proc.Process],
+        inherited: Place | None,
+    ) -> Workspace:
+        uid = who.effective
+        for each in ancestors:
+            led, job = self.by_leader.get((uid, each.pid)), self.jobs.get(each.pid)
+            if led and led.kind is Kind.SHELL and led.start == each.start:
+                return led
+            if job and job.batch and job.uid == uid:
+                return self.open(Kind.BATCH, 0, who)
+        marked = self._marked(process, uid)
+        if session := terminals.session_of(process, ancestors):
+            terminal = self.open(Kind.TERMINAL, session, who, marked.id if marked else "")
+            return marked if marked and terminal.id in self.lineage(marked) else terminal
+        return (
+            self.by_id.get(inherited.workspace if inherited else "")
+            or marked
+            or self.by_leader.get((uid, process.session))
+            or self._most_like(process, uid, ancestors)
+            or self.open(Kind.SESSION, process.session, who)
+        )
+
+    def _marked(self, process: proc.Process, uid: int) -> Workspace | None:
+        mark = terminals.shell_mark(proc.environment(process.pid))
+        found = self.by_leader.get((uid, int(mark))) if mark.isdecimal() else None
+        return found if found and found.kind is Kind.SHELL else None
+
+    def _most_like(
+        self, process: proc.Process, uid: int, ancestors: list[proc.Process]
+    ) -> Workspace | None:
+        """Return the terminal whose front program has passed its environment on to an orphan.
+
+        The shell in between may have ended before we saw it. If two fit as well, return neither.
+        """
+        top = [process, *(each for each in ancestors if proc.age(each.start) < FRESH_S)][-1]
+        is_adopted = top.parent == 1 or proc.short_name(top.parent) == b"systemd"
+        if not is_adopted or proc.age(top.start) >= FRESH_S:
+            return None
+        variables, cgroups = set(proc.environment(top.pid)), proc.cgroups(top.pid)
+        likeness: dict[Workspace, tuple[bool, int]] = {}
+        for each in self.by_id.values():
+            is_terminal = each.kind is Kind.TERMINAL and each.uid == uid
+            if is_terminal and (front := self._front(each, top)):
+                theirs = set(proc.environment(front.pid))
+                shared, lacking = len(theirs & variables), len(theirs - variables)
+                if shared >= LEAST_LIKENESS * len(theirs):
+                    likeness[each] = proc.cgroups(front.pid) == cgroups, shared - lacking
+        best = [each for each in likeness if likeness[each] == max(likeness.values())]
+        return best[0] if len(best) == 1 else None
+
+    def _front(self, workspace: Workspace, younger: proc.Process) -> proc.Process | None:
+        if not (leader := proc.find(workspace.leader, workspace.start)):
+            return None
+        line = (terminals.front(leader), leader)
+        return next((p for p in line if (p.start, p.pid) < (younger.start, younger.pid)), None)
+
+    def _agent_in(self, workspace: Workspace, orphan: proc.Process) -> Agent | None:
+        front = self._front(workspace, orphan) if proc.age(orphan.start) < FRESH_S else None
+        command = self.commands.by_pid.get(front.pid) if front else None
+        return command.passed_on().agent if command else None
