@@ -220,6 +220,7 @@ class Daemon:
         self.shims.listener.open(for_shims)
         self.control.listener.open(for_control)
         self.answer_files.open()
+        self.records.changed()  # the spool may have been deleted
 
     def _end_if_unused(self) -> None:
         is_used = self.shells.open or self.shells.has_leftovers or self.registry.jobs

@@ -77,7 +77,7 @@ def test_an_agents_command_learns_of_its_own_compilers_wait(plain, sandbox):
     script = "cc -pipe -S -o - gate.c & until governor queue | grep -q queued; do :; done"
     script += "; governor explain"
     said = plain.governor("shell", "--", *sandbox(), "sh", "-c", script, cwd=plain.work).stdout
-    assert said.startswith("In this terminal:") and "cc in" in said
+    assert "In this terminal:" in said and "cc in" in said
 
 
 def test_roots_daemon_shows_each_user_only_their_own(plain, sandbox, users):

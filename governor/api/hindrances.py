@@ -6,6 +6,7 @@ from governor.api.api import Hindrance
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
+from governor.policy.budgets import Budgets
 from governor.policy.cpus import Cpus
 
 SETTLED_S = 1.0  # a shorter wait beside a free CPU may only be for the next measurement
@@ -27,7 +28,7 @@ def of_user(uid: int, registry: Registry, scheduler: Scheduler) -> dict[str, Hin
         if now - job.since < SETTLED_S:
             return None
         obstacle = policy.obstacle(job, now)  # CPUs are asked about before memory
-        return "room" if obstacle and not isinstance(obstacle.resource, Cpus) else None
+        return "room" if obstacle and not isinstance(obstacle.resource, Cpus | Budgets) else None
 
     own = (job for job in registry.jobs.values() if job.uid == uid and not job.has_run)
     return {label: hindrance(job) for job in own if (label := job.batch)}

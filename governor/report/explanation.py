@@ -15,7 +15,13 @@ from governor.report.view import Ended, Pending
 
 NOTABLE_S = 1.0  # a shorter wait is how jobs take turns, and trips no timeout
 NOTABLE_MEMORY = 100 * 2**20  # bytes; a smaller job is in the way only with what it may grow into
-WAITED_FOR = {"cpus": "a CPU", "memory": "memory", "places": "its turn", "gpus": "a GPU"}
+WAITED_FOR = {
+    "cpus": "a CPU",
+    "budgets": "a CPU",
+    "memory": "memory",
+    "places": "its turn",
+    "gpus": "a GPU",
+}
 
 Job = Pending | Ended
 # The gravest first. A job is "stopped" for its own memory, and "killed" by others while it waits.
@@ -165,7 +171,7 @@ def summary(jobs: list[Job]) -> str:
     if others := len(ran) - len(compilers):
         said.append(f"{text.count(others, 'other job' if compilers else 'job')} ran.")
     kinds = Counter(map(kind_of, jobs))
-    waited = kinds.total() - kinds["none"] - kinds["ended"] - kinds["stopped"]
+    waited = sum(_lost(job) >= NOTABLE_S and kind_of(job) not in KINDS[:2] for job in jobs)
     for count, what in (
         (waited, "waited for a second or more"),
         (kinds["stopped"], "had to stop for memory"),

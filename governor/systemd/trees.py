@@ -26,7 +26,12 @@ ANSWER_KEPT_S = 30.0  # also a refusal, so that systemd is not asked again for e
 IDLE_S = 15.0  # a scope outlasts the pauses within a build
 MAX_SCOPES_PER_USER = 100  # each costs a process
 
-Key = tuple[str, Workspace]  # a home's directory, and a workspace in it
+Key = tuple[str, Workspace | None]  # a home's directory, and a workspace in it
+
+
+def _portion(workspaces: tuple[Workspace, ...]) -> Portion:
+    cpus = min(filter(None, (each.budget.cpus for each in workspaces)), default=None)
+    return Portion(cpus, weight_of(workspaces))
 
 
 @dataclass
@@ -38,8 +43,7 @@ class Kept:
 
     @property
     def portion(self) -> Portion:
-        cpus = min(filter(None, (each.budget.cpus for each in self.workspaces)), default=None)
-        return Portion(cpus, weight_of(self.workspaces))
+        return _portion(self.workspaces)
 
     def close(self) -> None:
         """Give up the scope, and wait for the anchor. Released processes can keep it for long."""
@@ -60,8 +64,10 @@ def _start_anchor(home: Home) -> Helper:
     return anchor
 
 
-def _is_open_shell(workspace: Workspace) -> bool:
-    return workspace.kind is Kind.SHELL and bool(proc.find(workspace.leader, workspace.start))
+def _is_shell(workspace: Workspace | None, is_open: bool) -> bool:
+    if workspace is None or workspace.kind is not Kind.SHELL:
+        return False
+    return bool(proc.find(workspace.leader, workspace.start)) == is_open
 
 
 class Trees:
@@ -104,7 +110,9 @@ class Trees:
         home, unit = await self.check(pid, directory)
         if may_ask_polkit and not unit.is_same_to_polkit:
             raise Stays("polkit would take them for part of another login")
-        key = directory, workspaces[0]
+        if workspaces[0].kind is Kind.SESSION and _portion(workspaces) == Portion():
+            workspaces = ()  # a program may start any number of sessions, so they share a scope
+        key = directory, next(iter(workspaces), None)
         if not self._is_ready(home, key):
             async with self.turns[home.uid]:
                 if not (self._is_ready(home, key) or self._reuse(home, key)):
@@ -151,10 +159,9 @@ class Trees:
     def _reuse(self, home: Home, key: Key) -> bool:
         """Take the scope of an earlier `governor shell`, so that a loop of those needs only one."""
         for other, kept in self.kept.items():
-            has_ended = other[1].kind is Kind.SHELL and not _is_open_shell(other[1])
             if (
                 other[0] == key[0]
-                and has_ended
+                and _is_shell(other[1], is_open=False)
                 and self._is_ready(home, other)
                 and not kept.scope.has_jobs
             ):
@@ -197,7 +204,7 @@ class Trees:
 
     def _tidy(self) -> None:
         now = time.monotonic()
-        for key in [key for key in self.kept if not _is_open_shell(key[1])]:
+        for key in [key for key in self.kept if not _is_shell(key[1], is_open=True)]:
             kept = self.kept[key]
             if kept.scope.has_jobs:
                 kept.used_at = now

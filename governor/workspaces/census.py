@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from governor.core import roles
 from governor.core.job import Job, State
+from governor.core.workspace import Place
 from governor.jobs.intake import Intake
 from governor.jobs.registry import Observer, Registry
 from governor.linux import cpu_alarms, proc, tty
@@ -95,7 +96,8 @@ class Census(Observer):
         """What a job leaves running are commands from now on, in the job's place."""
         self.changed(job)
         for process in filter(None, map(proc.find, self.parts.pop(job, ()))):
-            known = Remembered(process.pid, process.start, job.shell, False, job.place)
+            opted_out = bool(facts.opts_out(process.pid))
+            known = Remembered(process.pid, process.start, job.shell, opted_out, job.place)
             self.records.unmet[process.pid] = known
             self.new.append(process.pid)
             self.stir()
@@ -174,22 +176,20 @@ class Census(Observer):
         pid, job = process.pid, self.registry.jobs.get(process.pid)
         around = None if job else self.intake.job_around(process)
         if around and keeps_its_processes(around):
-            self.parts[around].append(pid)
+            if around.shell or around.batch:
+                self.parts[around].append(pid)
             return
         if not self.intake.may_take(process, who):
             return
         earlier, ancestors = self.records.take(process), self.intake.ancestors(process)
         opted_out = earlier.opted_out if earlier else self._has_opted_out(process, source)
         opted_out = bool(opted_out) if job else opted_out  # an earlier daemon has seen it in time
-        if job or opted_out:
-            shell = job.shell if job else ""
-        elif earlier:
-            shell = earlier.shell
-        elif found := self.shells.around(pid, who.effective, ancestors):
+        shell: str | None = job.shell if job else earlier.shell if earlier else None
+        if shell is None and (found := self.shells.around(pid, who.effective, ancestors)):
             shell = found.id
-        elif source and process.is_fork and facts.opts_out(pid) is None:  # a server has detached
-            shell = source.shell
-        else:
+        elif shell is None and source and process.is_fork and facts.opts_out(pid) is None:
+            shell = source.shell  # a server has detached
+        if shell is None and not opted_out:  # else its children may yet wipe their LOAD=off
             return
         if source and not outer:
             outer = source if source.processes else source.outer
@@ -198,13 +198,8 @@ class Census(Observer):
             return
         age = proc.age(process.start)
         meter = self.commands.meter_of(pid, process.start, grew_unseen=age > YOUNG_S)
-        if earlier and self.workspaces.of(earlier.place):
-            place = earlier.place
-        else:
-            inherited = None
-            if source:
-                inherited = source.place if source.pid == pid else source.passed_on()
-            place = self.workspaces.place(process, who, ancestors, inherited)
+        place = Place() if shell is None else self._place(process, who, earlier, source)
+        shell = shell if shell and not opted_out else ""
         read_at = now - min(age, YOUNG_S)
         command = Command(
             known, who.effective, shell, place, outer, meter, read_at, used_cpu_at=now
@@ -216,6 +211,20 @@ class Census(Observer):
         self.commands.add(command)
         command.processes[pid] = process._replace(own_cpu=0.0) if age < YOUNG_S else process
         self.due[command] = now
+
+    def _place(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        earlier: Remembered | None,
+        source: Command | None,
+    ) -> Place:
+        if earlier and (self.workspaces.of(earlier.place) or not earlier.place.within):
+            return earlier.place
+        inherited = None
+        if source:
+            inherited = source.place if source.pid == process.pid else source.passed_on()
+        return self.workspaces.place(process, who, self.intake.ancestors(process), inherited)
 
     def _has_opted_out(self, process: proc.Process, source: Command | None) -> bool | None:
         """Return None if it has wiped its environment, and we have come too late to see that."""

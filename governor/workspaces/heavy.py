@@ -73,7 +73,7 @@ class Heavy:
 
     def _may_be_calling_us(self, shell: Command) -> bool:
         """An agent runs its hook through a shell, and would wait for that until the thaw."""
-        is_young = proc.age(shell.facts.process.start) < CALL_S
+        is_young = proc.age(shell.facts.process.start) < CALL_S and not shell.worked
         return is_young or any(each.facts.is_own for each in shell.inner)
 
     def _was_big(self, command: Command) -> bool:

@@ -133,7 +133,9 @@ class Listing:
                 await asyncio.sleep(0)
 
     def lines(self) -> dict[Member, list[Member]]:
-        members = {each.pid: Member(each.pid, each, None) for each in self.commands}
+        members = {
+            each.pid: Member(each.pid, each, None) for each in self.commands if each.place.within
+        }
         for pid, job in self.jobs.items():
             members.setdefault(pid, Member(pid, None, None)).job = job
         for member in members.values():

@@ -14,6 +14,7 @@ from governor.workspaces.table import Workspaces
 
 VERSION = 1
 SAVE_AFTER_S = 1.0
+SAVE_PAUSE_S = 0.002  # more for each process, so that saving many costs no more than saving few
 
 
 class Remembered(msgspec.Struct, array_like=True):
@@ -61,7 +62,7 @@ class Records:
         return known if known and known.start == process.start else None
 
     def changed(self) -> None:
-        self.timer.within(SAVE_AFTER_S)
+        self.timer.within(SAVE_AFTER_S + SAVE_PAUSE_S * len(self.workspaces.commands.by_pid))
 
     def save(self) -> None:
         self.timer.cancel()

@@ -79,14 +79,12 @@ class Shells(Observer):
     def around(
         self, pid: int, uid: int, ancestors: list[proc.Process], is_compiler: bool = False
     ) -> Shell | None:
-        """Return the shell that a process counts for, unless it has `LOAD=off`.
+        """Return the shell that a process counts for.
 
         One that has detached still has the shell's variable. One whose environment was cleared
         still has the shell, or a detached server, among its ancestors.
         """
         variables = proc.environment(pid)
-        if b"LOAD=off" in variables:
-            return None
         own = [shell for shell in self.open.values() if shell.uid == uid]
         mark = shell_mark(variables)
         candidates = [mark, *(str(ancestor.pid) for ancestor in ancestors)]

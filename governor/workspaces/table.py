@@ -27,6 +27,8 @@ class Workspaces(Observer):
 
     def changed(self, job: Job) -> None:
         self.jobs[job.pid] = job
+        for each in job.workspaces:  # one may have been tidied away while the job was being moved
+            self.by_id.setdefault(each.id, each)
 
     def ended(self, job: Job) -> None:
         self.jobs.pop(job.pid, None)
@@ -102,13 +104,11 @@ class Workspaces(Observer):
         return outer in self.by_id and len(self.lineage(self.by_id[outer])) < proc.MAX_DEPTH
 
     def tidy(self, also_used: Iterable[Place]) -> None:
-        """Forget those that have nothing left. A batch queue keeps what its owner has set."""
+        """Forget those that have nothing left. A batch queue stays."""
         places = (each.place for each in (*self.commands, *self.jobs.values()))
         used = Counter(id_ for place in (*places, *also_used) for id_ in place.within)
         for each in reversed(list(self.by_id.values())):  # inner ones first
-            is_set = each.asked != Budget() or each.weight != 1 or each.held_by
-            is_open = is_set if each.kind is Kind.BATCH else proc.find(each.leader, each.start)
-            if is_open or used[each.id]:
+            if used[each.id] or each.kind is Kind.BATCH or proc.find(each.leader, each.start):
                 used[each.outer] += 1
             else:
                 del self.by_id[each.id]

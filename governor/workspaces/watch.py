@@ -13,6 +13,7 @@ from governor.jobs.spool import log
 from governor.linux import exec_events, proc
 from governor.shim import program, protocol
 from governor.workspaces import desktop
+from governor.workspaces.facts import opts_out
 from governor.workspaces.logins import is_system_service
 from governor.workspaces.shells import Shells
 
@@ -162,11 +163,15 @@ class Watcher:
         if outer and not outer.heavy and not _is_own_job(pid, argv, outer, shell_names):
             return None
 
-        shell = self.shells.around(pid, who.effective, self.intake.ancestors(process), is_compiler)
+        ancestors = self.intake.ancestors(process)
+        shell = (
+            None
+            if opts_out(pid)
+            else self.shells.around(pid, who.effective, ancestors, is_compiler)
+        )
         names = (*shell.names, *self.intake.settings.named_programs) if shell else ()
         is_governed = is_compiler or (
-            programs.matches(name, names)
-            and not desktop.is_on_desktop(process, self.intake.ancestors(process))
+            programs.matches(name, names) and not desktop.is_on_desktop(process, ancestors)
         )
         if shell and is_governed and not self.shells.runs_as_interpreter(process, name):
             mark = shell.id

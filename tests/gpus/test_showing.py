@@ -1,6 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from governor.cli.dashboard import panels
+from governor.cli import workspaces
+from governor.cli.dashboard import panels, table
 from governor.cli.setup import units
 from governor.report import view
 from tests.conftest import need_programs
@@ -21,8 +22,9 @@ def test_status_queue_top_and_the_metrics_show_gpus(lab, plain, monkeypatch):
     assert "GPU" in heading and " 1: 4.0 GiB " in running and "needs 2 GPUs, 1 free" in waiting
 
     monkeypatch.setenv("GOVERNOR_SPOOL", str(plain.spool))
-    assert "4.0 GiB reserved, 1 job, other work" in panels.summary(plain.ask("status")).plain
-    assert any("GPU 1" in cell.plain for row in panels.rows(view.queue()) for cell in row.cells)
+    assert "4.0 GiB reserved, 1 job, other work" in panels.summary(plain.ask("status"), []).plain
+    rows = table.rows(workspaces.fetch(), view.queue(), 0)
+    assert any("GPU 1" in cell.plain for row in rows for cell in row.cells)
 
     def reserved():
         families = text_string_to_metric_families(path.read_text() if path.exists() else "")
