@@ -18,6 +18,7 @@ from governor.linux import proc
 from governor.policy.model import MACHINE
 from governor.systemd.trees import Trees
 from governor.workspaces import logins
+from governor.workspaces.census import runs_an_agent
 from governor.workspaces.facts import opts_out
 from governor.workspaces.listing import Listing, Member
 from governor.workspaces.views import ProcessView
@@ -107,7 +108,11 @@ class WorkspaceRequests:
             )
         changes = {key: getattr(given, key) for key in given.__struct_fields__}
         changes = {k: v for k, v in changes.items() if v is not None or k in request.lifted}
-        self.table.set_budget(workspace, structs.replace(workspace.asked, **changes))
+        if peer.uid == workspace.uid:
+            workspace.asked = structs.replace(workspace.asked, **changes)
+        else:
+            workspace.imposed = structs.replace(workspace.imposed, **changes)
+        self.table.set_budget(workspace, workspace.asked)
         workspace.weight = request.weight or workspace.weight
         self.census.records.save()
         self.scheduler.review(self._jobs_in(workspace))
@@ -127,10 +132,10 @@ class WorkspaceRequests:
         return workspace
 
     def to_hold(self, workspace: Workspace) -> list[Job]:
-        agents = {c.pid for c in self.census.commands.led_by(self.registry.jobs) if c.is_agent}
-        return [
-            job for job in self._jobs_in(workspace) if workspace.held_by and job.pid not in agents
-        ]
+        commands = self.census.commands.led_by(self.registry.jobs)
+        answering = {each.pid for each in commands if each.must_answer}
+        jobs = self._jobs_in(workspace) if workspace.held_by else []
+        return [job for job in jobs if job.pid not in answering and not runs_an_agent(job)]
 
     def thaw(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         """Its jobs wait for their turn again, even if it is an admin who asks."""

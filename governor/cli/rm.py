@@ -14,16 +14,19 @@ from governor.core.errors import Problem
 from governor.core.workspace import Kind
 
 
-def _is_agreed(question: str, yes: bool) -> bool:
-    if yes or not (sys.stdin and sys.stdin.isatty()):
-        return True
+def _is_asked(yes: bool) -> bool:
+    return not yes and sys.stdin is not None and sys.stdin.isatty()
+
+
+def _ask(question: str) -> None:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Problem("nothing was ended")
 
 
 def _remove_queue(yes: bool, as_json: bool) -> None:
-    if not _is_agreed("Remove all your batch jobs, which `governor queue` lists?", yes):
-        raise Problem("nothing was removed")
+    if _is_asked(yes):
+        _ask("Remove all your batch jobs, which `governor queue` lists?")
     count = workspaces.on_own_queue("rm")
     if as_json:
         print_json({"jobs": count})
@@ -49,8 +52,9 @@ def _clean_up(word: str | None, yes: bool, as_json: bool) -> None:
         for command in plan.kept:
             print(text.printable(f"{command.program} (pid {command.id}) stays, as {command.kept}"))
         sys.stdout.flush()
-    if plan.ending and not _is_agreed(f"End {plan.summary}?", yes):
-        raise Problem("nothing was ended")
+    if plan.ending and _is_asked(yes):
+        _ask(f"End {plan.summary}?")
+        plan = plan.checked_again()
     plan.carry_out()
     if as_json:
         print_json({"commands": plan.ending, "kept": plan.kept})

@@ -47,7 +47,8 @@ class Workspace(Struct, eq=False, kw_only=True, omit_defaults=True):
     directory: str = ""  # as last seen
     agent: str = ""  # the name of the agent or editor that was last seen in it
     asked: Budget = Budget()  # by its owner
-    budget: Budget = Budget()  # the lower of that and the config's
+    imposed: Budget = Budget()  # by an admin
+    budget: Budget = Budget()  # the lowest of those and the config's
     weight: Weight = 1.0
     held_by: Holder = ""
 

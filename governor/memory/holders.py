@@ -6,6 +6,7 @@ from typing import NamedTuple
 import psutil
 
 from governor.core.job import Job, Rival
+from governor.core.workspace import Place
 from governor.jobs.job_usage import JobUsage
 from governor.linux import proc
 from governor.linux.polling import Paced
@@ -26,6 +27,10 @@ class Holder(NamedTuple):
     counts_for_our_limit: bool
     is_governed: bool
     build: int | None
+
+
+def _name(program: str, place: Place) -> str:
+    return f"protected {program}" if place.protected else program
 
 
 def _fullest(job: Job, rooms: list[Headroom]) -> Headroom | None:
@@ -70,7 +75,7 @@ class Holders:
         usage, commands = self.usage, self.usage.commands.by_pid
         in_jobs = {pid for last in usage.last.values() for pid in last.pids}
         for job in (each for each in usage.last if each.memory >= LEAST_HELD):
-            about = job.pid, job.uid, job.program, job.memory, pools_of(job)
+            about = job.pid, job.uid, _name(job.program, job.place), job.memory, pools_of(job)
             yield Holder(*about, not job.in_use, True, job.build)
         for pid in set(psutil.pids()) - in_jobs:
             if (command := commands.get(pid)) and command.meter.size:
@@ -78,7 +83,7 @@ class Holders:
             else:
                 size = proc.size(files.read(f"/proc/{pid}/status"), b"RssAnon", b"VmSwap")
             if size >= LEAST_HELD and (it := proc.find(pid)) and (who := proc.credentials(pid)):
-                name = command.facts.title if command else it.name
+                name = _name(command.facts.title, command.place) if command else it.name
                 pools = usage.placements.cgroups(pid).memory_pools
                 about = (
                     pid,

@@ -25,7 +25,7 @@ MAX_KEPT = 500  # ended jobs, for each user
 MAX_DESCRIBED = 200  # of the jobs that still wait
 START_S = 1.0  # from the end of a call until its hook asks, on a busy machine
 ADVICE: dict[Kind, str] = {
-    "ended": "Before you run it again, make it use less memory, as with fewer workers.",
+    "ended": "Before you run it again, free some memory, or make it use less.",
     "stopped": "Memory is short, so run less at once.",
     "waiting": "Let it go on; if you restart it, it goes to the back of the queue.",
     "waited": "That is no fault of the command; allow for it in timeouts.",

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from governor.core import roles
+from governor.core import programs, roles
 from governor.core.job import Job, State
 from governor.core.workspace import Place
 from governor.jobs.intake import Intake
@@ -16,7 +16,7 @@ from governor.linux.job_control import SHELLS
 from governor.linux.new_processes import NewProcesses
 from governor.linux.polling import Paced
 from governor.linux.timer import Timer
-from governor.workspaces import facts, relatives
+from governor.workspaces import environments, facts, relatives
 from governor.workspaces.commands import Command
 from governor.workspaces.records import Records, Remembered
 from governor.workspaces.shells import Shells
@@ -40,6 +40,13 @@ def keeps_its_processes(job: Job | None) -> bool:
     return not (main and tty.is_attended(main))
 
 
+def runs_an_agent(job: Job) -> bool:
+    """Whether someone has made a job of an agent, as with `governor run`."""
+    if job.heavy or job.batch or not job.has_run:
+        return False
+    return bool(programs.AGENT.fullmatch(job.program)) or not keeps_its_processes(job)
+
+
 class Census(Observer):
     def __init__(
         self, records: Records, shells: Shells, intake: Intake, registry: Registry
@@ -51,7 +58,6 @@ class Census(Observer):
         self.timer = Timer(self._look)
         self.alarms = cpu_alarms.CpuAlarms()
         self.new: list[int] = []  # most end before the next look, and so cost nothing
-        self.opt_outs: dict[int, tuple[float, bool | None]] = {}  # as each program started
         self.due: dict[Command, float] = {}  # the commands that are awake
         self.sweep = Paced(self._sweep, SWEEP_SHARE)
         # It is told of each reading, and returns whether it needs more even if the command idles.
@@ -60,9 +66,8 @@ class Census(Observer):
 
     def hear(self, pids: Iterable[int]) -> None:
         """Take note that programs have started. A server may be about to wipe its environment."""
-        now = time.monotonic()
         for pid in pids if self.shells else ():
-            self.opt_outs[pid] = now, facts.opts_out(pid)
+            environments.note(pid)
             self._wake(self.commands.by_pid.get(pid))
         self.stir()
 
@@ -126,7 +131,6 @@ class Census(Observer):
         for pid in self.new:
             self._meet(pid, now)
         self.new = self.reader.find(now)
-        self.opt_outs = {pid: at for pid, at in self.opt_outs.items() if now - at[0] < YOUNG_S}
         self.sweep()
         for command in [each for each, due in self.due.items() if due <= now + SOONEST_S / 10]:
             self._visit(command, now)
@@ -228,9 +232,8 @@ class Census(Observer):
 
     def _has_opted_out(self, process: proc.Process, source: Command | None) -> bool | None:
         """Return None if it has wiped its environment, and we have come too late to see that."""
-        readings = {self.opt_outs.get(process.pid, (0, None))[1], facts.opts_out(process.pid)}
-        if readings != {None}:
-            return True in readings
+        if (opted_out := facts.opts_out(process.pid)) is not None:
+            return opted_out
         if not process.is_fork and len(proc.environment(process.pid)) > 1:  # else it is only empty
             return None
         return source.facts.opted_out if source else False

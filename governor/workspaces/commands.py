@@ -56,6 +56,23 @@ class Command:
             return True
         return not (self.is_shell or self.facts.is_own) and self.facts.is_at_terminal
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other terminals may rely on it. One that has detached may be hosting them."""
+        has_terminals = any(each.facts.process.terminal for each in self.inner)
+        is_host = has_terminals and not (self.facts.process.terminal or self.outer or self.is_agent)
+        return is_host or bool(programs.SHARED.fullmatch(self.facts.name))
+
+    @property
+    def must_answer(self) -> bool:
+        """Whether freezing it, with what it has started, would freeze a program that is in use."""
+        family = [self]
+        for each in family:
+            family += (
+                inner for inner in each.inner if inner.facts.process.parent in each.processes
+            )
+        return any(each.is_shared or each.is_agent for each in family)
+
     def passed_on(self) -> Place:
         """Return the place of what it starts. An agent's or a prompt's protection is its own."""
         place, process = self.place, self.facts.process

@@ -8,17 +8,17 @@ from governor.core import programs
 from governor.linux import job_control, proc, sockets, tty
 from governor.linux.polling import Paced
 from governor.shim import program
-from governor.workspaces import desktop, naming
+from governor.workspaces import desktop, environments, naming
 
 ASKING_SHARE = 0.005  # of a CPU, for each fact that takes a search through sockets
 
 
 def opts_out(pid: int) -> bool | None:
     """Whether a process has `LOAD=off`. None if it has no environment left, as Redis has not."""
-    variables = proc.environment(pid)
+    variables = environments.of(pid)
     if b"LOAD=off" in variables:
         return True
-    return False if any(b"=" in each for each in variables) else None
+    return None if environments.is_wiped(variables) else False
 
 
 class Facts:

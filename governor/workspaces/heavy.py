@@ -69,7 +69,7 @@ class Heavy:
             and workspaces[0].leader == command.facts.process.parent
         )
         command.role = roles.classify(command.facts)
-        return command.role.gives_way and not ((is_top and command.is_shell) or command.is_agent)
+        return command.role.gives_way and not ((is_top and command.is_shell) or command.must_answer)
 
     def _may_be_calling_us(self, shell: Command) -> bool:
         """An agent runs its hook through a shell, and would wait for that until the thaw."""

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from msgspec import structs
 
@@ -17,9 +18,9 @@ from governor.linux.polling import Paced
 from governor.memory import job_memory
 from governor.policy.model import MACHINE
 from governor.workspaces import terminals
-from governor.workspaces.census import Census
+from governor.workspaces.census import Census, runs_an_agent
 from governor.workspaces.commands import Command
-from governor.workspaces.views import CommandView, WorkspaceView
+from governor.workspaces.views import AGENT, SHARED, CommandView, WorkspaceView
 
 MAX_ARGUMENTS = 400  # characters
 CLASSIFIED_PER_TURN = 50  # then the event loop sees to other things
@@ -35,6 +36,7 @@ class Member:
     command: Command | None
     job: Job | None
     outer: "Member | None" = None
+    is_abandoned: bool = False  # its shell or its agent has ended
 
     @property
     def either(self) -> Command | Job:
@@ -54,17 +56,17 @@ class Member:
     def is_shell(self) -> bool:
         return self.command is not None and self.command.is_shell
 
-    @property
+    @cached_property
     def kept(self) -> str:
         """Say why cleaning up must leave it running, if it must."""
         if self.place.protected:
             return "it is protected"
         if (command := self.command) is None:
-            return ""
-        terminal = command.facts.process.terminal
-        opens_terminals = any(c.facts.process.terminal not in (0, terminal) for c in command.inner)
-        if programs.SHARED.fullmatch(command.facts.name) or (opens_terminals and not terminal):
-            return "other terminals may use it"
+            return AGENT if self.job and runs_an_agent(self.job) and not self.is_abandoned else ""
+        if command.is_shared:
+            return SHARED
+        if programs.AGENT.fullmatch(command.facts.title) and not self.is_abandoned:
+            return AGENT
         if self.role is roles.AT_TERMINAL:  # its terminal may have closed since
             now = proc.find(self.pid)
             return self.role.reason if now and now.terminal else ""
@@ -138,7 +140,9 @@ class Listing:
         }
         for pid, job in self.jobs.items():
             members.setdefault(pid, Member(pid, None, None)).job = job
+        is_left_over = cache(self.table.is_left_over)
         for member in members.values():
+            member.is_abandoned = is_left_over(member.place)
             if member.command:
                 above = [member.command.outer.pid] if member.command.outer else []
             else:
@@ -156,7 +160,7 @@ class Listing:
         command, job = member.command, member.job
         if job:
             if (last := self.usage.last.get(job)) is None:
-                return 0, 0.0, now - job.since
+                return command.meter.size if command else 0, 0.0, now - job.since
             inside = self.commands.led_by(last.pids) - {command}
             inside = {each for each in inside if each.pid not in self.jobs}
             memory = job.memory - sum(each.meter.size for each in inside)
@@ -182,16 +186,14 @@ class Listing:
         others = (each for each in started if each.pid not in self.commands.by_pid)
         return [(job.pid, job.start), *((each.pid, each.start) for each in others)]
 
-    def _is_left_over(self, head: Member) -> bool:
-        return self.table.is_left_over(head.place) and not head.kept
-
     def _add_up_leftovers(self) -> Counter[tuple[int, str]]:
         """Return the bytes of each user's leftovers, by pool."""
         now, sizes = time.monotonic(), Counter[tuple[int, str]]()
         places = {each.place for each in (*self.commands, *self.jobs.values())}
-        left = set(filter(self.table.is_left_over, places))
-        for head, members in self.lines().items() if left else ():
-            if head.place in left and not head.kept:
+        for head, members in (
+            self.lines().items() if any(map(self.table.is_left_over, places)) else ()
+        ):
+            if head.is_abandoned and not head.kept:
                 size, uid = sum(self._use(each, now)[0] for each in members), head.either.uid
                 sizes.update({(uid, pool): size for pool in (MACHINE, *head.place.within)})
         return sizes
@@ -246,7 +248,7 @@ class Listing:
             reason=reason,
             agent=head.place.agent.name if head.place.agent else None,
             is_shell=head.is_shell or head.role is roles.OWN,
-            leftover=self._is_left_over(head),
+            leftover=head.is_abandoned and not head.kept,
             protected=head.place.protected,
             kept=head.kept,
         )

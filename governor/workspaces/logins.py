@@ -7,6 +7,7 @@ from pathlib import Path
 
 from governor.linux import proc
 from governor.shim import locate
+from governor.workspaces import environments
 
 # Those that are left out are what a desktop session or a service may have.
 TERMINAL_VARIABLE = re.compile(rb"TERM=(?!(dumb|linux|unknown)$).+")
@@ -84,6 +85,6 @@ class Logins:
         # What has detached from its terminal, as a build server does, still has its variable.
         return any(
             _is_outside_containers(each.pid)
-            and any(map(TERMINAL_VARIABLE.fullmatch, proc.environment(each.pid)))
+            and any(map(TERMINAL_VARIABLE.fullmatch, environments.of(each.pid)))
             for each in (process, *ancestors[::-1][:2])  # the first may be the user's manager
         )

@@ -11,6 +11,7 @@ from governor.core.job import Job, State
 from governor.jobs.registry import Observer, Registry
 from governor.linux import proc
 from governor.shim import protocol
+from governor.workspaces import environments
 from governor.workspaces.commands import Commands
 from governor.workspaces.logins import Logins
 from governor.workspaces.terminals import shell_mark
@@ -84,7 +85,7 @@ class Shells(Observer):
         One that has detached still has the shell's variable. One whose environment was cleared
         still has the shell, or a detached server, among its ancestors.
         """
-        variables = proc.environment(pid)
+        variables = environments.of(pid)
         own = [shell for shell in self.open.values() if shell.uid == uid]
         mark = shell_mark(variables)
         candidates = [mark, *(str(ancestor.pid) for ancestor in ancestors)]
@@ -94,7 +95,7 @@ class Shells(Observer):
         if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
             return Shell("", uid)
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
-            mark = mark or shell_mark(proc.environment(ancestor.pid))
+            mark = mark or shell_mark(environments.of(ancestor.pid))
         spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
         if spools - {self.spool_variable} and mark != protocol.LOGIN:
             return None  # its shell has another daemon

@@ -1,5 +1,6 @@
 """The workspaces that there are, and which of them a process belongs to."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -8,11 +9,12 @@ from governor.core.settings import Settings
 from governor.core.workspace import Agent, Budget, Kind, Place, Workspace
 from governor.jobs.registry import Observer
 from governor.linux import proc
-from governor.workspaces import terminals
+from governor.workspaces import environments, terminals
 from governor.workspaces.commands import Commands
 
 FRESH_S = 2.0  # an orphan of this age was started by a program that is still there
-LEAST_LIKENESS = 0.75  # the share of its variables that a program passes on unchanged
+LEAST_LIKENESS = 0.5  # the share of its variables that a shell passes on unchanged
+CHANGING = (b"PWD=", b"OLDPWD=", b"SHLVL=", b"_=")
 
 
 class Workspaces(Observer):
@@ -70,7 +72,8 @@ class Workspaces(Observer):
         self.set_budget(workspace, workspace.asked)
 
     def set_budget(self, workspace: Workspace, asked: Budget) -> None:
-        workspace.asked, workspace.budget = asked, asked.within(self.allowance(workspace))
+        workspace.asked = asked
+        workspace.budget = asked.within(workspace.imposed).within(self.allowance(workspace))
         self.after_change()
 
     def configure(self, settings: Settings, total_memory: int) -> None:
@@ -173,30 +176,34 @@ class Workspaces(Observer):
         )
 
     def _marked(self, process: proc.Process, uid: int) -> Workspace | None:
-        mark = terminals.shell_mark(proc.environment(process.pid))
+        mark = terminals.shell_mark(environments.of(process.pid))
         found = self.by_leader.get((uid, int(mark))) if mark.isdecimal() else None
         return found if found and found.kind is Kind.SHELL else None
 
     def _most_like(
         self, process: proc.Process, uid: int, ancestors: list[proc.Process]
     ) -> Workspace | None:
-        """Return the terminal whose front program has passed its environment on to an orphan.
+        """Return the terminal that an orphan comes from. Its parent may have ended unseen.
 
-        The shell in between may have ended before we saw it. If two fit as well, return neither.
+        Most terminals have a cgroup or a variable of their own. Failing those, the directory may
+        tell. If two fit as well, return neither.
         """
         top = [process, *(each for each in ancestors if proc.age(each.start) < FRESH_S)][-1]
         is_adopted = top.parent == 1 or proc.short_name(top.parent) == b"systemd"
         if not is_adopted or proc.age(top.start) >= FRESH_S:
             return None
-        variables, cgroups = set(proc.environment(top.pid)), proc.cgroups(top.pid)
-        likeness: dict[Workspace, tuple[bool, int]] = {}
+        variables, cgroups = set(environments.of(top.pid)), proc.cgroups(top.pid)
+        folder = next((os.fsdecode(v[4:]) for v in variables if v.startswith(b"PWD=")), "")
+        likeness: dict[Workspace, tuple[bool, int, int]] = {}
         for each in self.by_id.values():
             is_terminal = each.kind is Kind.TERMINAL and each.uid == uid
             if is_terminal and (front := self._front(each, top)):
-                theirs = set(proc.environment(front.pid))
-                shared, lacking = len(theirs & variables), len(theirs - variables)
-                if shared >= LEAST_LIKENESS * len(theirs):
-                    likeness[each] = proc.cgroups(front.pid) == cgroups, shared - lacking
+                # Only its shell's are compared, since nothing shows what that has exported since.
+                theirs = {v for v in environments.of(each.leader) if not v.startswith(CHANGING)}
+                if (shared := len(theirs & variables)) >= LEAST_LIKENESS * len(theirs):
+                    there = proc.link(front.pid, "cwd")
+                    nearness = len(there) * f"{folder}/".startswith(f"{there}/")
+                    likeness[each] = proc.cgroups(each.leader) == cgroups, shared, nearness
         best = [each for each in likeness if likeness[each] == max(likeness.values())]
         return best[0] if len(best) == 1 else None
 

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from governor.core import text
 
+# Why a command is `kept`, besides its role and its protection.
+AGENT, SHARED = "it is an agent", "other terminals may use it"
+
 
 class CommandView(Struct, kw_only=True):
     """What was started with one line, with all that runs inside it."""

@@ -2,10 +2,16 @@
 
 import os
 import re
+import shlex
+import shutil
 import signal
+import subprocess
+
+import pytest
 
 from tests.conftest import need_programs
 from tests.machine import is_alive, lines, until
+from tests.workspaces.conftest import Agent
 
 
 def left_by(desk, folder, line, *servers):
@@ -80,6 +86,83 @@ def test_a_server_that_another_terminal_is_connected_to_stays(desk):
     assert other.result()["status"] == -signal.SIGTERM
     desk.governor("rm", "--leftovers")
     assert not (is_alive(tcp) or is_alive(unix))
+
+
+def test_what_a_protected_command_needs_stays_with_it(shells):
+    script = "trap 'kill $A' EXIT TERM; serve db 1 & A=$!; wait"
+    line = f"serve piped 1 | tee log & bash -c {shlex.quote(script)} & serve plain 1 &"
+    _, piped, db, plain = left_by(shells, "api", line, "piped", "db", "plain")
+    for pid in (piped, db):
+        shells.governor("protect", pid)
+    until(lambda: plain in shells.leftovers())
+    said = shells.governor("rm", "--leftovers").stdout
+    assert re.search(r"tee .* stays", said) and "ended 1 command" in said
+    assert is_alive(db) and not is_alive(plain)
+
+
+def test_what_is_protected_while_the_question_is_open_stays(shells):
+    terminal, pid = left_by(shells, "api", "serve db 1 &", "db")
+    until(shells.leftovers)
+    terminal.sendline("governor rm --leftovers")
+    terminal.expect("y/N")
+    shells.governor("protect", pid)
+    terminal.sendline("y")
+    terminal.expect("nothing to end")
+    assert is_alive(pid)
+
+
+@pytest.mark.parametrize("line", ["timeout 99 aider", "governor run aider"])
+def test_an_agent_with_no_terminal_is_neither_held_nor_ended(shells, line):
+    shutil.copy(shells.bin / "helper", shells.bin / "aider")
+    agent = Agent(shells.terminal("api"), f"cat | governor shell --name api -- {line} | cat")
+    assert agent.call("sleep 0.3")["status"] == 0
+    shells.governor("ctl", "freeze", "-w", "api")
+    shells.governor("rm", "-w", "api")
+    assert agent.call("true")["status"] == 0
+
+
+def test_a_tmux_server_is_not_held_and_not_ended_with_a_job(desk):
+    need_programs("tmux")
+    agent, tmux = desk.agent("api"), "tmux -S $PWD/tmux -f /dev/null"
+    agent.call(f"{tmux} new -d 'sleep 999'; sleep 0.3")
+    desk.governor("ctl", "freeze", "-w", "helper@api")
+    assert agent.call(f"LOAD=off {tmux} ls")["status"] == 0
+    desk.governor("ctl", "thaw", "-w", "helper@api")
+    inner = tmux.replace("/tmux", "/inner")
+    agent.call(f"governor run sh -c '{inner} new -d sleep 999; serve one 1' &")
+    until((desk.machine.work / "api/one").exists)
+    desk.governor("rm", "-w", "helper@api")
+    assert not is_alive(int(lines(desk.machine.work / "api/one")[0]))
+    assert agent.call(f"{inner} ls")["status"] == 0
+
+
+def test_a_persons_server_is_not_taken_for_an_agents_in_another_terminal(installed):
+    exports = "export " + " ".join(f"SETTING{n}=1" for n in range(12))
+    (theirs := installed.terminal("api")).sendline(exports)
+    agent = Agent(theirs, "helper")
+    for folder in ("web", "api"):
+        installed.terminal(folder).sendline(f"{exports}; sleep 0.2; setsid -f serve one 1")
+        installed.served(f"{folder}/one")
+    agent.leave()
+    until(lambda: "helper@api" not in installed.ps())
+    assert not installed.leftovers()
+
+
+def test_a_server_that_wipes_its_environment_and_detaches_is_found(desk):
+    need_programs("cc")
+    source = """#include <string.h>
+        #include <unistd.h>
+        int main(int n, char **words, char **variables) {
+            usleep(30000);
+            while (*variables) memset(*variables, 0, strlen(*variables)), variables++;
+            return daemon(1, 0) + pause();
+        }"""
+    wiper = desk.bin / "wiper"
+    subprocess.run(["/usr/bin/cc", "-xc", "-", "-o", wiper], input=source, text=True, check=True)
+    agent = desk.agent("api")
+    found = lambda: [each for each in desk.commands().values() if each["program"] == "wiper"]  # noqa: E731
+    until(lambda: agent.call("wiper &") and found())  # on a busy machine a try can be missed
+    assert found()[0]["agent"] == "helper"
 
 
 def test_clean_up_ends_only_that_shells_own(shells):

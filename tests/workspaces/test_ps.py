@@ -110,6 +110,18 @@ def test_names_stay_text_and_others_see_only_programs(shells, users):
     assert "is not yours" in machine.refusal("ctl", "set", "-w", id_, "--weight", 2, **theirs)
 
 
+def test_an_owner_cannot_undo_an_admins_budget_or_hold(plain, users):
+    plain.start_daemon()
+    plain.start("governor", "shell", "--name", "api", "sleep", "999", uid=users[0])
+    until(lambda: [each for each in plain.json("ps") if each["name"] == "api"])
+    plain.governor("ctl", "set", "-w", "api", "--max-cpus", 1)
+    plain.governor("ctl", "freeze", "-w", "api")
+    assert (
+        plain.json("ctl", "set", "-w", "api", "--max-cpus", "none", uid=users[0])["max_cpus"] == 1
+    )
+    assert "an admin holds" in plain.refusal("ctl", "thaw", "-w", "api", uid=users[0])
+
+
 def test_a_name_that_fits_several_workspaces_is_refused(shells):
     shells.agent("api"), shells.agent("api")
     until(lambda: sum(w["name"] == "helper@api" for w in shells.machine.json("ps")) == 2)

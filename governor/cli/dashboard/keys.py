@@ -34,7 +34,9 @@ def _ending(plan: Plan) -> Deed:
         raise Problem(next(reasons, "there is nothing to end"))
     lines = [f"{each.id} {each.title[:60]}" for each in plan.ending[:NAMED]]
     lines += ["..."] * bool(plan.ending[NAMED:])
-    return Deed(plan.carry_out, "\n".join([*lines, f"End {plan.summary}?"]))
+    return Deed(
+        lambda: plan.checked_again().carry_out(), "\n".join([*lines, f"End {plan.summary}?"])
+    )
 
 
 def favour(row: Row | None) -> Deed:
