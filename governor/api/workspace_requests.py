@@ -34,6 +34,7 @@ def _why_outside(process: proc.Process) -> str:
         "it is part of the kernel": lambda: process.is_kernel,
         "it is part of governor": lambda: os.getpid() in (p.pid for p in (process, *ancestors)),
         "it is another user's": lambda: who and os.geteuid() not in (0, who.effective),
+        "it lets no other program look at it": lambda: not proc.link(process.pid, "exe"),
         "it has LOAD=off": lambda: opts_out(process.pid),
         "it is a system service": lambda: logins.is_system_service(process.pid),
         "it may be changing the system": lambda: logins.may_change_the_system(process, ancestors),

@@ -10,7 +10,8 @@ from governor.core import text
 from governor.workspaces.views import CommandView, WorkspaceView
 
 HEADINGS = ("ID", "MEMORY", "CPU", "AGE", "IDLE", "PORTS", "STATE", "COMMAND")
-ROWS = 6  # for each workspace
+SCREEN_ROWS, LEAST_ROWS = 20, 3  # of commands; for all workspaces, and for each
+MUCH_MEMORY = 2**27  # bytes; it is as notable as the use of a CPU, or a port
 MAX_PORTS = 3
 OUTSIDE_NAMED, OUTSIDE_LEAST = 4, 2**26  # programs, and bytes
 
@@ -59,11 +60,19 @@ def worth_showing(listed: list[WorkspaceView]) -> list[WorkspaceView]:
     return sorted((w for w in listed if w.commands or w.is_set), key=lambda each: -each.memory)
 
 
+def _notability(command: CommandView) -> float:
+    return (
+        command.memory / MUCH_MEMORY
+        + command.load
+        + sum(map(bool, (command.jobs, command.ports, command.kept)))
+    )
+
+
 def most_notable(
     commands: list[CommandView], count: int
 ) -> tuple[list[CommandView], list[CommandView]]:
     """Split commands into those to show, in their order, and the rest."""
-    ranked = sorted(commands, key=lambda c: (not c.jobs, not c.ports, -c.memory))
+    ranked = sorted(commands, key=_notability, reverse=True)
     shown = {each.id for each in ranked[: count + (len(commands) == count + 1)]}
     return [c for c in commands if c.id in shown], [c for c in commands if c.id not in shown]
 
@@ -101,8 +110,9 @@ def ps(
         if each[1] >= OUTSIDE_LEAST
     ]
     if shown := listed if everything else worth_showing(listed):
+        most = max(SCREEN_ROWS // len(shown), LEAST_ROWS)
         rows = (
-            row for each in shown for row in _rows(each, len(each.commands) if everything else ROWS)
+            row for each in shown for row in _rows(each, len(each.commands) if everything else most)
         )
         print_table(HEADINGS, rows)
     else:

@@ -110,7 +110,10 @@ class Adaptive(Policy):
         period = max(period, sample.cost / SAMPLING_SHARE)
         if sample.free and len(self.running) > 1:  # one job alone has nobody to make way for
             unknown = self.memory.pools[MACHINE].unknown_claims
-            full_in = min(sample.free.values()) / (FASTEST_GROWTH * max(unknown, 1))
+            budgets = (room.pool for room in sample.headroom if room.is_budget)
+            alone = {pool for pool in budgets if len(self.cpus.within.get(pool, ())) < 2}
+            free = min(size for pool, size in sample.free.items() if pool not in alone)
+            full_in = free / (FASTEST_GROWTH * max(unknown, 1))
             soonest = SOONEST_S if unknown else 2 * NEW_SAMPLE_S
             soonest = max(soonest, sample.cost / (5 * SAMPLING_SHARE))
             period = min(period, max(full_in / READINGS_TO_FULL, soonest))

@@ -28,7 +28,7 @@ ADVICE: dict[Kind, str] = {
     "ended": "Before you run it again, free some memory, or make it use less.",
     "stopped": "Memory is short, so run less at once.",
     "waiting": "Let it go on; if you restart it, it goes to the back of the queue.",
-    "waited": "That is no fault of the command; allow for it in timeouts.",
+    "waited": "Nothing is wrong with the command, but allow for such waits in timeouts.",
 }
 AFTER_A_FAILURE = "If it timed out, run it again with a longer timeout before you change any code."
 

@@ -1,6 +1,7 @@
 """Listing each workspace's commands: what they use, what we do with them, and which can go."""
 
 import asyncio
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from governor.linux import proc, users
 from governor.linux.polling import Paced
 from governor.memory import job_memory
 from governor.policy.model import MACHINE
-from governor.workspaces import terminals
+from governor.workspaces import naming, terminals
 from governor.workspaces.census import Census, runs_an_agent
 from governor.workspaces.commands import Command
 from governor.workspaces.views import AGENT, SHARED, CommandView, WorkspaceView
@@ -164,7 +165,8 @@ class Listing:
             inside = self.commands.led_by(last.pids) - {command}
             inside = {each for each in inside if each.pid not in self.jobs}
             memory = job.memory - sum(each.meter.size for each in inside)
-            load = last.load - sum(each.load for each in inside if not each.is_idle)
+            load = last.load / -math.expm1(-max(last.ran, 0.1))  # it began as 0
+            load -= sum(each.load for each in inside if not each.is_idle)
             return (
                 max(memory, 0),
                 max(load, 0) * (job.state is State.RUNNING),
@@ -200,7 +202,7 @@ class Listing:
 
     # Views
 
-    def _treatment(self, head: Member, jobs: list[Job]) -> tuple[str, str]:
+    def _treatment(self, head: Member, members: list[Member], jobs: list[Job]) -> tuple[str, str]:
         states = Counter(job.state for job in jobs)
         if waiting := next((job for job in jobs if job.state is not State.RUNNING), None):
             counts = ", ".join(f"{states[state]} {state}" for state in State if states[state])
@@ -214,16 +216,18 @@ class Listing:
             return "running", "it is heavy, so it gives way" if is_heavy else jobs[0].role.reason
         if not head.role.gives_way:
             return "left alone", head.role.reason
-        if head.role is roles.SERVER:
+        if any(each.role is roles.SERVER for each in members):
             return (
                 "watched",
                 "it is a server, and is left alone unless it computes or grows for long",
             )
-        return "watched", "it uses little, and is left alone unless it becomes heavy"
+        return "watched", "it is left alone unless it becomes heavy"
 
     def view_of(self, head: Member, members: list[Member], now: float) -> CommandView:
         if command := head.command:
-            argv = [each.decode(errors="backslashreplace") for each in command.facts.argv]
+            words = command.facts.argv  # npm fills in its title only later
+            words = words if words[1:] else naming.named_argv(command.facts.process)
+            argv = [each.decode(errors="backslashreplace") for each in words]
             program, start = command.facts.title, command.facts.process.start
             folder = proc.working_directory(head.pid)
         else:
@@ -232,7 +236,7 @@ class Listing:
             start, folder = head.job.start, head.job.directory
         memory, load, idle = zip(*(self._use(each, now) for each in members), strict=True)
         jobs = sorted((each.job for each in members if each.job), key=lambda job: job.order)
-        treatment, reason = self._treatment(head, jobs)
+        treatment, reason = self._treatment(head, members, jobs)
         return CommandView(
             id=head.pid,
             program=program,
@@ -261,15 +265,19 @@ class Listing:
         if inner := self.table.by_leader.get((workspace.uid, front.parent)):
             front = front if inner is workspace else leader  # that is a workspace of its own
         command = self.commands.by_pid.get(front.pid)
-        is_named = command and (
-            command.is_agent or (workspace.kind is not Kind.TERMINAL and not command.is_shell)
+        is_program = command and not (command.is_shell or command.facts.is_own)
+        # In a terminal, the name would change with each command that is typed.
+        is_named = (
+            command and is_program and (workspace.kind is not Kind.TERMINAL or command.is_agent)
         )
         workspace.agent = command.facts.title if command and is_named else ""
         workspace.directory = proc.working_directory(front.pid) or workspace.directory
         return terminals.name(leader.terminal)
 
     def workspace_view(self, workspace: Workspace, commands: list[CommandView]) -> WorkspaceView:
-        terminal = self.rename(workspace)
+        terminal, has_ended = self.rename(workspace), self.table.has_ended(workspace)
+        if has_ended and not workspace.agent:
+            workspace.agent = next((each.agent for each in commands if each.agent), "")
         return WorkspaceView(
             id=workspace.id,
             name=workspace.title,
@@ -280,7 +288,7 @@ class Listing:
             terminal=terminal,
             folder=workspace.directory,
             outer=workspace.outer or None,
-            ended=self.table.has_ended(workspace),
+            ended=has_ended,
             memory=sum(each.memory for each in commands),
             load=round(sum(each.load for each in commands), 2),
             max_memory=workspace.budget.memory,

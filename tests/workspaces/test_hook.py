@@ -32,10 +32,10 @@ def has_waited(machine, count=1):
 @pytest.mark.parametrize(
     ("name", "event", "tool", "advice"),
     [
-        ("claude", "PostToolUse", "Bash", "no fault of the command"),
+        ("claude", "PostToolUse", "Bash", "Nothing is wrong"),
         ("claude", "PostToolUseFailure", "Bash", "a longer timeout"),
-        ("codex", "PostToolUse", "Bash", "no fault of the command"),
-        ("gemini", "AfterTool", "run_shell_command", "no fault of the command"),
+        ("codex", "PostToolUse", "Bash", "Nothing is wrong"),
+        ("gemini", "AfterTool", "run_shell_command", "Nothing is wrong"),
     ],
 )
 def test_each_agent_is_told_of_a_wait_once(plain, name, event, tool, advice):

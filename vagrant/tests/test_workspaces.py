@@ -1,10 +1,15 @@
 """In the job tree the kernel keeps a workspace to its budget of CPUs, and to its weight."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
-from guest import BASH, PROGRAMS, until
+from guest import BASH, COMPILE, PROGRAMS, WAIT_S, until
 
 EIGHT_THREADS = "xz -T8 --block-size=64KiB -0 </dev/urandom >/dev/null"
 WINDOW_S = 15
+AGENT = Path(__file__).parents[2] / "benchmarks/programs/agent.py"
 
 
 def cpus_used(guest, *groups: list[int]) -> list[float]:
@@ -50,6 +55,38 @@ def test_heavy_work_in_a_favoured_workspace_gets_its_weight(guest):
     logins[1].run("governor ctl set --workspace n0 --weight 4")
     favoured, other = cpus_used(guest, *jobs)
     assert favoured / (favoured + other) == pytest.approx(0.8, abs=0.08)
+
+
+@pytest.mark.usefixtures("no_root_daemon")
+def test_three_agents_are_seen_capped_and_cleaned_up_after(guest):
+    guest.write(f"{PROGRAMS}/agent.py", AGENT.read_bytes())
+    owner, logins = guest.log_in(), {}
+    owner.run("governor install --user", seconds=3 * WAIT_S)
+    for name in ("engine", "web", "api"):
+        login = logins[name] = guest.log_in()
+        login.enter_app_scope(name)
+        login.run(f"mkdir {name}; cd {name}")
+        login.type(f"python3 {PROGRAMS}/agent.py")
+        until(lambda login=login: "agent is ready" in login.screen(), "the agent")
+
+    def call(name: str, command: str) -> dict:
+        results = lambda: re.findall(r'\{"status".*\}\n', logins[name].screen())  # noqa: E731
+        before = len(results())
+        logins[name].type(command)
+        return json.loads(until(lambda: results()[before:], f"`{command}`", 3 * WAIT_S)[0])
+
+    owner.run("governor ctl set --workspace api --max-memory 200M")
+    call("web", "python3 -m http.server --bind 127.0.0.1 8123 &")
+    assert call("engine", COMPILE)["status"] == 0
+    leak = call("api", f"python3 {PROGRAMS}/work.py 600 60")
+    assert leak["status"] and "budget of 200 MiB" in leak["stderr"]
+    assert "was ended by governor" in leak["told"]
+    logins["web"].type("exit")
+    until(lambda: re.search(r"8123 +leftover of agent.py", owner.run("governor ps | cat")), "it")
+    print(owner.run("governor ps | cat; governor explain"))
+    assert "ended 1 command" in owner.run("governor rm --leftovers --yes")
+    assert call("api", "true")["status"] == 0
+    owner.run("governor uninstall --user")
 
 
 def test_what_a_closed_login_has_left_is_cleaned_up_from_another(guest):

@@ -61,7 +61,7 @@ class Top(App[None]):
         ("f", "act('freeze')", "Freeze"),
         ("t", "act('thaw')", "Thaw"),
         ("m", "act('move', 1)", "First"),
-        ("M", "act('move', 1000000)", "Last"),
+        Binding("M", "act('move', 1000000)", show=False),
         ("q", "quit", "Quit"),
     ]
 

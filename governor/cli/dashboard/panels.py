@@ -64,10 +64,11 @@ def summary(status: Status, loads: Sequence[float]) -> Text:
 
 
 def sparkline(loads: Sequence[float], limit: float) -> Text:
-    """Draw the recent load, newest at the right."""
-    top = max(*loads, limit, 1.0)
+    """Draw the recent load, newest at the right. The limit is half way up."""
+    top = max(2 * limit, 1.0)
     marks = (
-        (BLOCKS[round(8 * load / top)], "red" if load > limit + 0.5 else "green") for load in loads
+        (BLOCKS[round(8 * min(load / top, 1))], "red" if load > limit + 0.5 else "green")
+        for load in loads
     )
     return Text.assemble(*marks)
 
