@@ -36,11 +36,14 @@ def _command(process: proc.Process, ancestors: Iterable[proc.Process]) -> Iterat
         yield ancestor
 
 
-def is_interactive_shell(process: proc.Process, argv: list[bytes]) -> bool:
+def is_interactive_shell(process: proc.Process) -> bool:
     """Whether a process in a terminal is a shell that has nothing to run, or does job control."""
-    has_nothing_to_run = all(word.startswith(b"-") for word in argv[1:])
+    if process.name not in SHELLS:
+        return False
     does_job_control = bool(process.ignored & proc.bit(signal.SIGTSTP))
-    return process.name in SHELLS and (has_nothing_to_run or does_job_control)
+    return does_job_control or all(
+        w.startswith(b"-") for w in proc.arguments(process.pid, 4096)[1:]
+    )
 
 
 def build(process: proc.Process, ancestors: Iterable[proc.Process]) -> int:

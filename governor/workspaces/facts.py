@@ -55,7 +55,7 @@ class Facts:
     def is_at_terminal(self) -> bool:
         process = self.process
         if process.terminal and "terminal" not in self._found:
-            is_shell = job_control.is_interactive_shell(process, self.argv)
+            is_shell = job_control.is_interactive_shell(process)
             if is_shell or tty.is_attended(process):
                 self._found.add("terminal")
         return "terminal" in self._found

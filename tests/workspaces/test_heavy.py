@@ -227,3 +227,10 @@ def test_a_job_that_goes_on_as_a_program_with_load_off_is_let_go(plain):
     until(lambda: running(plain))
     (plain.work / "go").touch()
     assert [entry["outcome"] for entry in until(lambda: plain.ask("history"))] == ["left alone"]
+
+
+def test_a_shell_script_with_no_arguments_is_not_taken_for_an_interactive_shell(plain):
+    plain.start_daemon()
+    (plain.work / "spin").write_text("while :; do :; done")
+    plain.terminal(f"{plain.prefix}/bin/governor", "shell", "--", "sh", "-c", "sh spin; :")
+    assert until(lambda: running(plain)) == ["spin"]

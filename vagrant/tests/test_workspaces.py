@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from guest import BASH, COMPILE, PROGRAMS, WAIT_S, until
 
-EIGHT_THREADS = "xz -T8 --block-size=64KiB -0 </dev/urandom >/dev/null"
+EIGHT_THREADS = f"python3 {PROGRAMS}/threads.py 8"
 WINDOW_S = 15
 AGENT = Path(__file__).parents[2] / "benchmarks/programs/agent.py"
 
@@ -79,8 +79,8 @@ def test_three_agents_are_seen_capped_and_cleaned_up_after(guest):
     call("web", "python3 -m http.server --bind 127.0.0.1 8123 &")
     assert call("engine", COMPILE)["status"] == 0
     leak = call("api", f"python3 {PROGRAMS}/work.py 600 60")
-    assert leak["status"] and "budget of 200 MiB" in leak["stderr"]
-    assert "was ended by governor" in leak["told"]
+    assert leak["status"] and "was ended by governor" in leak["told"]
+    assert "budget of 200 MiB" in leak["told"]
     logins["web"].type("exit")
     until(lambda: re.search(r"8123 +leftover of agent.py", owner.run("governor ps | cat")), "it")
     print(owner.run("governor ps | cat; governor explain"))
