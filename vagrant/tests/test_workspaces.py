@@ -50,7 +50,8 @@ def test_heavy_work_in_a_favoured_workspace_gets_its_weight(guest):
     for number, login in enumerate(logins):
         login.enter_app_scope(f"terminal{number}")
         enter_shell(login, f"--name n{number}")
-        jobs.append([login.start(f"sh {PROGRAMS}/spin") for _ in range(2)])
+        # The kernel shares each CPU by weight, but may put both favoured threads on one.
+        jobs.append([login.start(f"taskset -c {cpu} sh {PROGRAMS}/spin") for cpu in range(2)])
     until(lambda: all(guest.is_in_a_tree(pid) for each in jobs for pid in each), "four jobs")
     logins[1].run("governor ctl set --workspace n0 --weight 4")
     favoured, other = cpus_used(guest, *jobs)
