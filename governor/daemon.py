@@ -9,10 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from governor.api.actions import Jobs
 from governor.api.answer_files import AnswerFiles
+from governor.api.backlogs import Backlogs
 from governor.api.control import Control
 from governor.api.inner_waits import InnerWaits
 from governor.api.requests import Requests
+from governor.api.runner_requests import RunnerRequests
+from governor.api.runners import Runners
 from governor.api.shim_requests import ShimRequests
 from governor.api.workspace_requests import WorkspaceRequests
 from governor.config import paths
@@ -29,6 +33,7 @@ from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
 from governor.jobs.sensors import Sensors
 from governor.jobs.spool import Spool
+from governor.jobs.tickets import Tickets
 from governor.linux import proc
 from governor.memory.enforcer import Enforcer
 from governor.memory.estimates import Estimates
@@ -110,19 +115,25 @@ class Daemon:
         self.census = census = Census(records, shells, intake, registry)
         self.swapping = Swapping()
         self.watcher = Watcher(intake, shells, census.hear, for_shells)
+        tickets = Tickets(scheduler)
+        self.runners = runners = Runners(registry, tickets, scheduler, intake)
+        backlogs = Backlogs(runners)
         patrol = Patrol(registry, self.guardian, self._after_round)
 
         # What we tell, and the commands.
-        self.reports = reports = Reports(registry, scheduler)
+        self.reports = reports = Reports(registry, tickets, scheduler, backlogs)
         self.delays, inner_waits = Delays(registry, scheduler), InnerWaits()
         self.wait_notices = WaitNotices(shells, notices, reports.reason)
-        self.metrics = Metrics(registry, lambda: reports.figures() | gpus.figures(however_old=True))
+        self.metrics = Metrics(
+            reports.jobs, lambda: reports.figures() | gpus.figures(however_old=True)
+        )
         self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing, self._listen)
         self.answer_files = AnswerFiles(spool.path, reports, history, self._status)
         listing, calls = (
             Listing(census, sensors.jobs, reports.reason),
             Calls(registry, reports.describe),
         )
+        jobs = Jobs(registry, tickets)
         requests = Requests(
             self.life,
             registry,
@@ -136,8 +147,10 @@ class Daemon:
             intake,
             gpus,
             inner_waits,
-            WorkspaceRequests(listing, scheduler, self.trees),
+            WorkspaceRequests(listing, scheduler, self.trees, jobs),
             calls,
+            jobs,
+            RunnerRequests(runners, backlogs, self.metrics),
         )
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
 
@@ -150,6 +163,7 @@ class Daemon:
             workspaces,
             calls,
             Crowds(),
+            runners,
         ]
         registry.observers += [Commentary(registry, scheduler)] if dry_run else []
         registry.before_end, registry.after_end = enforcer.conclude, self._after_end
@@ -158,7 +172,8 @@ class Daemon:
         shells.before_closing, shells.after_change = census.catch_up, self._after_shells_change
         commands.after_change = workspaces.after_change = records.changed
         enforcer.holders.leftovers = listing.leftovers
-        gpus.after_change = self.metrics.changed
+        gpus.after_change = runners.after_change = self.metrics.changed
+        runners.after_round = self._after_round
 
     # What follows each event, in order.
 
@@ -169,6 +184,7 @@ class Daemon:
         self.trees.review()
         for part in (self.scheduler, self.mover, self.intake, self.priorities, self.metrics):
             part.configure(settings)
+        self.runners.reconsider()
         self._review()
 
     def _review(self) -> None:

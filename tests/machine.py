@@ -15,6 +15,7 @@ import pexpect
 import psutil
 
 from governor.api import api
+from governor.cli.selection import owned_id
 from governor.core.errors import Problem
 from governor.shim import cgroup, files
 
@@ -219,7 +220,9 @@ class Machine:
     def ask(self, operation, *jobs, **fields):
         client = api.Client([self.spool])
         try:
-            ids = [getattr(job, "pid", job) for job in jobs]
+            ids = [getattr(job, "pid", job) for job in jobs if not isinstance(job, str)]
+            owned = (owned_id(job) for job in jobs if isinstance(job, str))
+            fields["batch"] = [f"{uid}/{id_}" for uid, id_ in owned]
             reply = client.ask(api.Request(operation, ids=ids, **fields))
         finally:
             client.close()
@@ -232,7 +235,8 @@ class Machine:
     # Jobs
 
     def jobs(self):
-        return {job["pid"]: job for job in self.ask("queue")}
+        """The daemon's jobs by pid or, for a batch job that has no process, by id."""
+        return {job["pid"] or job["id"]: job for job in self.ask("queue")}
 
     def in_state(self, state):
         return [pid for pid, job in self.jobs().items() if job["state"] == state]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from governor.api.runner_messages import Ticket
 from governor.core.errors import Problem
 from governor.core.gpu import Ask
 from governor.core.workspace import Budget, Weight
@@ -19,31 +20,13 @@ SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `e
 
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
-    "backlog", "ending", "timing", "gpus", "waiting",
+    "adopt", "ending", "timing", "gpus", "waiting",
     "ps", "process", "protect", "workspace", "hook",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
-Hindrance = Literal["hold", "rule", "room"]  # what a job waits for, if it is not just a CPU
 MAX_NAMES = 100
 Name = Annotated[str, msgspec.Meta(max_length=255)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-
-
-class Backlog(msgspec.Struct):
-    """A runner's report of the batch jobs that it has yet to offer."""
-
-    store: Name  # the runners of one store report the same jobs
-    jobs: Annotated[int, msgspec.Meta(ge=0, le=10**9)]
-    is_held: bool = False  # a new daemon learns of an admin's hold from this
-    removed: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None  # as it was last told to
-
-
-class Orders(msgspec.Struct):
-    """The daemon's answer to a `Backlog`."""
-
-    waiting: dict[str, Hindrance | None] = {}  # the user's jobs that have yet to start, by label
-    is_held: bool = False
-    remove_before: float | None = None  # an admin has removed the jobs submitted until then
 
 
 class Timing(msgspec.Struct):
@@ -68,7 +51,12 @@ class Request(msgspec.Struct, omit_defaults=True):
     limit: Amount | None = None
     max_time: Amount | None = None
     interval: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
-    backlog: Backlog | None = None
+    store: Name | None = None  # a batch runner's, which then speaks as `runner_messages` says
+    ticket: Ticket | None = None  # for the process to adopt
+    place: Name = ""  # the label of the ticket in whose place that was started
+    batch: list[Name] = []  # batch jobs, each as its owner's uid, a slash and its id
+    labels: list[Name] = []  # batch jobs' attempts, which may have ended just now
+    last: Annotated[int, msgspec.Meta(ge=0)] | None = None  # so many entries of the history
     gpus: Ask | None = None  # for jobs of the programs in `names`
     outcome: Ending = "removed"
     workspace: Name | None = None  # an id, or "batch" for the caller's batch queue
@@ -84,7 +72,7 @@ class Request(msgspec.Struct, omit_defaults=True):
 class Reply(msgspec.Struct, omit_defaults=True):
     result: Any = None
     problems: list[str] = []
-    pids: list[int] = []  # of the jobs that were removed
+    ids: list[int | str] = []  # of the jobs that were removed
 
 
 class Status(dict[str, Any]):

@@ -1,63 +1,59 @@
-"""Users' batch jobs that have yet to reach the daemon, as their runners report them.
+"""Users' batch jobs whose turn is not yet near, and an admin's word on them.
 
-A runner reports before each job that it offers, and once a second. The answer carries an admin's
-orders, since only the runner may change its user's store.
+Only a runner may change its user's store, so it gets that word as orders.
 """
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable
-from typing import Any, NamedTuple
+from typing import Any
 
-from governor.api.api import Backlog, Operation, Orders
-from governor.linux import proc, timer, users
+from governor.api.api import Operation
+from governor.api.runner_messages import Orders, Report
+from governor.api.runners import Runner, Runners
+from governor.linux import timer, users
 
 OBEY_S = 10.0
-MAX_RUNNERS_PER_USER = 64
-
-
-class Report(NamedTuple):
-    backlog: Backlog
-    start: int  # of the runner's process
-    heard: float
 
 
 class Backlogs:
-    def __init__(self) -> None:
-        self._reports: dict[int, dict[int, Report]] = {}  # by uid, and by the runner's pid
+    def __init__(self, runners: Runners) -> None:
+        self._runners = runners
         self._held: dict[int, bool] = {}
-        self._removals: dict[tuple[int, str], float] = {}  # the time of each, by uid and store
+        self._removals: dict[Runner, float] = {}  # the time of each, until it has been obeyed
         self._removed: Counter[int] = Counter()
+        runners.is_barred = lambda each: each in self._removals or self._held.get(each.uid, False)
+        runners.complete = self._complete
 
-    def hear(self, uid: int, pid: int, backlog: Backlog) -> Orders:
-        reports = self._reports.setdefault(uid, {})
-        reports.pop(pid, None)  # the latest comes last
-        if runner := proc.find(pid):
-            reports[pid] = Report(backlog, runner.start, time.monotonic())
-        if len(reports) > MAX_RUNNERS_PER_USER:
-            del reports[next(iter(reports))]
-        if backlog.is_held:
+    def hear(self, runner: Runner, report: Report) -> None:
+        uid = runner.uid
+        if report.is_held:
             self._held.setdefault(uid, True)
-        if self._held.get(uid) and not self._size(uid):
+        if self._held.get(uid) and not any(r.entries or r.report.queued for r in self._of(uid)):
             self._held[uid] = False
-        if backlog.removed is not None and (uid, backlog.store) in self._removals:
-            del self._removals[uid, backlog.store]
-            self._removed[uid] += backlog.removed
-        return Orders({}, self._held.get(uid, False), self._removals.get((uid, backlog.store)))
+        if report.removed is not None and runner in self._removals:
+            del self._removals[runner]
+            self._removed[uid] += report.removed
 
-    def _stores(self, uid: int) -> dict[str, Report]:
-        """Return the latest report on each of a user's stores that still has a runner."""
-        reports = self._reports.get(uid, {})
-        for pid in [pid for pid, report in reports.items() if not proc.find(pid, report.start)]:
-            del reports[pid]
-        return {report.backlog.store: report for report in reports.values()}
+    def forget(self, runner: Runner) -> None:
+        self._removals.pop(runner, None)
+
+    def _complete(self, runner: Runner, orders: Orders) -> None:
+        orders.is_held = self._held.get(runner.uid, False)
+
+    def _of(self, uid: int) -> list[Runner]:
+        return [runner for runner in self._runners.open if runner.uid == uid]
 
     def _size(self, uid: int) -> int:
-        return sum(report.backlog.jobs for report in self._stores(uid).values())
+        runners = sorted(self._of(uid), key=lambda runner: runner.heard)
+        stores = {runner.store: runner.report.queued for runner in runners}
+        described = sum(each.is_in_backlog for r in runners for each in r.entries.values())
+        return sum(stores.values()) + described + sum(r.report.undescribed for r in runners)
 
     def users(self) -> set[int]:
-        return {uid for uid in self._reports if self._size(uid) or self._held.get(uid)}
+        uids = {runner.uid for runner in self._runners.open}
+        return {uid for uid in uids if self._size(uid) or self._held.get(uid)}
 
     def listed(self) -> list[dict[str, Any]]:
         return [
@@ -74,20 +70,23 @@ class Backlogs:
         """Remove, hold or release backlogs now. Await the number of jobs, and any problems."""
         released = sum(self._size(uid) for uid in uids if self._held.get(uid))
         for uid in uids:
-            if operation == "rm":
-                self._removals |= {(uid, store): time.time() for store in self._stores(uid)}
-            else:
+            for runner in self._of(uid):
+                orders = self._runners.orders_for(runner)
+                if operation == "rm":
+                    orders.remove_before = self._removals[runner] = time.time()
+            if operation != "rm":
                 self._held[uid] = operation == "freeze"
         if operation == "thaw":
             return asyncio.sleep(0, (released, []))
-        return self._confirm(operation, uids, time.monotonic())
+        return self._confirm(operation, uids)
 
-    async def _confirm(
-        self, operation: Operation, uids: set[int], since: float
-    ) -> tuple[int, list[str]]:
+    async def _confirm(self, operation: Operation, uids: set[int]) -> tuple[int, list[str]]:
         def has_obeyed(uid: int) -> bool:
-            is_due = any(owner == uid for owner, _ in self._removals)
-            return not is_due and all(each.heard > since for each in self._stores(uid).values())
+            is_held = self._held.get(uid, False)
+            return all(
+                runner not in self._removals and runner.report.is_held == is_held
+                for runner in self._of(uid)
+            )
 
         await timer.until(lambda: all(map(has_obeyed, uids)), OBEY_S)
         problems = [

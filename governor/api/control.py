@@ -20,7 +20,7 @@ SO_PEERGROUPS = 59
 FOR_EVERYONE = (
     *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "waiting"),
     *("ps", "process", "protect", "workspace", "hook"),
-    *("backlog", "ending", "timing"),  # from batch jobs, their runners and supervisors
+    *("adopt", "ending", "timing"),  # from batch jobs' supervisors
 )
 MAX_REQUESTS_PER_USER = 128  # under way at once; an open shell counts as one
 REST_FACTOR = 4  # a user's requests take at most a fifth of the daemon's time
@@ -95,7 +95,7 @@ class Control:
         if request.operation not in FOR_EVERYONE:
             group = f" or a member of {self.admin_group()}" if self.admin_group() else ""
             raise Problem(f"only an admin may {request.operation}; ask root{group}")
-        if request.operation in ("rm", "shell"):  # these wait for long, and cost little
+        if request.operation in ("rm", "shell", "adopt"):  # these wait for long, or are urgent
             return await self.handle(request, peer, peer.uid)
         turn = self.turns[peer.uid]
         await turn.acquire()

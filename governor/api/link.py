@@ -74,10 +74,13 @@ class Link:
         with suppress(Problem):
             message = client.read().result
         if "notice" not in message:
-            self.close()
-            # One that was stopped, or that someone else started, is not ours to replace.
-            self.may_start = self.status["for_shells"] and not message.get("stopped")
+            self.lose(bool(message.get("stopped")))
         return message
+
+    def lose(self, was_stopped: bool) -> None:
+        """A daemon that was stopped, or that someone else started, is not ours to replace."""
+        self.close()
+        self.may_start = self.status["for_shells"] and not was_stopped
 
     def close(self) -> None:
         if self.client:

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from governor.api import actions, control, hindrances
-from governor.api.api import Orders, Reply, Request, Timing
+from governor.api import actions, control
+from governor.api.api import Reply, Request, Timing
 from governor.api.inner_waits import InnerWaits
 from governor.api.listener import Peer
+from governor.api.runner_requests import RunnerRequests
 from governor.api.workspace_requests import WorkspaceRequests
 from governor.core.errors import Problem
 from governor.gpus.waits import FORGET_S
@@ -47,6 +48,8 @@ class Requests:
     inner_waits: InnerWaits
     workspaces: WorkspaceRequests
     calls: Calls
+    jobs: actions.Jobs
+    runners: RunnerRequests
 
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
@@ -76,7 +79,8 @@ class Requests:
             case "queue":
                 return Reply(self.reports.queue(viewer))
             case "history":
-                return Reply([as_seen_by(viewer, entry) for entry in self.history.of(request.ids)])
+                entries = self.history.of(request.ids)[-(request.last or 0) :]
+                return Reply([as_seen_by(viewer, entry) for entry in entries])
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":
@@ -90,8 +94,9 @@ class Requests:
                 self.configuration.set(changes)
             case "reload":
                 await self.configuration.reload()
-            case "backlog":
-                return Reply(self._hear_runner(request, peer))
+            case "adopt":
+                self.runners.adopt(request, peer)
+                return Reply()
             case "gpus":
                 return Reply(self._gpu_refusal(request, peer))
             case "waiting":
@@ -105,7 +110,7 @@ class Requests:
                 return Reply(Timing())
             case "move":
                 loop.call_soon(self.scheduler.decide)
-                return actions.move(self.registry, self.scheduler.policy.order(), request, viewer)
+                return actions.move(self.jobs, self.scheduler.policy.order(), request, viewer)
             case _:
                 return await self._act(request, peer, viewer)
         return Reply()
@@ -143,19 +148,12 @@ class Requests:
             each.waits_until = time.monotonic() + FORGET_S
         return bool(is_endless)
 
-    def _hear_runner(self, request: Request, peer: Peer) -> Orders:
-        if request.backlog is None:
-            raise Problem("the request has no backlog")
-        orders = self.reports.backlogs.hear(peer.uid, peer.pid, request.backlog)
-        orders.waiting = hindrances.of_user(peer.uid, self.registry, self.scheduler)
-        return orders
-
     async def _hold_workspace(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         workspace = self.workspaces.hold(request, peer, viewer)
         await asyncio.gather(*self.intake.moving.values(), return_exceptions=True)
         jobs = self.workspaces.to_hold(workspace)
         asyncio.get_running_loop().call_soon(self.scheduler.decide)
-        problems = await actions.hold(self.registry, jobs, [], workspace.held_by == "owner")
+        problems = await actions.hold(self.jobs, jobs, [], workspace.held_by == "owner")
         return Reply(len(jobs), problems)
 
     async def _act(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
@@ -163,7 +161,7 @@ class Requests:
 
         async def act() -> Reply:
             asyncio.get_running_loop().call_soon(self.scheduler.decide)
-            return await actions.BY_OPERATION[request.operation](self.registry, request, viewer)
+            return await actions.BY_OPERATION[request.operation](self.jobs, request, viewer)
 
         if request.operation == "thaw" and (request.everything or request.uid is not None):
             self.workspaces.end_holds(request.uid, viewer)
@@ -178,12 +176,12 @@ class Requests:
         reply = await act()
         count, problems = await obeyed
         if request.operation != "thaw":  # a job may have been on its way to us
-            request.ids, request.builds = [], []
+            request.ids, request.builds, request.batch = [], [], []
             late = await act()
-            reply.pids += late.pids
-            reply.result = max(reply.result, late.result, len(reply.pids))
+            reply.ids += late.ids
+            reply.result = max(reply.result, late.result, len(reply.ids))
             reply.problems = list(dict.fromkeys(reply.problems + late.problems))
-        return Reply(reply.result + count, reply.problems + problems, reply.pids)
+        return Reply(reply.result + count, reply.problems + problems, reply.ids)
 
     async def _keep_shell(self, request: Request, peer: Peer) -> Reply:
         """Serve a governed shell until it half closes its connection to ask for its counts."""
@@ -199,23 +197,30 @@ class Requests:
             self.life.end(let_go=True)  # the shell starts another, with its own limit and config
             raise Problem("the daemon is stopping; start a new one")
         shell = Shell(str(peer.pid), peer.uid, tuple(request.names))
-        is_runner = not request.keeps_streams  # it joins only to keep us alive
+        is_runner = not request.keeps_streams
         within = () if is_runner else self.workspaces.open_shell(request, peer)
         self.shells.add(shell)
         try:
             await self.mover.prepare(peer.pid, within)
             own = {"changed": self.configuration.changed, "workspace": within and within[0].id}
-            await control.send(peer, Reply(self.status() | own))
+            await control.send(peer, Reply(self.status() | own | {"store": request.store}))
             shell.tell = tell if request.tell_waits else None
             shell.relay = tell if request.keeps_streams else None
-            waits = [
-                asyncio.ensure_future(asyncio.get_running_loop().sock_recv(peer.connection, 1)),
+            loop = asyncio.get_running_loop()
+            waits: list[asyncio.Future[Any]] = [
+                asyncio.ensure_future(
+                    self.runners.serve(peer, request.store)
+                    if request.store
+                    else loop.sock_recv(peer.connection, 1)
+                ),
                 asyncio.ensure_future(self.life.ended.wait()),
             ]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
                 wait.cancel()
-            await asyncio.gather(*waits, return_exceptions=True)
+            for error in await asyncio.gather(*waits, return_exceptions=True):
+                if isinstance(error, Exception) and not isinstance(error, OSError):
+                    raise error
         finally:
             self.shells.remove(shell)
         stopped = self.life.is_ending and self.life.ending.result()

@@ -58,7 +58,7 @@ class ShimRequests:
             if job.state is State.REMOTE and self.overflow.hear(job, request.report):
                 self.intake.take_back(job)
             self._reply(peer, job, request)
-        elif peer.pid in self.intake.moving:  # it has hung up, and asks again
+        elif self._is_becoming_a_job(process, request):
             self._answer(peer, protocol.POLL)
         elif self._is_no_job(process, request):
             self._answer(peer, protocol.RUN, b"0")
@@ -78,6 +78,11 @@ class ShimRequests:
             self._answer(peer, protocol.RUN, b"0")
         else:
             self.intake.take(job, lambda: self._reply(peer, job, request), lambda: bool(peer.timer))
+
+    def _is_becoming_a_job(self, process: proc.Process, request: protocol.Request) -> bool:
+        """It has hung up and asks again, or it is in a batch job that has only just started."""
+        is_adopted = not request.is_batch() and self.intake.is_about_to_be_adopted(process)
+        return is_adopted or process.pid in self.intake.moving
 
     def _is_no_job(self, process: proc.Process, request: protocol.Request) -> bool:
         was_let_go = request.report.startswith(protocol.STARTED)  # by a guardian, while in Slurm

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from governor.api.actions import Jobs
 from governor.api.api import Reply, Request
 from governor.api.listener import Peer
 from governor.core import text
@@ -48,6 +49,7 @@ class WorkspaceRequests:
     listing: Listing
     scheduler: Scheduler
     trees: Trees
+    jobs: Jobs
 
     def __post_init__(self) -> None:
         self.census, self.table = self.listing.census, self.listing.table
@@ -64,7 +66,7 @@ class WorkspaceRequests:
 
     def _jobs_in(self, workspace: Workspace) -> list[Job]:
         return self.registry.with_inner(
-            [job for job in self.registry.jobs.values() if workspace in job.workspaces]
+            [job for job in self.jobs.all() if workspace in job.workspaces]
         )
 
     def leftovers_of(self, uid: int) -> int:
@@ -153,7 +155,7 @@ class WorkspaceRequests:
             and not any(each.held_by for each in job.workspaces)
         ]
         for job in held:
-            self.registry.end_hold(job)
+            self.jobs.keeper(job).end_hold(job)
         self.scheduler.decide()
         return Reply(len(held))
 

@@ -7,33 +7,23 @@ import time
 from itertools import dropwhile
 
 from governor.api import api
-from governor.batch.run import stand_in, supervisor
+from governor.batch.run import ending
 from governor.batch.store import database, store
-from governor.batch.store.attempt import Attempt, Refusal, Start
+from governor.batch.store.attempt import Attempt
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
-from governor.linux import proc
 from governor.linux.endings import OVER_WITHIN_S
 from governor.linux.polling import until
 from governor.report import view
 
-WITHDRAWAL_S = 2.0  # for a withdrawn job's process to leave the daemon's queue
+WITHDRAWAL_S = 2.0  # for the daemon to hear that a job has been withdrawn, or has started
 REMOVAL_S = OVER_WITHIN_S + 3
 
 
 def _at_daemon() -> dict[str | None, view.Pending]:
     """Return this user's batch jobs in the daemon's queue, by label."""
     return {job.batch: job for job in view.queue() if job.is_own_batch_job}
-
-
-def _end_started(attempt: Attempt) -> None:
-    if not (start := attempt.read(Start)) or not start.is_alive():
-        return
-    if proc.find(*start.supervisor):
-        proc.send(*start.supervisor, supervisor.REMOVE)
-    else:
-        stand_in.end(attempt, start, Refusal(State.REMOVED, ""))
 
 
 class Control:
@@ -44,7 +34,7 @@ class Control:
         self.words = words
         self.by_id: set[int] = set()
         self.done: list[int] = []  # the numbers of the jobs dealt with
-        self.pids: list[int] = []  # jobs that are for the daemon to deal with
+        self.for_daemon: list[BatchJob] = []  # jobs that are for it to deal with
         self.problems: list[str] = []
         self.withdrawn: set[str] = set()
         self.at_daemon = _at_daemon()
@@ -70,11 +60,11 @@ class Control:
             self.withdrawn.add(job.label)
         return True
 
-    def _leave_to_daemon(self, job: BatchJob, attempt: Attempt) -> None:
-        if (known := self.at_daemon.get(job.label)) and known.pid:
-            self.pids.append(known.pid)
-        elif start := attempt.read(Start):
-            self.pids.append(start.process[0])
+    def _out_of_reach(self) -> list[BatchJob]:
+        """Return the jobs that run, and that the daemon has yet to hear of."""
+        known = _at_daemon() if self.for_daemon else {}
+        unknown = (job for job in self.for_daemon if job.label not in known)
+        return [job for job in unknown if not Attempt(self.directory, job.label).is_over()]
 
     def carry_out(self, operation: api.Operation, position: int = 1) -> None:
         """Change the jobs, and return when the daemon no longer lists those that were withdrawn."""
@@ -82,9 +72,9 @@ class Control:
             self._move(position)
         else:
             {"rm": self._remove, "freeze": self._hold, "thaw": self._release}[operation]()
+        self.directory.resume()
         if self.withdrawn:
             until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
-        self.directory.resume()
 
     def _remove(self) -> None:
         with database.using_reserve(self.directory), store.opened(self.directory) as jobs:
@@ -110,7 +100,8 @@ class Control:
         """Return whether they have all ended."""
         attempts = {job.id: jobs.attempt(job) for job in started}
         for attempt in attempts.values():
-            _end_started(attempt)
+            if start := ending.remove(attempt):
+                ending.end_alone(start, State.REMOVED)
         until(lambda: all(attempt.is_over() for attempt in attempts.values()), REMOVAL_S)
         left = [id_ for id_, attempt in attempts.items() if not attempt.is_over()]
         self.problems += [
@@ -125,9 +116,12 @@ class Control:
                 if self._withdraw(jobs, job):
                     waiting.append(job)
                 else:
-                    self._leave_to_daemon(job, jobs.attempt(job))
+                    self.for_daemon.append(job)
             jobs.set_state(waiting, State.HELD)
         self.done += [job.number for job in waiting]
+        until(lambda: not self._out_of_reach(), WITHDRAWAL_S)
+        for job in self._out_of_reach():
+            self.problems.append(f"job {job.id} runs, as no daemon governs it")
 
     def _release(self) -> None:
         with store.opened(self.directory) as jobs, jobs.transaction():
@@ -138,7 +132,7 @@ class Control:
                 if job.state is State.OFFERED:
                     known = self.at_daemon.get(job.label)
                     if (known and known.state == "held") or job.number in self.by_id:
-                        self._leave_to_daemon(job, jobs.attempt(job))
+                        self.for_daemon.append(job)
                 elif job.state is State.QUEUED and job.number in self.by_id:
                     self.problems.append(f"job {job.id} is not held; `ctl move` brings it forward")
         self.done += [job.number for job in held]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from governor.api import api
 from governor.batch.store.attempt import Start, Waiter
 from governor.batch.store.groups import Choice
-from governor.batch.store.job import BatchJob, State
+from governor.batch.store.job import BatchJob, Result, State
 from governor.batch.store.store import Store
 from governor.core.errors import Problem
 from governor.core.gpu import Ask
@@ -29,7 +29,8 @@ class EndlessWait(Problem):
 
 def _job_around(jobs: Store, me: proc.Process) -> BatchJob | None:
     # A job's supervisor is also above its orphans. The nearest counts: a job may start a runner.
-    starts = ((job, jobs.attempt(job).read(Start)) for job in jobs.in_state(State.OFFERED))
+    attempts = ((job, jobs.attempt(job)) for job in jobs.in_state(State.OFFERED))
+    starts = ((job, each.read(Start)) for job, each in attempts if not each.has(Result))
     owners = {
         each: job for job, start in starts if start for each in (start.process, start.supervisor)
     }
@@ -41,7 +42,9 @@ def put_first(jobs: Store, numbers: list[int]) -> None:
     """Let the jobs that a batch job waits for go first, so that they get what it lends."""
     if (me := proc.find(os.getpid())) and _job_around(jobs, me):
         with suppress(Problem), jobs.transaction():
-            jobs.put_first([job.number for job in jobs.named(numbers) if job.state is State.QUEUED])
+            waiting = (j for j in jobs.named(numbers) if j.state is not State.HELD)
+            jobs.put_first([job.number for job in waiting if jobs.withdraw(job)])
+        jobs.directory.tell_runners()
 
 
 def begin_wait(jobs: Store, choice: Choice) -> BatchJob | None:

@@ -1,9 +1,11 @@
 """The jobs of a batch store and of the daemon in one list, for `queue`, `history` and `top`."""
 
+import math
 import os
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import UNSET, structs
@@ -54,14 +56,19 @@ def _seconds(difference: float) -> float:
 
 def _pending(job: BatchJob, known: Pending) -> Pending:
     """Describe a job that the daemon has. It knows nothing of the time in the store."""
-    waited = _seconds(time.time() - job.submitted - known.ran - known.frozen)
-    own = _view(View, job, waited=waited)
+    ran, frozen = (
+        _seconds(job.earlier.ran + known.ran),
+        _seconds(job.earlier.frozen + known.frozen),
+    )
+    own = _view(View, job, waited=_seconds(time.time() - job.submitted - ran - frozen))
     stored = ("id", "batch", "name", "argv", "started", "waited")
-    return structs.replace(known, **{field: getattr(own, field) for field in stored})
+    fields = {field: getattr(own, field) for field in stored}
+    return structs.replace(known, ran=ran, frozen=frozen, **fields)
 
 
 def _ended(job: BatchJob, result: Result) -> Ended:
-    began, is_signal = result.began or result.ended, (result.status or 0) < 0
+    """Its figures are those of all its tries."""
+    spent, is_signal = job.earlier.plus(result), (result.status or 0) < 0
     return _view(
         Ended,
         job,
@@ -69,11 +76,11 @@ def _ended(job: BatchJob, result: Result) -> Ended:
         outcome=result.state.value,
         reason=result.reason,
         ended=round(result.ended, 2),
-        waited=_seconds(began - job.submitted),
-        ran=_seconds(result.ended - began - result.frozen),
-        frozen=result.frozen,
-        cpu=result.cpu,
-        peak_memory=result.peak_memory,
+        waited=_seconds(result.ended - job.submitted - spent.ran - spent.frozen),
+        ran=_seconds(spent.ran),
+        frozen=_seconds(spent.frozen),
+        cpu=_seconds(spent.cpu),
+        peak_memory=spent.peak_memory,
         slurm_id=result.slurm_id,
         gpu=result.gpu,
         exit_status=None if is_signal else result.status,
@@ -165,13 +172,16 @@ def queue(directory: Directory, known: list[Pending], limit: int = -1) -> Queue:
         elif job := offered.pop(view.batch or "", None):
             views.append(_pending(job, view))
     obstacle = directory.obstacle()
-    for job in (*offered.values(), *behind):
+    rest = sorted([*offered.values(), *behind], key=lambda j: (j.label not in started, j.position))
+    waiting = (job for job in rest if job.label not in started and job.lane.name not in groups)
+    left_out = {job.number for job in islice(waiting, limit, None)} if limit >= 0 else set()
+    for job in (job for job in rest if job.number not in left_out):
         if job.label in started:
             state, reason = "running", ""
         else:
             state = "held" if job.state is State.HELD else "queued"
             reason = _reason(job, unmet.get(job.submission, []), obstacle, full.get(job.lane.name))
-        waited = _seconds(time.time() - job.submitted)
+        waited = _seconds(time.time() - job.submitted - job.earlier.ran - job.earlier.frozen)
         views.append(_view(Pending, job, state=state, reason=reason, waited=waited))
     entries, shown = [], 0
     for view in views:
@@ -182,18 +192,27 @@ def queue(directory: Directory, known: list[Pending], limit: int = -1) -> Queue:
             members = [each for each in views if each.name == view.name]
             entries.append(_group(members, group, groups[view.name]))
             shown += group["running"] + group["waiting"]
-    unlisted = figures["running"] + figures["waiting"] - shown if len(behind) == limit else 0
+    unlisted = (
+        figures["running"] + figures["waiting"] - shown if left_out or len(behind) == limit else 0
+    )
     return Queue(entries, max(unlisted, 0), figures, failures)
 
 
-def history(directory: Directory, known: list[Ended]) -> list[Ended]:
-    """Put the store's ended jobs in place of what the daemon remembers of them."""
-    if not directory.exists():
-        return known
+def history(
+    directory: Directory,
+    words: Sequence[str] = (),
+    states: Sequence[State] = ENDED,
+    limit: int | None = None,
+    since: float = -math.inf,
+) -> list[Ended]:
+    """Return the store's ended jobs, or those with these ids or names, the oldest first."""
     with store.opened(directory) as jobs:
-        own = [_ended(job, job.result) for job in jobs.in_state(*ENDED) if job.result]
-    others = (view for view in known if not view.is_own_batch_job)
-    return sorted([*others, *own], key=lambda view: view.ended)
+        if words:
+            found = [job for job in jobs.named(jobs.groups.choose(words).numbers) if job.result]
+            found.sort(key=lambda job: job.result.ended if job.result else 0)
+        else:
+            found = jobs.last_ended(states, -1 if limit is None else limit, since)
+    return [_ended(job, job.result) for job in found if job.result]
 
 
 def latest_output(directory: Directory, number: int, count: int) -> list[str]:

@@ -52,5 +52,5 @@ def batch_ids() -> list[str]:
 
     with suppress(Problem, OSError):
         directory = Directory()
-        return _words([*views.history(directory, []), *views.queue(directory, []).jobs])
+        return _words([*views.history(directory), *views.queue(directory, []).jobs])
     return []

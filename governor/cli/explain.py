@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 LATELY_S = 86400.0
 PAST = partial(moments.read, is_past=True)
 TITLE = 60  # characters of a command
+MOST_STORED = 5000  # batch jobs, as many as the daemon remembers
 LINES = 8  # under each heading
 
 
@@ -40,18 +41,33 @@ def _here() -> "tuple[str, Callable[[Job], bool]]":
     return "directory", lambda job: f"{job.folder}/".startswith(f"{directory}/")
 
 
-def _chosen(word: str, jobs: "list[Job]") -> "list[Job]":
-    """Return the latest job with this id, or the jobs of this build."""
-    own = [job for job in jobs if job.folder is not None]
-    named = [job for job in own if word in (str(job.id), (job.batch or "-").partition(".")[0])]
-    if not named and word.startswith("b"):  # the daemon has yet to hear of it, or has forgotten
-        from governor.batch import views
+def _stored(words: list[str], since: float, known: "list[Job]") -> "list[Job]":
+    """Return the batch jobs that the daemon has yet to hear of, has forgotten, or never saw."""
+    from governor.batch import views
 
-        stored: list[Job] = [*views.history(Directory(), []), *views.queue(Directory(), []).jobs]
-        named = [job for job in stored if job.id == word]
-    if found := named[-1:] or [job for job in own if str(job.build) == word]:
+    if not (directory := Directory()).exists():
+        return []
+    stored: list[Job] = []
+    with suppress(Problem):  # the word is no id or name of theirs
+        stored += views.history(directory, words, limit=MOST_STORED, since=since)
+        pending = views.queue(directory, []).jobs if words else []
+        stored += [job for job in pending if job.id in words or job.name in words]
+    ids = {_short_id(job) for job in known if job.is_own_batch_job}
+    return [job for job in stored if job.id not in ids]
+
+
+def _short_id(job: "Job") -> str:
+    return str(job.id).rpartition("/")[2] if job.is_own_batch_job else str(job.id)
+
+
+def _chosen(word: str, jobs: "list[Job]") -> "list[Job]":
+    """Return the latest job with this id, or the jobs of this build or name."""
+    own = [job for job in jobs if job.folder is not None]
+    named = [job for job in own if word in (str(job.id), str(job.pid), _short_id(job))]
+    group = [job for job in own if job.is_own_batch_job and job.name == word]
+    if found := named[-1:] or [job for job in own if str(job.build) == word] or group:
         return found
-    if other := next((job for job in jobs if str(job.id) == word), None):
+    if other := next((job for job in jobs if word in (str(job.id), str(job.pid))), None):
         raise Problem(f"job {word} is another user's {other.program}")
     raise Problem(f"governor knows of no job, build or process {word}; see `governor history`")
 
@@ -155,6 +171,7 @@ def explain(
     if since is None:
         since = 0.0 if id_ else time.time() - LATELY_S
     jobs: list[Job] = [*history, *queue]
+    jobs = [*_stored([id_] if id_ else [], since, jobs), *jobs]
     if process := _process(id_ or ""):
         jobs = _jobs_of(process, jobs)
     elif id_:

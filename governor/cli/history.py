@@ -1,3 +1,4 @@
+import os
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -6,6 +7,7 @@ from msgspec import structs
 
 from governor.batch.store.directory import Directory
 from governor.cli.common import BatchIds, Json, clock_time, print_json, print_table
+from governor.cli.selection import owned_id
 from governor.core import text
 from governor.linux import users
 from governor.report import view
@@ -16,11 +18,35 @@ ROWS = 20
 NOT_FAILURES = ("finished", "ended", "remote", "left alone", "removed", "skipped")
 
 
-def _batch_ids(words: list[str]) -> set[str]:
-    from governor.batch.store import store
+def _jobs(words: list[str], failed: bool, uid: int | None, limit: int | None) -> list[Ended]:
+    """Return the ended jobs, the oldest first. Only as many are read as are wanted."""
+    from governor.batch import views
+    from governor.batch.store.job import ENDED, FAILURES
 
-    with store.opened(Directory()) as jobs:
-        return {f"b{number}" for number in jobs.groups.choose(words).numbers}
+    directory, me = Directory(), os.geteuid()
+    owned = {word: owned_id(word) or (me, word) for word in words}
+    own = [id_ for owner, id_ in owned.values() if owner == me]
+    stored = []
+    if uid in (None, me) and (own or not words):
+        stored = views.history(directory, own, FAILURES if failed else ENDED, limit)
+
+    def is_wanted(job: Ended) -> bool:
+        is_named = not words or (job.uid, str(job.id).rpartition("/")[2]) in owned.values()
+        is_stored = job.is_own_batch_job and directory.exists()
+        return is_named and not is_stored and uid in (None, job.uid)
+
+    def merged(known: list[Ended]) -> list[Ended]:
+        jobs = sorted([*filter(is_wanted, known), *stored], key=lambda job: job.ended)
+        jobs = [job for job in jobs if not failed or _has_failed(job)]
+        return jobs if limit is None else jobs[max(len(jobs) - limit, 0) :]
+
+    if words and len(own) == len(owned):
+        return merged([])
+    if limit and len(known := view.history(limit)) >= limit:
+        jobs = merged(known)
+        if len(jobs) == limit and jobs[0].ended >= known[0].ended:  # no older one can be wanted
+            return jobs
+    return merged(view.history())
 
 
 def _has_failed(job: Ended) -> bool:
@@ -84,17 +110,7 @@ def history(
     Example:
       governor history --failed --limit 10
     """
-    from governor.batch import views
-
-    uid = users.uid_of(user) if user else None
-    jobs = [job for job in views.history(Directory(), view.history()) if uid in (None, job.uid)]
-    if ids:
-        wanted = _batch_ids(ids)
-        jobs = [job for job in jobs if job.id in wanted]
-    if failed:
-        jobs = list(filter(_has_failed, jobs))
-    if limit is not None:
-        jobs = jobs[max(0, len(jobs) - limit) :]
+    jobs = _jobs(ids or [], failed, users.uid_of(user) if user else None, limit)
     last = (limit or ROWS) if last is None else last
     totals = {key: _totals(jobs, key) for key in ("user", "program")}
     if as_json:

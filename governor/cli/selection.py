@@ -26,22 +26,30 @@ class Touched:
     """The jobs that a command has acted on."""
 
     batch: list[int] = field(default_factory=list)
-    pids: list[int] = field(default_factory=list)
+    others: list[int | str] = field(default_factory=list)  # the ids that the daemon has given
     unnamed: int = 0  # the rest, such as those in other users' backlogs
 
     def __len__(self) -> int:
-        return len(self.batch) + len(self.pids) + self.unnamed
+        return len(self.batch) + len(self.others) + self.unnamed
 
 
 def print_touched(touched: Touched, done: str, as_json: bool) -> None:
     if as_json:
         print_json({"jobs": len(touched)})
         return
-    parts = [text.batch_ids(touched.batch), *map(str, touched.pids)]
+    parts = [text.batch_ids(touched.batch), *map(str, touched.others)]
     if touched.unnamed and any(parts):
         parts.append(f"and {touched.unnamed} more")
     listed = ", ".join(filter(None, parts))
     print(f"{done} {text.count(len(touched), 'job')}{listed and ': '}{listed}")
+
+
+def owned_id(word: str) -> tuple[int, str] | None:
+    """Return the owner and the id of a batch job that is given as in `alice/b7`."""
+    if found := re.fullmatch(r"\s*([^/]+)/(b[0-9]{1,18})\s*", word):
+        with suppress(ValueError):  # then it is a name
+            return users.existing_uid(found[1]), found[2]
+    return None
 
 
 def selection(
@@ -58,6 +66,10 @@ def selection(
     for word in ids or []:
         if re.fullmatch(r"\s*[0-9]{1,10}\s*", word):
             chosen.request.ids.append(int(word))
+        elif (owned := owned_id(word)) and owned[0] != os.geteuid():
+            chosen.request.batch.append("{}/{}".format(*owned))
+        elif owned:
+            chosen.batch.append(owned[1])
         else:
             chosen.batch.append(word.strip() if re.fullmatch(r"\s*b[0-9]+\s*", word) else word)
     return chosen
@@ -65,7 +77,7 @@ def selection(
 
 def _ask_daemon(request: Request) -> Touched:
     reply = api.exchange(request)
-    return Touched([], reply.pids, reply.result - len(reply.pids))
+    return Touched([], reply.ids, reply.result - len(reply.ids))
 
 
 def _find_names(chosen: Selection, directory: Directory) -> None:
@@ -90,13 +102,15 @@ def carry_out(chosen: Selection) -> Touched:
     from governor.batch.control import Control
 
     control, touched = Control(directory, None if all_own else chosen.batch), Touched()
-    is_named = request.ids or request.builds or request.uid not in (None, os.geteuid())
+    is_named = (
+        request.ids or request.batch or request.builds or request.uid not in (None, os.geteuid())
+    )
     is_for_daemon = is_named or (all_own and api.answers())
     is_daemon_first = all_own and request.operation == "thaw"  # an admin's starts all that it has
     if not is_daemon_first:
         control.carry_out(request.operation, request.position)
-        request.ids += [] if all_own else control.pids
-    if is_for_daemon or control.pids:
+        request.labels += [] if all_own else [job.label for job in control.for_daemon]
+    if is_for_daemon or control.for_daemon:
         try:
             touched = _ask_daemon(request)
         except Problem as problem:

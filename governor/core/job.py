@@ -151,9 +151,11 @@ class Aim(Struct):
 class Passing:
     """What is known of a job only while one daemon has it. The next one finds it out again."""
 
+    is_ticket: bool = False  # a batch job with no process; see `jobs/tickets.py`
     outers: tuple["Job", ...] = ()  # the jobs that it runs inside
     workspaces: tuple[Workspace, ...] = ()  # those that its `place` names
     callers: tuple[tuple[int, int], ...] = ()  # the pid and start of each ancestor, nearest first
+    supervisor: int = 0  # the pid of the parent that has spawned it, and adopts its orphans
     joins: bool = False  # its shim enters its cgroup by itself, once it is answered
     reason: str = ""  # for its last change of state
     preemptible: bool = True  # False where a shell would see the stop
@@ -194,6 +196,7 @@ class Job(Struct, Passing, eq=False, kw_only=True, omit_defaults=True, dict=True
     shell: str = ""  # the governed shell that counts it
     place: Place = field(default=Place(), name="from")  # version 1 had another `place`
     batch: str | None = None  # a batch job's label: its id, and which attempt this is
+    name: str = ""  # a batch job's `--name`
     terms: Terms = field(default_factory=Terms)
     pools: tuple[str, ...] = ()  # the enclosing cgroups that limit its memory
     pipeline: int = 0  # the pid that has started it and the other stages
@@ -244,6 +247,24 @@ class Job(Struct, Passing, eq=False, kw_only=True, omit_defaults=True, dict=True
     def inner(self) -> set["Job"]:
         """The jobs that run inside it, at any depth."""
         return set()
+
+    def take_on(self, name: str, directory: str, command: str) -> None:
+        """Take what only a batch job's runner can tell."""
+        self.name, self.directory, self.command = name, directory, command
+
+    def note_holder(self, is_owner: bool) -> None:
+        """Call this before a hold. An admin's hold stays an admin's."""
+        self.held_by_owner = is_owner and not self.is_held_by_admin
+        self.pinned = False
+
+    @property
+    def is_held_by_admin(self) -> bool:
+        return self.state is State.HELD and not self.held_by_owner
+
+    @property
+    def holders(self) -> set[str]:
+        """Who holds its workspaces."""
+        return {each.held_by for each in self.workspaces if each.held_by}
 
     def put_inside(self, *outers: "Job") -> None:
         for outer in outers:

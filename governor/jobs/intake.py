@@ -4,6 +4,7 @@ All that we know of it comes from the kernel, except a shim's arguments.
 """
 
 import asyncio
+import itertools
 import math
 import os
 import re
@@ -30,6 +31,8 @@ from governor.workspaces.table import Workspaces
 
 MAX_JOBS_PER_USER = 10_000
 ANCESTORS_KEPT_S = 1.0
+ADOPTED_WITHIN_S = 1.0  # of its start, a batch job that lasts is a job, even on a very slow machine
+FIRST_TICKET = 2**22 + 1  # stands in for a pid, and is above every real one
 LATE_CPU_S = 0.25  # a program that is caught after this much work has started, and does not wait
 MAX_PROGRAM = 300  # characters, from the end of its path
 MAX_ARGUMENTS = 1000
@@ -62,6 +65,9 @@ class Intake:
         self.settings = Settings()
         self._ancestors: TTLCache[int, list[proc.Process]] = TTLCache(math.inf, ANCESTORS_KEPT_S)
         self.moving: dict[int, asyncio.Task[None]] = {}  # by pid: not yet in its cgroup
+        self.runners: set[int] = set()  # the pids of batch runners
+        self.left_out: TTLCache[int, bool] = TTLCache(math.inf, ADOPTED_WITHIN_S)  # exempt ones
+        self._ticket_numbers = itertools.count(FIRST_TICKET)
 
     def configure(self, settings: Settings) -> None:
         """Apply new settings, also to the jobs that there are."""
@@ -87,6 +93,16 @@ class Intake:
         """Return the move of an ancestor that is becoming a job, if one is under way."""
         moves = (self.moving.get(ancestor.pid) for ancestor in self.ancestors(process))
         return next(filter(None, moves), None)
+
+    def is_about_to_be_adopted(self, process: proc.Process) -> bool:
+        """Whether a process is part of a batch job that its supervisor has yet to tell us of."""
+        line = [process, *self.ancestors(process)] if self.runners else []
+        # A job is the child of a supervisor, which is the child of a runner.
+        pairs = zip(line, line[2:], strict=False)
+        first = next((job for job, runner in pairs if runner.pid in self.runners), None)
+        if first is None or first.pid in self.left_out or first.pid in self._registry.jobs:
+            return False
+        return proc.age(first.start) < ADOPTED_WITHIN_S and not self.job_around(first)
 
     def may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
         """Whether a process that has not asked may be made a job."""
@@ -162,7 +178,7 @@ class Intake:
             typed_in=terminals.session_of(process, ancestors),
             since=now,
             directory=directory,
-            command=estimates.command_key(who.effective, directory, request.argv),
+            command=self.key(who.effective, directory, request),
             shell="" if is_batch else mark,
             place=place,
             batch=mark if is_batch else None,
@@ -172,17 +188,46 @@ class Intake:
             launcher=launcher,
             task=task,
             nice_before=max(process.nice, 0),
-            asked_memory=request.memory or None,
-            asked_max_memory=request.max_memory or None,
-            stated_cpus=request.centi_cpus / 100 or None,
-            has_place=request.has_place,
             shim_image=image,
             first_image=image,
             has_timeout=request.has_timeout,
         )
-        job.terms, job.joins = self.settings.terms(job.program, job.uid, who.groups), request.joins
+        self._note_needs(job, who, request)
         self.link(job, ancestors)
         return job
+
+    def ticket(self, runner: proc.Process, who: proc.Credentials, request: protocol.Request) -> Job:
+        """Describe a batch job that would start below this runner."""
+        number, ticks = next(self._ticket_numbers), proc.ticks_now()
+        cgroups = self._placements.cgroups(runner.pid)
+        job = Job(
+            pid=number,
+            start=ticks,
+            uid=who.effective,
+            argv=_for_display(request.argv),
+            origin=Origin.BATCH,
+            build=number,
+            seniority=(ticks, proc.newest_pid()),  # it ranks as a process that starts now would
+            session=BATCH_TERMINAL,
+            since=time.monotonic(),
+            place=self._workspaces.batch_place(who),
+            batch=request.shell[:32].decode(errors="replace"),
+            pools=cgroups.memory_pools,
+            cpu_pool=self._placements.cpu_pool(runner.pid, cgroups.quota),
+            shim_image=0,
+        )
+        job.is_ticket, job.preemptible = True, False
+        self._note_needs(job, who, request)
+        self.link(job, ())
+        return job
+
+    def key(self, uid: int, directory: str, request: protocol.Request) -> str:
+        return estimates.command_key(uid, directory, request.argv)
+
+    def _note_needs(self, job: Job, who: proc.Credentials, request: protocol.Request) -> None:
+        job.asked_memory, job.asked_max_memory = request.memory or None, request.max_memory or None
+        job.stated_cpus, job.has_place = request.centi_cpus / 100 or None, request.has_place
+        job.terms, job.joins = self.settings.terms(job.program, job.uid, who.groups), request.joins
 
     def link(self, job: Job, ancestors: Iterable[proc.Process]) -> None:
         """Fill in what a job's record leaves out."""
@@ -254,8 +299,10 @@ class Intake:
             registry.remove(job)
         elif outer and outer.state is State.HELD:
             registry.hold(job, outer.held_by_owner)
-        elif holders := {each.held_by for each in job.workspaces} - {""}:
-            registry.hold(job, by_owner="admin" not in holders)
+        elif job.holders:
+            registry.hold(job, by_owner="admin" not in job.holders)
+        elif job.batch and job.launched:
+            registry.admit(job, "it has a place")
         elif is_found or (is_late and (job.heavy or self.settings.limit != 0)):
             registry.admit(job, "it was found while it ran", pin=job.role is roles.SERVER)
         self._scheduler.decide(job)

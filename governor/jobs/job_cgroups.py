@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from governor.core.job import Job
-from governor.linux import proc
+from governor.linux import helpers, proc
 from governor.shim import cgroup, files, locate
 from governor.systemd import job_tree
 
@@ -86,7 +86,7 @@ def move_in(
     for _ in range(MAX_PASSES if job.launched else 0):
         neighbours = set(_own_pids(source))
         neighbours.intersection_update(neighbours if only is None else only)
-        if not (children := _left_behind(directory, neighbours - tried)):
+        if not (children := _left_behind(job, directory, neighbours - tried)):
             break
         tried.update(children)
         for pid in children:
@@ -94,8 +94,14 @@ def move_in(
                 move(directory, pid)
 
 
-def _left_behind(directory: str, candidates: set[int]) -> list[int]:
-    members = filter(None, map(proc.find, pids_in(directory)))
+def _orphans(job: Job) -> list[int]:
+    """A batch job's supervisor has adopted them, and has no other child but its understudy."""
+    siblings = proc.children(job.supervisor) if job.supervisor else []
+    return [pid for pid in siblings if helpers.UNDERSTUDY not in proc.arguments(pid, 4096)]
+
+
+def _left_behind(job: Job, directory: str, candidates: set[int]) -> list[int]:
+    members = filter(None, map(proc.find, {*pids_in(directory), *_orphans(job)}))
     family = proc.with_descendants(members, lambda _, child: child.pid in candidates)
     return [each.pid for each in family if each.pid in candidates]
 

@@ -165,9 +165,8 @@ class Registry:
         self._pause(job, Event.PREEMPT, cause[0].lower() + cause[1:].removesuffix("."))
 
     def hold(self, job: Job, by_owner: bool = False) -> bool:
-        """Hold a job, and return whether that worked. An admin's hold stays an admin's."""
-        job.held_by_owner = by_owner and (job.held_by_owner or job.state is not State.HELD)
-        job.pinned = False
+        """Hold a job, and return whether that worked."""
+        job.note_holder(by_owner)
         return self._pause(job, Event.HOLD, "it is held")
 
     def end_hold(self, job: Job) -> None:

@@ -27,6 +27,7 @@ class Scheduler(Observer):
         self.settings = Settings()
         self.policy: Adaptive | Classic = Adaptive(self.settings.limits(sensors.cpus), estimates)
         self.after_sample: Callable[[], None] = lambda: None
+        self.admit_ticket: Callable[[Job, str, bool], None] = lambda job, reason, pin: None
 
     def configure(self, settings: Settings) -> None:
         """Apply new settings. The shares stay, unless the policy itself changes."""
@@ -78,7 +79,9 @@ class Scheduler(Observer):
 
     def _carry_out(self, action: Action) -> None:
         job = action.job
-        if action.event is Event.PREEMPT:
+        if job.is_ticket:
+            self.admit_ticket(job, action.reason, action.pin)
+        elif action.event is Event.PREEMPT:
             self.registry.preempt(job, action.reason)
         elif self.registry.is_stopped_by_user(job):
             self.registry.set_suspended(job, True)  # its turn goes to another job

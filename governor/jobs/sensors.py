@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import psutil
 
-from governor.core.job import CpuPool, Job
+from governor.core.job import CpuPool, Job, State
 from governor.core.settings import Settings
 from governor.core.workspace import Workspace
 from governor.jobs.job_processes import JobProcesses
@@ -18,7 +18,7 @@ from governor.jobs.job_usage import JobUsage
 from governor.jobs.placement import Placements
 from governor.linux import cgroup_limits, pressure
 from governor.memory import headroom
-from governor.policy.model import MACHINE, Headroom, Sample
+from governor.policy.model import MACHINE, Headroom, Sample, Usage
 from governor.shim import files
 from governor.workspaces.commands import Commands
 
@@ -135,18 +135,23 @@ class Sensors:
         self.io_pressure = Pressure(root / "pressure/io", b"full")
         self.pools: dict[str, set[Job]] = {}  # the jobs in each cgroup that has a limit
         self.workspaces: dict[Workspace, set[Job]] = {}
+        self.places: set[Job] = set()  # the tickets that run
         self.background = 0  # runnable threads of low priority, from the last survey
         self.had_swap_at = -math.inf
         self.settings = Settings()
 
     def track(self, job: Job, running: bool, now: float) -> None:
-        self.jobs.set_running(job, running, now)
+        if job.is_ticket:
+            (self.places.add if job.state is State.RUNNING else self.places.discard)(job)
+        else:
+            self.jobs.set_running(job, running, now)
         for pool in job.pools:
             self.pools.setdefault(pool, set()).add(job)
         for workspace in job.workspaces:
             self.workspaces.setdefault(workspace, set()).add(job)
 
     def forget(self, job: Job) -> None:
+        self.places.discard(job)
         _leave(self.pools, job.pools, job)
         _leave(self.workspaces, job.workspaces, job)
 
@@ -199,6 +204,8 @@ class Sensors:
         loadavg = files.read(f"{self.root}/loadavg").split()
         memory_pressure = self.memory_pressure.read(now)
         usage = self.jobs.read(now, memory_pressure)
+        for job in self.places:  # there is nothing to read, so each is taken to keep a CPU busy
+            usage[job] = Usage(1, job.time_in(State.RUNNING, now), cpu_pool=job.cpu_pool)
         known = ours + self.background + sum(reading.runnable for reading in usage.values())
         others = max(int(loadavg[3].partition(b"/")[0]) - known, 0)
         sample = Sample(

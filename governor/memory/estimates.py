@@ -80,7 +80,8 @@ class Estimates:
     def learn_size(self, job: Job) -> None:
         """Note the size of a job that has ended, or stopped growing."""
         program = job.uid, job.program
-        self.set_sizes(program, [*self.programs.get(program, []), job.peak_memory])
+        if not job.is_ticket:
+            self.set_sizes(program, [*self.programs.get(program, []), job.peak_memory])
 
     def learn_run(self, job: Job, seconds: float) -> None:
         """Note a run that has ended.
@@ -88,7 +89,7 @@ class Estimates:
         A runaway teaches nothing, and a run that was cut short can only raise an estimate.
         """
         old = self.of(job)
-        if job.cause and (job.oom_killed or job.exit_status != 0):
+        if job.is_ticket or (job.cause and (job.oom_killed or job.exit_status != 0)):
             return
         if job.in_use:  # a person must never wait for it
             self.commands.pop(job.command, None)

@@ -140,7 +140,15 @@ class Adaptive(Policy):
             yield from self._take_turns(now)
 
     def holdup(self, job: Job, now: float) -> Obstacle | None:
+        """A CPU comes free sooner than anything else, so it is named only if nothing else lacks."""
+        lasting = self.obstacle(job, now, self.cpus) if self.limits.load else None
+        if lasting and self._would_remain(job, lasting):
+            return lasting
         return self.obstacle(job, now, self.cpus if self._has_its_cpu(job, now) else None)
+
+    def _would_remain(self, job: Job, obstacle: Obstacle) -> bool:
+        """A guess is only short of the memory that the jobs which have the CPUs may take."""
+        return obstacle.resource is not self.memory or self.memory.known_peak(job) is not None
 
     def _has_its_cpu(self, job: Job, now: float) -> bool:
         """Whether only memory keeps a job waiting: it is heavy, or its turn has not ended."""

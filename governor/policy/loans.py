@@ -49,7 +49,8 @@ class Loans(Part):
             self.keepers[outer].inner_seconds += job.cpu
         keeper = self.keepers.pop(job, None)
         # A job that has failed may have stopped before its real work.
-        if keeper and job.has_run and not (job.exit_status or job.removed or job.ended_as):
+        has_failed = job.exit_status or job.removed or job.ended_as
+        if keeper and job.has_run and not (has_failed or job.is_ticket):
             seconds, cpu = job.time_in(State.RUNNING, now), job.cpu + keeper.inner_seconds
             self.estimates.merge(keeper.similar, Run(job.peak_memory, seconds, cpu))
 

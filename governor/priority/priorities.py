@@ -102,11 +102,11 @@ class Priorities(Observer):
         now = time.monotonic()
         awake = self.policy.activity.awake if self.policy else set()
         if awake:
-            self._survey_if_due({group for job in awake if (group := self.group_of[job])}, now)
+            self._survey_if_due({group for job in awake if (group := self.group_of.get(job))}, now)
         if awake or self.lowered:
             self.timer.within(REVIEW_S)
         wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
-        at_work = {self.group_of[job] for job in awake}
+        at_work = {self.group_of.get(job) for job in awake}
         try:
             for group in sorted(self.lowered - wanted, key=lambda group: group not in at_work):
                 cpu_groups.restore(group)
@@ -126,7 +126,7 @@ class Priorities(Observer):
         barred = survey.bystanders | self.refused
         normal_jobs, starved_since = 0.0, math.inf
         for job in policy.activity.awake:
-            group, demand = self.group_of[job], policy.running[job]
+            group, demand = self.group_of.get(job), policy.running[job]
             if group is None or group in barred:
                 normal_jobs += policy.demand(job)
                 self._make_nice(job, NICE if job.terms.nice is None else 0)
@@ -138,7 +138,7 @@ class Priorities(Observer):
         # A build that waits is lowered ahead of its turn, since changes are rationed.
         if policy.activity.awake:
             for job in islice(policy.waiting, MAX_AHEAD):
-                if (group := self.group_of[job]) and len(self.members[group]) > 1:
+                if (group := self.group_of.get(job)) and len(self.members[group]) > 1:
                     self.busy_at[group] = now
         busy = self.members.keys() & self.busy_at
         other_work = policy.cpus.others.cpus + survey.background + normal_jobs

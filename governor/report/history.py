@@ -38,19 +38,24 @@ def _gpu_use(job: Job, ask: Ask) -> dict[str, Any]:
     }
 
 
+def id_of(job: Job) -> int | str:
+    """A batch job keeps the id that its owner knows, also before it has a process."""
+    return f"{users.name(job.uid)}/{job.batch.partition('.')[0]}" if job.batch else job.pid
+
+
 def describe(job: Job, now: float) -> dict[str, Any]:
     """Return the fields that `queue` and `history` share."""
     remote = job.time_in(State.REMOTE, now)
     return {
-        "id": job.pid,
-        "pid": job.pid,
+        "id": id_of(job),
+        "pid": None if job.is_ticket else job.pid,
         "uid": job.uid,
         "user": users.name(job.uid),
         "program": job.program,
         "argv": job.argv,
         "folder": job.directory,
         "started": round(proc.epoch_of(job.start), 2),
-        "build": job.build,
+        "build": None if job.is_ticket else job.build,
         "heavy": job.heavy,
         "waited": round(job.time_in(State.QUEUED, now) + (0 if job.slurm_id else remote), 3),
         "ran": round(job.time_in(State.RUNNING, now) + (remote if job.slurm_id else 0), 3),
@@ -59,7 +64,7 @@ def describe(job: Job, now: float) -> dict[str, Any]:
         "peak_memory": job.peak_memory,
         "slurm_id": job.slurm_id,
         "batch": job.batch,
-        "name": None,
+        "name": job.name or None,
         **({"gpu": _gpu_use(job, job.gpu_ask)} if job.gpu_ask else {}),
         "held": round(job.time_in(State.HELD, now), 3),
         "terminal": job.typed_in,
@@ -131,10 +136,11 @@ def _is_kept_longer(entry: dict[str, Any]) -> bool:
     return bool(entry.get("cause")) or entry.get("outcome") == OUT_OF_MEMORY
 
 
-def read(path: Path) -> list[dict[str, Any]]:
+def read(path: Path, last: int | None = None) -> list[dict[str, Any]]:
+    """Return its entries, or at least the `last` ones."""
     entries = []
     with suppress(FileNotFoundError):
-        for line in path.read_bytes().splitlines():
+        for line in path.read_bytes().splitlines()[0 if last is None else -last - 1 :]:
             with suppress(ValueError, msgspec.DecodeError):  # cut short by a crash or a full spool
                 entries.append(msgspec.json.decode(line, type=dict[str, Any]))
     older = list(filter(_is_kept_longer, entries[:-MAX_ENTRIES]))

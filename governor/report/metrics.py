@@ -12,7 +12,7 @@ from typing import Any
 from governor.core.job import Job, State
 from governor.core.settings import Settings
 from governor.jobs.background_file import BackgroundFile
-from governor.jobs.registry import Observer, Registry
+from governor.jobs.registry import Observer
 from governor.jobs.spool import replace
 from governor.linux import users
 from governor.report import history
@@ -40,8 +40,8 @@ def _remove(path: str) -> None:
 
 
 class Metrics(Observer):
-    def __init__(self, registry: Registry, status: Callable[[], dict[str, Any]]) -> None:
-        self.registry = registry
+    def __init__(self, jobs: Callable[[], list[Job]], status: Callable[[], dict[str, Any]]) -> None:
+        self.jobs = jobs
         self.status = status
         self.path: str | None = None
         self.file = BackgroundFile(self._prepare, "no metrics; check `metrics_file`", WRITE_AFTER_S)
@@ -69,6 +69,11 @@ class Metrics(Observer):
             self.seconds[job.uid, state] += job.time_in(state, time.monotonic())
         self.changed(job)
 
+    def count_brief(self, uid: int, finished: int, failed: int) -> None:
+        """Count batch jobs that have ended before we saw them."""
+        self.outcomes += Counter({(uid, "finished"): finished, (uid, "failed"): failed})
+        self.changed()
+
     def changed(self, job: Job | None = None) -> None:
         if self.path:
             self.file.changed()
@@ -76,7 +81,7 @@ class Metrics(Observer):
     def _prepare(self) -> Callable[[], None] | None:
         if not self.path:
             return None
-        if self.registry.jobs or self.status()["backlogs"]:  # their figures change by themselves
+        if self.jobs() or self.status()["backlogs"]:  # their figures change by themselves
             self.file.changed()
         return partial(replace, self.path, self.render(), 0o644)
 
@@ -87,7 +92,7 @@ class Metrics(Observer):
 
         disable_created_metrics()  # type: ignore[no-untyped-call]
         collected = CollectorRegistry()
-        status, now, jobs = self.status(), time.monotonic(), self.registry.jobs.values()
+        status, now, jobs = self.status(), time.monotonic(), self.jobs()
 
         def add(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> None:
             kind = Total if name.endswith("_total") else Gauge

@@ -9,33 +9,40 @@ from governor.core import text
 from governor.core.job import Job, State
 from governor.jobs.registry import Registry
 from governor.jobs.scheduler import Scheduler
+from governor.jobs.tickets import Tickets
 from governor.linux import users
 from governor.policy.model import MACHINE
 from governor.report import history
 
 View = dict[str, Any]
+HIDDEN = ("folder", "delay", "name")
 
 
 def as_seen_by(viewer: int | None, view: View) -> View:
     """Hide all but the program's name from other users. `viewer` is None for an admin."""
     if viewer in (None, view["uid"]):
         return view
-    return {**view, "argv": [view["program"]], "folder": None, "cause": "", "delay": None}
+    return {**view, "argv": [view["program"]], "cause": "", **dict.fromkeys(HIDDEN)}
 
 
 class Reports:
-    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
-        self.registry = registry
+    def __init__(
+        self, registry: Registry, tickets: Tickets, scheduler: Scheduler, backlogs: Backlogs
+    ) -> None:
+        self.registry, self.tickets = registry, tickets
         self.scheduler = scheduler
-        self.backlogs = Backlogs()
+        self.backlogs = backlogs
+
+    def jobs(self) -> list[Job]:
+        return [*self.registry.jobs.values(), *self.tickets.jobs]
 
     def _in_order(self) -> list[Job]:
         """List running jobs, waiting ones as they will run, then those that wait for a person."""
         listed = [
-            *sorted(self.registry.running, key=lambda job: job.order),
+            *sorted(self.scheduler.policy.running, key=lambda job: job.order),
             *self.scheduler.policy.order(),
         ]
-        rest = set(self.registry.jobs.values()) - set(listed)
+        rest = set(self.jobs()) - set(listed)
         return listed + sorted(rest, key=lambda job: job.order)
 
     def reason(self, job: Job) -> str:
@@ -55,7 +62,7 @@ class Reports:
         view = history.describe(job, time.monotonic())
         view.update(state=job.state.value, reason=self.reason(job), cgroup=job.cgroup)
         view.update(load=round(self.scheduler.policy.demand(job), 2))
-        view.update(held_by_admin=job.state is State.HELD and not job.held_by_owner)
+        view.update(held_by_admin=job.is_held_by_admin)
         return view
 
     def queue(self, viewer: int | None) -> list[View]:
@@ -66,6 +73,7 @@ class Reports:
         lines = (
             text.printable(f"{job.pid} {users.name(job.uid)} {job.state} {job.program}") + "\n"
             for job in self._in_order()
+            if not job.is_ticket
         )
         return "".join(lines).encode()
 
@@ -74,7 +82,7 @@ class Reports:
         load = self.scheduler.load()  # first, since it may take a new sample
         limits, sample = self.scheduler.policy.limits, self.scheduler.latest
         held, reserved = self.scheduler.policy.memory_use()
-        states = Counter(job.state for job in self.registry.jobs.values())
+        states = Counter(job.state for job in self.jobs())
         backlogs = self.backlogs.listed()
         for backlog in backlogs:
             states[State.HELD if backlog["held"] else State.QUEUED] += backlog["jobs"]

@@ -18,7 +18,7 @@ from governor.core.job import Delay
 class View(Struct, kw_only=True):
     """Times are in seconds. The first release's history lacks some fields that have a default."""
 
-    id: int | str  # a pid or, for the viewer's own batch job, an id such as "b7"
+    id: int | str  # a pid, or for a batch job "b7", or "alice/b7" if it is another user's
     pid: int | None = None
     uid: int
     user: str
@@ -105,17 +105,17 @@ def queue(among: list[Path] | None = None) -> list[Pending]:
     return []
 
 
-def history() -> list[Ended]:
+def history(last: int | None = None) -> list[Ended]:
     """Return the daemon's ended jobs. That of a shell has gone just when its user looks back."""
     try:
-        return ended(api.ask(api.Request("history")))
+        return ended(api.ask(api.Request("history", last=last)))
     except api.NoDaemon:
         from governor.api import answers
         from governor.report.history import find, read
 
         spools = api.spools()[::-1]
         if path := next(filter(None, map(find, spools)), None):
-            return ended(read(path))
+            return ended(read(path, last))
         return ended(answers.read(spools[-1]).history)  # what root's daemon has left for us
 
 

@@ -74,6 +74,14 @@ def _trail(name: bytes, is_compiler: bool) -> list[bytes]:
 
 def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
     """Return the first of `places` that can be run, is no shim, and will not call us again."""
+    path, trail = choose(name, places, is_compiler)
+    if trail:
+        posix.putenv(TRAIL, trail)
+    return path
+
+
+def choose(name: bytes, places: list[bytes], is_compiler: bool = False) -> tuple[bytes, bytes]:
+    """Return the path for `find`, and the new value of `TRAIL` if it needs one."""
     trail = _trail(name, is_compiler)
     found = []
     denied = False
@@ -87,7 +95,7 @@ def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
             continue
         kind = kind_of(path)
         if kind == BINARY or b"/" in name:
-            return path
+            return path, b""
         identity = b"%d:%d" % (status.st_dev, status.st_ino)
         tries = SCRIPT_TRIES if kind == SCRIPT and not is_compiler else 1
         if kind != SHIM and trail.count(identity) < tries:
@@ -98,8 +106,7 @@ def find(name: bytes, places: list[bytes], is_compiler: bool = False) -> bytes:
 
     if found and len(trail) < MAX_TRAIL:
         path, identity = found[0]
-        posix.putenv(TRAIL, b" ".join([digest(name), b"%d" % time.monotonic(), *trail, identity]))
-        return path
+        return path, b" ".join([digest(name), b"%d" % time.monotonic(), *trail, identity])
     if denied:
         cause = "it is not an executable file; check its permissions"
         raise CannotRun(name, cause, protocol.EXIT_NOT_EXECUTABLE)
@@ -133,7 +140,11 @@ def become(argv: list[bytes]) -> CannotRun:
     except OSError as error:
         if error.errno == 8:  # ENOEXEC: as execvp does, take it for a script with no `#!`
             return become([b"/bin/sh", *argv])
-        if isinstance(error, FileNotFoundError):
-            cause = "it or its interpreter is missing; check its first line"
-            return CannotRun(argv[0], cause, protocol.EXIT_NOT_FOUND)
-        return CannotRun(argv[0], str(error.strerror), protocol.EXIT_NOT_EXECUTABLE)
+        return failure(argv[0], error)
+
+
+def failure(path: bytes, error: OSError) -> CannotRun:
+    if isinstance(error, FileNotFoundError):
+        cause = "it or its interpreter is missing; check its first line"
+        return CannotRun(path, cause, protocol.EXIT_NOT_FOUND)
+    return CannotRun(path, str(error.strerror), protocol.EXIT_NOT_EXECUTABLE)

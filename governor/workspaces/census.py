@@ -128,9 +128,10 @@ class Census(Observer):
         has_work = self.shells or self.commands.by_pid or self.records.unmet or any(heavy_jobs)
         if not (self.registry.is_open and has_work):
             return
-        for pid in self.new:
+        due, self.new = self.new, []
+        for pid in due:
             self._meet(pid, now)
-        self.new = self.reader.find(now)
+        self.new += self.reader.find(now)
         self.sweep()
         for command in [each for each, due in self.due.items() if due <= now + SOONEST_S / 10]:
             self._visit(command, now)
@@ -149,6 +150,9 @@ class Census(Observer):
         """Put a process into a command. It may have been in one `before`."""
         job = self.registry.jobs.get(pid)
         if (job and not job.heavy) or not (process := proc.find(pid)):
+            return
+        if self.intake.is_about_to_be_adopted(process):
+            self.new.append(pid)
             return
         if known := self.commands.by_pid.get(pid):
             if known.processes[pid].start == process.start:

@@ -137,6 +137,9 @@ class Watcher:
         if move := self.intake.move_around(process):
             move.add_done_callback(lambda _: self._heard([pid]))
             return None
+        if self.intake.is_about_to_be_adopted(process):
+            asyncio.get_running_loop().call_later(exec_events.POLL_S, self._heard, [pid])
+            return None
         return next(filter(None, (self._job_for(process, who, argv) for argv in wanted)), None)
 
     def _may_match(self, short_name: bytes) -> bool:

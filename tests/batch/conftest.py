@@ -1,7 +1,9 @@
 import os
+from contextlib import suppress
 
 import pytest
 
+from governor.api import api
 from governor.batch.store.directory import Directory
 from governor.batch.store.post import own_key
 from tests.machine import until
@@ -50,11 +52,15 @@ class Queue:
         return {id_: job["outcome"] for id_, job in self.ended().items()}
 
     def pid(self, id_, state):
-        """Wait until the daemon has a job in this state."""
+        """Wait until the daemon has a job in this state, and return its key in `machine.jobs`."""
 
         def look():
             job = self.listed().get(id_, {})
-            return job.get("state") == state and job["pid"]
+            if job.get("state") != state or job["pid"] or state == "running":
+                return job.get("state") == state and job["pid"]
+            with suppress(api.NoDaemon):
+                return (key := f"{job['user']}/{id_}") in self.machine.jobs() and key
+            return None
 
         return until(look, f"{id_} to be {state}")
 

@@ -32,9 +32,11 @@ def runner_and_all_below(queue):
     return [process.pid for process in (runner, *runner.children(recursive=True))]
 
 
-def submit_pair(queue, step):
+def submit_pair(queue, step, before=""):
     """Queue a job that succeeds and one that fails."""
-    return queue.submit_lines(f"echo {step}a >> log", f"echo {step}b >> log; exit 3")
+    return queue.submit_lines(
+        f"{before}echo {step}a >> log", f"{before}echo {step}b >> log; exit 3"
+    )
 
 
 def assert_ran_once(machine, queue, step, ids):
@@ -65,7 +67,7 @@ def test_the_runner_may_be_killed_at_any_step(plain, queue):
 def test_the_daemon_may_be_killed_at_any_step(machine, queue):
     machine.start_daemon(limit=0)
     for step in itertools.count(1):
-        ids = submit_pair(queue, step)
+        ids = submit_pair(queue, step, before="sleep 0.2; ")  # so that the daemon gets them
         queue.pid(ids[1], "queued")
         machine.kill_daemon()
         crashing = machine.start_daemon(command=("python", "-c", CRASHING_DAEMON, step))
@@ -120,9 +122,9 @@ def test_a_daemon_that_the_runner_started_is_replaced_if_it_dies(plain, queue):
 def test_nothing_starts_while_no_daemon_answers(plain, queue):
     plain.start_daemon(limit=0)
     queue.submit("echo ran >> log")
-    pid = queue.pid("b1", "queued")
+    queue.pid("b1", "queued")
     plain.ask("stop")
-    until(lambda: not is_alive(pid) and "no daemon answers" in queue.listed()["b1"]["reason"])
+    until(lambda: "no daemon answers" in queue.listed()["b1"]["reason"])
     assert lines(plain.log) == []
     plain.start_daemon()
     until(lambda: lines(plain.log) == ["ran"])

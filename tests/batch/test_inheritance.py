@@ -82,7 +82,11 @@ def test_a_job_that_outlives_its_runner_keeps_its_limits_but_never_leaves_its_sa
     limited, expected = submit(own, RESTRICTED, REPORT, "--after", "b1")
     sandboxed, _ = submit(own, SANDBOXED, REPORT, "--after", "b1")
     until(lambda: len(own.runners()) == 3)
-    kill_all(own.runners())
+    # An idle supervisor would start another runner, in the same sandbox.
+    busy, runners = psutil.Process(own.pid("b1", "running")).ppid(), own.runners()
+    until(lambda: all(psutil.Process(pid).children() for pid in runners))
+    idle = {child.pid for pid in runners for child in psutil.Process(pid).children()} - {busy}
+    kill_all([*idle, *runners])
     own.open_gate()
     own("wait", limited)
     assert own("log", limited) == expected

@@ -14,20 +14,21 @@ def limit_of(machine, pid):
 
 def test_a_job_has_the_lower_of_its_own_limit_and_its_rules(queue):
     machine = queue.machine
-    machine.start_daemon(limit=0, config=RULE)
+    machine.start_daemon(config=RULE)
     wanted = {
-        "true": None,
-        "--max-memory 3G true": 3 << 30,
-        "sleep 0": 2 << 30,
-        "--max-memory 3G sleep 0": 2 << 30,
+        "tail -f /dev/null": None,
+        "--max-memory 3G tail -f /dev/null": 3 << 30,
+        "sleep 999": 2 << 30,
+        "--max-memory 3G sleep 999": 2 << 30,
     }
     for words, limit in wanted.items():
         assert (
-            limit_of(machine, queue.pid(queue("submit", *words.split()).strip(), "queued")) == limit
+            limit_of(machine, queue.pid(queue("submit", *words.split()).strip(), "running"))
+            == limit
         )
     queue("rm", "b1", "b2")
     queue("retry", "b2", "--max-memory", "1G")
-    assert limit_of(machine, queue.pid("b2", "queued")) == 1 << 30
+    assert limit_of(machine, queue.pid("b2", "running")) == 1 << 30
     queue("rm", "b2")
     assert "more than --max-memory" in queue.refusal("retry", "b2", "--memory", "2G", status=2)
 

@@ -109,11 +109,12 @@ def test_the_exit_status_decides_after_a_stray_signal(plain, queue, status, outc
 def test_only_descriptors_that_are_open_get_closed():
     script = """if True:
         import os
-        from governor.batch.run.supervisor import close_all_but
+        from governor.linux.children import fork
         del os.closerange
         kept, _ = os.dup2(0, 7), os.dup2(0, 900)
-        close_all_but(kept)
-        print(*(name for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")))
+        is_open = lambda name: os.path.exists(f"/dev/fd/{name}")
+        report = lambda: print(*filter(is_open, os.listdir("/dev/fd")), flush=True)
+        os.waitpid(fork(report, kept), 0)
     """
     with open(os.devnull) as nothing:
         listed = subprocess.check_output([sys.executable, "-c", script], stdin=nothing)

@@ -6,6 +6,7 @@ import os
 import sqlite3
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -15,9 +16,9 @@ from hypothesis import strategies as st
 
 from governor.batch import job_file
 from governor.batch.run import runner
-from governor.batch.run.lineup import Lineup
+from governor.batch.run.stock import Stock
 from governor.batch.store import schema, store
-from governor.batch.store.attempt import Start
+from governor.batch.store.attempt import Intent, Start
 from governor.batch.store.context import Context
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import (
@@ -49,6 +50,11 @@ def submit(jobs, after=()):
     return number
 
 
+def ready(jobs):
+    found = (job for _, first in jobs.lanes() for job in jobs.ready(first, 99))
+    return sorted(found, key=lambda job: job.position)
+
+
 @settings(max_examples=40)
 @given(st.data())
 def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
@@ -58,14 +64,14 @@ def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
     ):
         needs = {submit(jobs): set()}
         for action in data.draw(st.lists(st.sampled_from("ssfxr"), max_size=15)):
-            ready, failed = jobs.ready(99), jobs.in_state(State.FAILED)
+            due, failed = ready(jobs), jobs.in_state(State.FAILED)
             if action == "s":
                 after = data.draw(st.sets(st.sampled_from(sorted(needs)), max_size=2))
                 needs[submit(jobs, after)] = after
             with jobs.transaction():
-                if action in "fx" and ready:
+                if action in "fx" and due:
                     result = Result(State.FINISHED if action == "f" else State.FAILED, 1.0)
-                    jobs.end([data.draw(st.sampled_from(ready))], result)
+                    jobs.end([data.draw(st.sampled_from(due))], result)
                 elif action == "r" and failed:
                     jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
 
@@ -74,7 +80,7 @@ def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
             for number, after in needs.items():
                 is_blocked = any(states[each] in UNSUCCESSFUL for each in after)
                 assert (states[number] is State.SKIPPED) == is_blocked
-            assert [job.number for job in jobs.ready(99)] == [
+            assert [job.number for job in ready(jobs)] == [
                 number
                 for number, after in needs.items()
                 if states[number] is State.QUEUED
@@ -86,20 +92,42 @@ def test_an_attempt_either_starts_or_is_withdrawn(directory):
     with store.opened(directory, create=True) as jobs:
         submit(jobs)
         start = Start("an earlier boot", (os.getpid(), proc.find(os.getpid()).start), (1, 1), 1, 0)
-        [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
+        [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
         assert jobs.attempt(job).withdraw()
         with pytest.raises(FileNotFoundError):
             jobs.attempt(job).write(start)
         os.close(lock)
         jobs.settle()
 
-        [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
+        [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
         jobs.attempt(job).write(start)
         assert not jobs.attempt(job).withdraw()
         os.close(lock)
         jobs.settle()
         [job] = jobs.named([1])
         assert job.result.describe() == "interrupted: the machine was restarted"
+
+
+@pytest.mark.parametrize(
+    ("boot", "is_spawned", "state"),
+    [
+        (proc.THIS_BOOT, False, State.QUEUED),
+        (proc.THIS_BOOT, True, State.INTERRUPTED),
+        ("an earlier boot", False, State.INTERRUPTED),
+    ],
+    ids=["killed before the spawn", "killed after it", "a power cut"],
+)
+def test_a_job_is_queued_again_only_if_it_surely_has_not_run(directory, boot, is_spawned, state):
+    with store.opened(directory, create=True) as jobs:
+        submit(jobs)
+        [(job, _, lock)] = jobs.offer(lambda: ready(jobs))
+        (attempt := jobs.attempt(job)).write(Intent(boot))
+        if is_spawned:
+            Path(attempt.spawned).touch()
+        assert not attempt.withdraw()
+        os.close(lock)
+        jobs.settle()
+        assert jobs.named([1])[0].state is state
 
 
 def test_old_jobs_are_forgotten_unless_a_remaining_one_comes_after_them(directory):
@@ -124,11 +152,11 @@ def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
         assert (skipped.state, held.state) == (State.SKIPPED, State.HELD)
         assert jobs.context(held).umask == 0o022 and jobs.unmet() == {2: [1]}
         assert submit(jobs) == 4
-        assert [job.number for job in jobs.ready(9)] == [4]
+        assert [job.number for job in ready(jobs)] == [4]
         with jobs.transaction():
             jobs.retry([failed], CONTEXT)
             jobs.release([held])
-        assert [job.number for job in jobs.ready(9)] == [1, 3, 4] and jobs.backlog() == 4
+        assert [job.number for job in ready(jobs)] == [1, 3, 4] and jobs.backlog() == 4
         assert jobs.named([1])[0].lane[1:] == ("trial", "sh", 2, 2**30, "")
     with closing(sqlite3.connect(directory.database)) as connection:
         connection.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
@@ -143,7 +171,7 @@ def test_the_second_format_opens_and_is_then_closed_to_runners_that_know_no_gpus
     with store.opened(directory) as jobs:
         failed, queued = jobs.named([1, 2])
         assert (failed.result.status, queued.lane[1:]) == (3, ("trial", "true", 2, None, ""))
-        assert [job.number for job in jobs.ready(9)] == [2] and not queued.options.gpu_ask
+        assert [job.number for job in ready(jobs)] == [2] and not queued.options.gpu_ask
     with closing(sqlite3.connect(directory.database)) as connection:
         assert connection.execute("PRAGMA user_version").fetchone()[0] > 2
 
@@ -152,7 +180,7 @@ def test_a_job_that_ran_out_of_memory_is_tried_again_with_more_room(directory):
     with store.opened(directory, create=True) as jobs:
         jobs.submit(Submission([[b"true"]], b"/", Options(retries=1)), CONTEXT)
         for state in (State.QUEUED, State.OUT_OF_MEMORY):
-            [(job, _, lock)] = jobs.offer(lambda: jobs.ready(1)[0], 1)
+            [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
             jobs.attempt(job).write(Result(State.OUT_OF_MEMORY, 2.0, began=1.0, peak_memory=2**30))
             os.close(lock)
             jobs.settle()
@@ -171,9 +199,10 @@ def steps_to(work, directory):
 
 def test_the_cost_of_a_job_does_not_grow_with_the_queue(tmp_path):
     def run_one(jobs):
-        lineup = Lineup(jobs.directory, own_key())
+        stock = Stock(jobs.directory, own_key())
         assert jobs.has_work() and jobs.backlog() and jobs.lanes()
-        [(job, _, lock)] = jobs.offer(lambda: lineup.choose(jobs, {}), 1)
+        stock.refill(jobs, 1, (), Counter())
+        [(job, _, lock)] = stock.offers.values()
         os.close(lock)
         with jobs.transaction():
             jobs.end([job], Result(State.FAILED, 1.0))

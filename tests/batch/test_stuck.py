@@ -79,7 +79,7 @@ def test_jobs_that_wait_for_a_rule_do_not_block_the_rest(plain, queue):
     plain.start_daemon(config="[[rule]]\nprogram = 'sh'\nat_once = 1")
     queue.submit_lines(*[GATE] * 100)
     queue("wait", queue("submit", "true").strip())
-    assert len([job for job in queue.listed().values() if job["pid"]]) == 5
+    assert len([job for job in queue.listed().values() if job["pid"]]) == 1
 
 
 def test_a_small_job_passes_big_ones_that_wait_for_memory(plain, queue):

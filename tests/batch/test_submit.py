@@ -43,7 +43,8 @@ def test_a_job_has_the_context_of_its_own_submission_and_no_shell(plain, queue):
     commands = [
         ["env", "-0"],
         ["sh", "-c", "pwd; umask; ulimit -n; ls /proc/$$/fd; cat"],
-        ["grep", "^Sig[BI]", "/proc/self/status"],
+        # posix_spawn leaves glibc's own two signals ignored, as it does under make.
+        ["sed", "-En", r"s/^(Sig[BI]..:).*(.{7})$/\1\2/p", "/proc/self/status"],
         ["printf", "[%s]", "$HOME; *", "", "--name", b"\xff\x1b"],
     ]
     for command in commands:
@@ -133,9 +134,10 @@ def test_a_dry_run_holds_nothing_back_so_the_runner_does(plain, queue):
     plain.start_daemon("--dry-run")
     cpus = math.ceil(plain.ask("status")["cpus"])
     ids = queue.submit_lines(
-        *[f"{GATE}; ls {queue.directory.attempts} | wc -l >> log"] * (cpus + 3)
+        *[f": > on.$$; {GATE}; echo on.* | wc -w >> log; rm on.$$"] * (cpus + 3)
     )
     queue.pid(ids[cpus - 1], "running")
+    until(lambda: len(list(plain.work.glob("on.*"))) == cpus)
     assert queue.listed()[ids[cpus]]["pid"] is None
     queue.open_gate()
     queue("wait")
@@ -185,11 +187,7 @@ def test_the_time_limit_does_not_count_time_waiting_or_frozen(machine, queue):
     pid = queue.pid("b1", "queued")
     until(lambda: machine.jobs()[pid]["waited"] > 2.5)
     machine.ask("thaw", pid)
-    until(
-        lambda: queue.directory.attempts.joinpath(
-            machine.jobs()[pid]["batch"], "start"
-        ).is_symlink()
-    )
+    pid = queue.pid("b1", "running")
     machine.ask("freeze", pid)
     until(lambda: is_frozen(pid) and machine.jobs()[pid]["frozen"] > 2.5)
     queue.open_gate()
@@ -313,7 +311,7 @@ def test_only_its_owner_can_read_a_job(plain, users):
     own, other = Queue(plain, users[0]), Queue(plain, users[1])
     own.submit(f"echo s3cret; {GATE}", before=lambda: os.umask(0))
     pid = own.pid("b1", "running")
-    assert other.listed()[pid]["argv"] == ["sh"]
+    assert other.listed()[f"{users[0]}/b1"].items() >= {"pid": pid, "argv": ["sh"]}.items()
     own.open_gate()
     own("wait")
     assert "s3cret" not in str(other.ended())

@@ -12,6 +12,7 @@ from governor.core.errors import Problem
 from governor.linux import pauses
 from governor.report import view
 
+WATCH_S = 0.2  # between looks at a job that waits, or has a time limit
 LONGEST_STEP_S = 1.0  # after a longer gap between two looks, the job may have been paused with us
 ASK_FIRST_S = 0.5  # a shorter job is not worth a question about the rules
 ASK_EVERY_S = 5.0  # a new daemon does not know how long inner jobs waited under the last

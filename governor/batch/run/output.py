@@ -1,15 +1,15 @@
-"""Carrying a job's output to its log.
+"""Carrying the output of a supervisor's jobs to their logs.
 
-The job writes to a pipe. If it had the file itself, `echo x > /dev/stderr` would open that again,
-and empty it. A thread of the supervisor copies the pipe to the log. Its understudy takes over
-when the supervisor is killed, or has ended before something that the job left behind.
+A job writes to a pipe. If it had the file itself, `echo x > /dev/stderr` would open that again, and
+empty it. The supervisor copies the pipe to the log. Its understudy takes over when the supervisor
+is killed, or leaves because something that a job left behind can still write.
 """
 
 import errno
 import fcntl
+import math
 import os
-import select
-import threading
+import time
 from contextlib import suppress
 
 from governor.batch.store.directory import Directory
@@ -17,71 +17,83 @@ from governor.linux import helpers
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 RETRY_S = 1.0  # while the disk is full; the job waits once the pipe is full too
-RESERVE_TRIES = 30  # a command has used the reserve for this many seconds, or has been killed
+RESERVE_S = 30.0  # a command has used the reserve for this long, or has been killed
+# Its standard output is a file in memory, with the name of the present log.
+TAKE_OVER = 'umask 077; read name </proc/self/fd/1; cat >>"$LOGS/$name" || cat >/dev/null'
 
 
 class Output:
-    def __init__(self, directory: Directory, number: int, keeps_earlier: bool) -> None:
-        self.reserve, path = directory.reserve, directory.output(number)
-        path.parent.mkdir(0o700, exist_ok=True)  # its user may have cleared it
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keeps_earlier else os.O_TRUNC)
-        self.log = os.open(path, flags, 0o600)
-        self.reader, self.writer = os.pipe()
-        self.is_mid_line = False
-        self.error: str | None = None  # why some of the output is not in the log
-        self.is_unwanted = threading.Event()  # set it to stop waiting for room on the disk
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.reader, writer = os.pipe()
+        os.close(writer)
+        self.name = os.memfd_create("log")
+        path, logs = f"{os.defpath}:{os.environ.get('PATH', '')}", str(directory.outputs)
         self.understudy = helpers.Understudy(
-            "cat || cat >/dev/null",
+            TAKE_OVER,
             stdin=self.reader,
-            stdout=self.log,
-            env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}", "LOAD": "off"},
+            stdout=self.name,
+            env={"PATH": path, "LOAD": "off", "LOGS": logs},
         )
+        # Not the same open file, whose flags the understudy would share.
+        self.source = os.open(f"/proc/self/fd/{self.reader}", os.O_RDONLY | os.O_NONBLOCK)
+        self.log, self.is_open = -1, False
 
-    def start(self) -> None:
-        """Begin to copy. Call this once the job's process has been forked."""
-        os.close(self.writer)
-        self._job_ended = os.eventfd(0)
-        threading.stack_size(2**18)  # not by `ulimit -s`, which may be huge
-        self._thread = threading.Thread(target=self._copy, daemon=True)
-        self._thread.start()
+    def begin(self, number: int, keeps_earlier: bool) -> int:
+        """Open a job's log, and return the descriptor for the job. The caller must close it."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keeps_earlier else os.O_TRUNC)
+        if not os.access(self.directory.outputs, os.F_OK):  # its user may have cleared it
+            self.directory.outputs.mkdir(0o700, exist_ok=True)
+        log = os.open(f"{self.directory.outputs}/b{number}", flags, 0o600)
+        if self.log >= 0:
+            os.close(self.log)
+        self.log, self.unwritten, self.full_since = log, b"", math.inf
+        self.is_open = True  # something may still write
+        self.is_mid_line = False
+        self.is_wanted = True  # else it does not wait for room on the disk
+        self.error: str | None = None  # why some of the output is not in the log
+        os.pwrite(self.name, b"b%d\n" % number, 0)
+        return os.open(f"/proc/self/fd/{self.reader}", os.O_WRONLY)
 
-    def finish(self, seconds: float) -> bool:
-        """Wait for the last output of a job that has ended, and return whether it is in the log."""
-        os.eventfd_write(self._job_ended, 1)
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+    @property
+    def descriptors(self) -> list[int]:
+        """What to watch for a reason to call `copy`. Call it each `RETRY_S` all the same."""
+        return [self.source] if self.is_open and not self.unwritten else []
+
+    def copy(self) -> bool:
+        """Copy all that is in the pipe, and return whether the log has it."""
+        if self.unwritten and self._may_try_again():
+            self._write()
+        if not self.unwritten and self.is_open:
+            with suppress(BlockingIOError):
+                self.unwritten = os.read(self.source, fcntl.fcntl(self.source, fcntl.F_GETPIPE_SZ))
+                if self.unwritten:
+                    self.is_mid_line = not self.unwritten.endswith(b"\n")
+                    self._write()
+                else:
+                    self.is_open = False
+        return not self.unwritten
 
     def remark(self, line: str) -> None:
         with suppress(OSError):
             os.write(self.log, b"\n" * self.is_mid_line + f"governor: {line}\n".encode())
 
-    def _copy(self) -> None:
-        is_last = False
-        while not is_last:
-            ready = select.select([self.reader, self._job_ended], [], [])[0]
-            is_last = self._job_ended in ready
-            if select.select([self.reader], [], [], 0)[0]:
-                chunk = os.read(self.reader, fcntl.fcntl(self.reader, fcntl.F_GETPIPE_SZ))
-                if not chunk:  # nothing can write any more, so there is nothing to take over
-                    self.understudy.close()
-                    return
-                self.is_mid_line = not chunk.endswith(b"\n")
-                self._write(chunk)
+    def _may_try_again(self) -> bool:
+        """Space that `rm` has just freed is not ours."""
+        waited = time.monotonic() - self.full_since
+        is_due = waited >= RESERVE_S or (waited >= RETRY_S and self.directory.reserve.exists())
+        return is_due or not self.is_wanted
 
-    def _await_room(self) -> bool:
-        """Pause, and return whether to try again. Space that `rm` has just freed is not ours."""
-        for _ in range(RESERVE_TRIES):
-            if self.is_unwanted.wait(RETRY_S):
-                return False
-            if self.reserve.exists():
-                break
-        return True
-
-    def _write(self, chunk: bytes) -> None:
-        while chunk and not (self.error and self.is_unwanted.is_set()):
-            try:
-                chunk = chunk[os.write(self.log, chunk) :]
-            except OSError as error:
-                if error.errno not in DISK_FULL or not self._await_room():
-                    self.error = error.strerror
-                    return
+    def _write(self) -> None:
+        try:
+            while self.unwritten and (self.is_wanted or self.full_since == math.inf):
+                self.unwritten = self.unwritten[os.write(self.log, self.unwritten) :]
+                self.full_since = math.inf
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                self.full_since = time.monotonic()
+            if error.errno in DISK_FULL and self.is_wanted:
+                return
+            self.error = error.strerror
+        if self.unwritten:
+            self.error, self.unwritten = self.error or os.strerror(errno.ENOSPC), b""

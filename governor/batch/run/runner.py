@@ -1,4 +1,4 @@
-"""A runner: it offers one user's next few jobs to the daemon, and ends when there are none.
+"""A runner: it sees one user's jobs started as the daemon allows, and ends when there are none.
 
 It has no threads, and forks only while the store is closed. It may be killed at any step.
 """
@@ -9,47 +9,39 @@ import os
 import select
 import signal
 import time
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 
-from cachetools import TTLCache
-
-from governor.api import api
-from governor.api.link import Link
-from governor.batch.run import stand_in, supervisor
-from governor.batch.run.backlog import Backlog
-from governor.batch.run.launch import Offer
-from governor.batch.run.lineup import Hindrances, Lineup
+from governor.batch.run.crew import Crew
+from governor.batch.run.daemon_line import DaemonLine
+from governor.batch.run.dispatch import Dispatch
+from governor.batch.run.stock import Stock
+from governor.batch.run.task import Answer
 from governor.batch.store import store
-from governor.batch.store.attempt import Start
 from governor.batch.store.database import PassingProblem, StoreProblem
 from governor.batch.store.directory import JOIN_ONLY, START_DAEMON, Directory
-from governor.batch.store.job import BatchJob, State
+from governor.batch.store.job import State
 from governor.batch.store.post import Post
 from governor.core.errors import Problem
 
-MOST_OFFERED = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
-ROUND_S = 1.0
-IN_LINE_S = 30.0  # for a job's first answer from the daemon
+ROUND_S = 1.0  # between looks at the store, if nothing happens
+BRIEF_ROUND_S = 0.1  # while one brief job follows another
 IDLE_S = 5.0  # so that a script which submits and waits in turn keeps its runner and daemon
 KEPT_S = 30 * 86400.0  # ended jobs and their output
 PRUNE_EVERY_S = 86400.0
-STOPPED = "no daemon answers; `governor wait` or the next `governor submit` starts one"
+HELD = "an admin holds your batch jobs, until `governor ctl thaw`"
 
 
 class Runner:
     def __init__(self, directory: Directory, post: Post, message: bytes) -> None:
-        self.directory = directory
-        self.post = post
-        self.lineup = Lineup(directory, post.key)
-        self.backlog = Backlog(directory)
+        self.directory, self.post = directory, post
+        self.poll = select.poll()
+        self.stock, self.crew = Stock(directory, post.key), Crew(directory, self.poll)
+        self.line = DaemonLine(directory, self.poll, may_start=message != JOIN_ONLY)
+        self.dispatch = Dispatch(self.stock, self.crew, self.line)
         self.has_complained = True  # an earlier runner may have
-        self.link = Link(api.Request("shell"))
-        self.link.may_start = message != JOIN_ONLY
-        self.why_no_daemon = STOPPED
-        self.pruned_at = self.checked_at = -math.inf
-        self.has_offered = False  # in the last round, so that there may be room for more
-        self.offered_at: TTLCache[int, float] = TTLCache(math.inf, ROUND_S)  # by number
+        self.due = 0.0  # the time of the next round
+        self.pruned_at = self.checked_at = self.came_back_at = -math.inf
+        self.busy_at = self.worked_at = time.monotonic()
 
     def run(self, lock: int) -> None:
         """Work until there is no job for this runner. `lock` is its post's, already taken."""
@@ -57,32 +49,56 @@ class Runner:
         self.post.sign(lock, os.getpid())
         self.post.open()
         self.pipe = os.open(self.post.pipe, os.O_RDWR | os.O_NONBLOCK)
+        self.poll.register(self.pipe, select.POLLIN)
         self.directory.machines.mark_in_use(self.directory.path.name)
-        busy_at = worked_at = time.monotonic()
-        while self.directory.exists() and self.post.is_held_by(lock):
-            self._reap()
-            try:
-                if time.monotonic() - busy_at >= IDLE_S:
-                    busy_at = time.monotonic()
-                    if self._retire():
-                        return
-                if time.monotonic() - self.checked_at >= ROUND_S:
-                    self.checked_at = time.monotonic()
-                    self._replace_supervisors()
-                if self._round():
-                    busy_at = time.monotonic()
-                worked_at = time.monotonic()
-                if self.has_complained:
-                    self.has_complained = False
-                    self.directory.problem.unlink(missing_ok=True)
-            except (Problem, OSError) as problem:
-                self._complain(str(problem))
-                is_lasting = type(problem) is not PassingProblem and isinstance(
-                    problem, StoreProblem
-                )
-                if is_lasting and time.monotonic() - worked_at >= IDLE_S:
-                    return  # the post stays open, so the next command tries again
-            self._sleep()
+        try:
+            while self._step(lock):
+                pass
+        finally:
+            self.stock.drop(list(self.stock.offers))
+            self.crew.close()
+
+    def _step(self, lock: int) -> bool:
+        """Wait for something to happen, act on it, and return whether to go on."""
+        dispatch = self.dispatch
+        try:
+            self._listen()
+            dispatch.start_jobs()
+            if dispatch.free or time.monotonic() >= self.due:  # the store may have a job for it
+                self.due = time.monotonic() + ROUND_S
+                if not (self.directory.exists() and self.post.is_held_by(lock) and self._round()):
+                    return False
+                dispatch.start_jobs()
+        except (Problem, OSError) as problem:
+            self._complain(str(problem))
+            is_lasting = isinstance(problem, StoreProblem) and type(problem) is not PassingProblem
+            if is_lasting and time.monotonic() - self.worked_at >= IDLE_S:
+                return False  # the post stays open, so the next command tries again
+        dispatch.give_back_free_places()
+        dispatch.report()
+        return True
+
+    def _listen(self) -> None:
+        for descriptor, _ in self.poll.poll(1000 * max(self.due - time.monotonic(), 0)):
+            if descriptor == self.pipe:
+                self.line.link.may_start |= START_DAEMON in os.read(self.pipe, 2**16)
+                self.due = 0
+            elif descriptor == self.line.descriptor:
+                if sum(map(self.dispatch.obey, self.line.hear())) or not self.line.is_open:
+                    self.due = 0
+                if not self.line.is_open:
+                    self.dispatch.start_afresh()
+            else:
+                self._hear_supervisor(descriptor)
+
+    def _hear_supervisor(self, descriptor: int) -> None:
+        done, answer = self.crew.hear(descriptor)
+        now = time.monotonic()
+        self.due = min(self.due, now + BRIEF_ROUND_S if Answer.BRIEF in answer else 0)
+        if done:
+            self.dispatch.note_end(done, answer)
+            if Answer.STUCK in answer:
+                self.came_back_at = now
 
     def _complain(self, message: str) -> None:
         self.has_complained = True
@@ -90,93 +106,38 @@ class Runner:
             self.directory.problem.write_text(message, errors="backslashreplace")
 
     def _round(self) -> bool:
-        """Offer the jobs that are due. Returns whether one of this post's own is under way."""
-        with store.opened(self.directory) as jobs:
+        """Store results, and take up the jobs that are due. Returns whether to go on."""
+        now = time.monotonic()
+        if now - self.busy_at >= IDLE_S:
+            self.busy_at = now
+            if self._retire():
+                return False
+        is_check_due, unsupervised = now - self.checked_at >= ROUND_S, []
+        with store.opened(self.directory, settles=False) as jobs:
+            jobs.settle(() if is_check_due else self.stock.offers)
             self._tidy(jobs)
             jobs.release_due()
-            if not jobs.has_work():
-                self.backlog.withdraw()
-                return False
-            spool = self._daemon().spool
-            hindered = self.backlog.report(jobs, spool)
-            earlier, places = jobs.in_state(State.OFFERED), jobs.groups.places()
-            room = self._most_offered() - len(earlier)
-            new = jobs.offer(partial(self._choose, jobs, hindered), room)
-        with ExitStack() as locks:
-            for each in new:
-                locks.callback(os.close, each.lock)
-            for job, context, lock in new:
-                has_place = job.lane.name in places
-                self._start(
-                    Offer(self.directory, job, context, spool, job.program, has_place), lock
-                )
-        self.has_offered = bool(new)
-        return bool(new) or any(job.lane.post == self.post.key for job in earlier)
-
-    def _choose(self, jobs: store.Store, hindered: Hindrances) -> BatchJob | None:
-        """Pick the next job, unless it has just come back. On a full disk it would without end."""
-        job = self.lineup.choose(jobs, hindered)
-        return None if job is None or job.number in self.offered_at else job
-
-    def _start(self, offer: Offer, lock: int) -> None:
-        """Start a job's supervisor. Return when the daemon has answered it, to keep the order."""
-
-        def supervise() -> None:
-            self.link.close()  # so that nothing closes its descriptor's number later
-            supervisor.close_all_but(lock, in_line)
-            supervisor.Supervisor(offer, in_line).run()
-
-        self.offered_at[offer.job.number] = time.monotonic()
-        answered, in_line = os.pipe()
-        with open(answered), open(in_line, "w") as ours:
-            supervisor.fork(supervise)
-            ours.close()
-            select.select([answered], [], [], IN_LINE_S)
-
-    def _replace_supervisors(self) -> None:
-        """Give a stand-in to each job that has outlived its supervisor."""
-        with store.opened(self.directory) as jobs:
-            offered = [(job, jobs.attempt(job)) for job in jobs.in_state(State.OFFERED)]
-        for job, attempt in offered:
-            if (start := attempt.read(Start)) and (lock := attempt.take_over()) is not None:
-                try:
-                    if start.is_alive():
-                        supervisor.fork(partial(self._stand_in, job, start, lock))
-                finally:
-                    os.close(lock)
-
-    def _stand_in(self, job: BatchJob, start: Start, lock: int) -> None:
-        spools = [self.link.client.spool] if self.link.client else None
-        self.link.close()
-        supervisor.close_all_but(lock)
-        stand_in.run(self.directory, job, start, spools)
-
-    def _daemon(self) -> api.Client:
-        try:
-            client = self.link.connect()
-        except Problem as problem:
-            if self.link.may_start:
-                self.why_no_daemon = str(problem)
-            raise Problem(self.why_no_daemon) from None
-        finally:
-            # If a daemon cannot start, the user has to change something before we try again.
-            self.link.may_start = False
-        self.why_no_daemon = STOPPED
-        return client
-
-    def _most_offered(self) -> int:
-        cpus: int = math.ceil(self.link.status["cpus"])
-        return cpus if self.link.status["dry_run"] else max(MOST_OFFERED, 2 * cpus)
-
-    def _sleep(self) -> None:
-        client = self.link.client
-        watched = [self.pipe, *([client.connection.fileno()] if client else [])]
-        pause, self.has_offered = 0 if self.has_offered else ROUND_S, False
-        readable = select.select(watched, [], [], pause)[0]
-        if client and watched[1] in readable and self.link.hear(client).get("stopped"):
-            self.backlog.is_held = False  # `ctl stop` ends every hold
-        if self.pipe in readable and START_DAEMON in os.read(self.pipe, 2**16):
-            self.link.may_start = True
+            has_work = jobs.has_work()
+            # On a full disk, jobs would come back and be taken up without end.
+            self.dispatch.follow(jobs, may_refill=has_work and now - self.came_back_at >= ROUND_S)
+            if is_check_due:
+                self.checked_at = now
+                offered = jobs.in_state(State.OFFERED)
+                unsupervised = [job for job in offered if job.label not in self.stock.offers]
+        if self.stock.offers or any(job.lane.post == self.post.key for job in unsupervised):
+            self.busy_at = now
+        for job in unsupervised:
+            self.crew.stand_in_for(job, self.line.spools)
+        self.crew.review(has_work)
+        if has_work:
+            self.line.open()
+            if self.dispatch.is_held:
+                raise Problem(HELD)
+        self.worked_at = now
+        if self.has_complained:
+            self.has_complained = False
+            self.directory.problem.unlink(missing_ok=True)
+        return True
 
     def _retire(self) -> bool:
         """Close the post if it has no work. A `submit` opens it inside a transaction too."""
@@ -185,7 +146,7 @@ class Runner:
                 for post in self.directory.posts():
                     if post.key != self.post.key and not post.is_attended():
                         post.close()
-            elif None in (harms := self.lineup.harms(jobs)):
+            elif None in (harms := self.stock.harms(jobs)):
                 return False
             elif harms:
                 self._complain(
@@ -200,11 +161,6 @@ class Runner:
             self.pruned_at = time.monotonic()
             jobs.fail_stateless()
             jobs.forget(jobs.ended_before(time.time() - KEPT_S))
-
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
 
 
 def reset_signals() -> None:

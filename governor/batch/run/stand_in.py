@@ -8,29 +8,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from governor.batch.run import supervisor
-from governor.batch.run.clock import Clock
+from governor.batch.run import ending, task
+from governor.batch.run.clock import WATCH_S, Clock
 from governor.batch.store.attempt import Attempt, Refusal, Start
-from governor.batch.store.directory import Directory
 from governor.batch.store.job import BatchJob, State
-from governor.linux import proc
 
 
-def end(attempt: Attempt, start: Start, ending: Refusal, spools: list[Path] | None = None) -> None:
-    """End a job that has no supervisor, and note why."""
-    with suppress(OSError):  # the disk is full, or someone else is ending it too
-        attempt.write(ending)
-    pid = start.process[0]  # it leads a Unix session, which its orphans keep
-    supervisor.end(
-        pid, ending.state, spools, lambda: [p for p in proc.everything() if p.session == pid]
-    )
-
-
-def run(directory: Directory, job: BatchJob, start: Start, spools: list[Path] | None) -> None:
+def run(attempt: Attempt, job: BatchJob, start: Start, spools: list[Path] | None) -> None:
     clock = Clock(start.process[0], spools, job.options.time_limit)
     clock.catch_up()
+    is_at_daemon = False  # its supervisor may have been killed before it could tell
     while start.is_alive():
+        is_at_daemon = is_at_daemon or task.tell_daemon(job, start.process[0], False, "", spools)
         if clock.is_needed and clock.is_up():
-            ending = Refusal(State.TIMED_OUT, clock.reason())
-            end(Attempt(directory, job.label), start, ending, spools)
-        time.sleep(supervisor.WATCH_S)
+            with suppress(OSError):  # the disk is full, or someone else is ending it too
+                attempt.write(Refusal(State.TIMED_OUT, clock.reason()))
+            ending.end_alone(start, State.TIMED_OUT, spools)
+        elif refusal := attempt.read(Refusal):
+            ending.end_alone(start, refusal.state, spools)
+        time.sleep(WATCH_S)

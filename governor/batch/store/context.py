@@ -10,10 +10,12 @@ from msgspec import Struct
 from governor.batch.store import limits
 from governor.batch.store.limits import Limit
 from governor.linux import io_priority
-from governor.linux.inheritance import RESOURCES, Restrictions, unsigned
+from governor.linux.inheritance import FATAL, RESOURCES, Restrictions, unsigned
 from governor.shim import files
 
 PR_SET_NO_NEW_PRIVS = 38
+FILES = resource.RLIMIT_NOFILE
+LEAST_FILES = 64  # for a supervisor to spawn a job under the job's own limit
 
 
 class Context(Struct):
@@ -54,11 +56,29 @@ class Context(Struct):
             return part and f"the {part} of its submission has gone"
         return None
 
+    def can_be_spawned_from(self, own: "Context") -> bool:
+        """Whether this process, which has `own`, could give it to a child and stay as it is."""
+        soft = self.resources.get(FILES, (0, 0))[0]
+        resources = own.resources | {FILES: (soft, own.resources[FILES][1])}
+        lasting = (
+            (each.nice, each.affinity, each.scheduling, each.io_priority, each.restrictions)
+            for each in (self, own)
+        )
+        is_same = next(lasting) == next(lasting) and self.resources == resources
+        has_fatal_limit = any(resources[number][0] != resource.RLIM_INFINITY for number in FATAL)
+        return is_same and soft >= LEAST_FILES and not (has_fatal_limit or self.escape())
+
+    def variables(self) -> dict[bytes, bytes]:
+        entries = (entry.partition(b"=") for entry in self.environment.split(b"\0"))
+        found: dict[bytes, bytes] = {}
+        for name, equals, value in entries:
+            if name and equals:
+                found.setdefault(name, value)  # getenv finds the first of two
+        return found
+
     def enter(self) -> None:
         """Take on what the daemon and Slurm need to see while the job waits."""
-        # In reverse, since getenv finds the first of two.
-        entries = (entry.partition(b"=") for entry in reversed(self.environment.split(b"\0")))
-        wanted = {name: value for name, equals, value in entries if name and equals}
+        wanted = self.variables()
         for name in posix.environ.keys() - wanted.keys():
             del os.environb[name]
         os.environb.update(wanted.items() - posix.environ.items())

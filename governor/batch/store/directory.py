@@ -17,7 +17,7 @@ START_DAEMON = b"s"  # the same, and it may start a daemon even after `ctl stop`
 JOIN_ONLY = b"j"  # to a new runner: a service is starting the daemon, so wait for that one
 
 
-def sync(directory: Path) -> None:
+def sync(directory: Path | str) -> None:
     """Make a directory's entries survive a power cut."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:

@@ -61,6 +61,13 @@ class Groups:
         """Return how many jobs may run at once, for the names that have such a limit."""
         return dict(self._database.run("SELECT name, at_once FROM places"))
 
+    def taken(self, name: str) -> int:
+        """Count the jobs of a name that run, or are about to."""
+        taken: int = self._database.value(
+            "SELECT count(*) FROM jobs WHERE name = ? AND state = 'offered'", name
+        )
+        return taken
+
     def set_places(self, name: str, at_once: int) -> None:
         self._database.run("DELETE FROM places WHERE name = ?", name)
         if at_once:

@@ -17,13 +17,13 @@ from governor.shim import protocol, units
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
 NO_POST = "any"  # for a job that any runner may start
-MOST_LANES = 8  # of one submission, since each lane may have jobs that wait as processes
+MOST_LANES = 8  # of one submission, since a runner takes up some jobs of each lane
 
 
 class State(StrEnum):
     QUEUED = "queued"
     HELD = "held"  # by its owner, before it started
-    OFFERED = "offered"  # to the daemon: it has an attempt, which may have started
+    OFFERED = "offered"  # a runner has taken it up: it has an attempt, which may have started
     FINISHED = "finished"  # with status 0
     FAILED = "failed"
     TIMED_OUT = "timed out"
@@ -105,6 +105,23 @@ class Result(Struct, omit_defaults=True):
         return f"failed with exit status {self.status}"
 
 
+class Spent(Struct, frozen=True):
+    """What some tries of a job have used, in seconds and bytes."""
+
+    ran: float = 0.0
+    frozen: float = 0.0
+    cpu: float = 0.0
+    peak_memory: int = 0
+
+    def plus(self, result: Result) -> "Spent":
+        ran = max(result.ended - (result.began or result.ended) - result.frozen, 0)
+        peak = max(self.peak_memory, result.peak_memory)
+        return Spent(self.ran + ran, self.frozen + result.frozen, self.cpu + result.cpu, peak)
+
+
+Kind = tuple[str, float | None, int | None, str]
+
+
 class Lane(NamedTuple):
     """What decides whether a job can start. If one job of a lane cannot, nor can the next."""
 
@@ -114,6 +131,11 @@ class Lane(NamedTuple):
     cpus: float | None
     memory: int | None
     gpus: str = ""  # all that it asks of them
+
+    @property
+    def kind(self) -> Kind:
+        """What the daemon judges its jobs by, whatever their names and runners."""
+        return self.program, self.cpus, self.memory, self.gpus
 
     @classmethod
     def of(cls, post: str, options: Options, command: bytes) -> "Lane":
@@ -167,9 +189,11 @@ class BatchJob(Struct):
     options: Options
     result: Result | None
     lane: Lane
+    earlier: Spent
     number: int
     submission: int
     token: str | None  # names its attempt, while it is offered
+    position: int
     submitted: float
     command: bytes  # its arguments, with NULs between them
     directory: bytes

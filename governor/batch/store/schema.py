@@ -10,7 +10,7 @@ from governor.batch.store.database import Database, StoreProblem
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import NO_POST, Lane, Options
 
-VERSION = 3
+VERSION = 4
 
 FIRST = (
     """CREATE TABLE submissions (
@@ -56,13 +56,18 @@ SECOND = (
     "CREATE INDEX dependencies_by_job ON dependencies (needs)",
     "CREATE INDEX dependencies_by_verdict ON dependencies (submission, verdict, needs)",
     "CREATE INDEX submissions_by_time ON submissions (not_before) WHERE not_before IS NOT NULL",
-    # The runner reports this number before each job, and counting would take too long.
+    # The runner reports this number all the time, and counting would take too long.
     "CREATE TABLE backlog AS SELECT count(*) AS queued FROM jobs WHERE state = 'queued'",
     """CREATE TRIGGER job_added AFTER INSERT ON jobs
         BEGIN UPDATE backlog SET queued = queued + (new.state = 'queued'); END""",
     """CREATE TRIGGER job_changed AFTER UPDATE OF state ON jobs BEGIN
         UPDATE backlog SET queued = queued + (new.state = 'queued') - (old.state = 'queued');
     END""",
+)
+FOURTH = (
+    "ALTER TABLE jobs ADD COLUMN earlier BLOB",  # what its earlier tries have used
+    "CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL",
+    "PRAGMA user_version = 4",
 )
 
 
@@ -78,8 +83,9 @@ def bring_up_to_date(database: Database, directory: Directory) -> None:
                 _create(database, directory)
             if version < 2:
                 _migrate_to_second(database, directory)
-            if version < 3:  # it only adds options, which an older runner would ignore
-                database.run("PRAGMA user_version = 3")
+            if version < 4:  # the third only added options
+                for statement in FOURTH:
+                    database.run(statement)
     if database.value("PRAGMA user_version") > VERSION:
         raise NewerStore(f"{directory.database} is from a newer release; upgrade the governor")
 

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import groupby, repeat
@@ -17,7 +17,7 @@ from governor.batch.store import database, dependencies, schema
 from governor.batch.store.attempt import Attempt
 from governor.batch.store.context import Context
 from governor.batch.store.database import AMONG, Database
-from governor.batch.store.directory import Directory
+from governor.batch.store.directory import Directory, sync
 from governor.batch.store.groups import Groups
 from governor.batch.store.job import (
     ENDED,
@@ -26,6 +26,7 @@ from governor.batch.store.job import (
     Lane,
     Options,
     Result,
+    Spent,
     State,
     Submission,
 )
@@ -34,6 +35,7 @@ from governor.core.errors import Problem
 
 DAMAGED = "its record in the store is damaged; submit it again"
 MORE_ROOM = 2  # times what a job had when it ran out of memory
+NOTHING_SPENT = Spent()
 UNREADABLE = (TypeError, ValueError, msgspec.DecodeError)
 READY = "state = 'queued' AND blocked = 0"
 # Steps through the index from each lane to the next, without reading the jobs in between.
@@ -58,28 +60,32 @@ class Offered(NamedTuple):
 
 
 @contextmanager
-def opened(directory: Directory, create: bool = False) -> Iterator["Store"]:
+def opened(directory: Directory, create: bool = False, settles: bool = True) -> Iterator["Store"]:
     """Open the store, and bring it up to date. A user who has none gets an empty one."""
     with database.connected(directory, create) as connection:
         schema.bring_up_to_date(connection, directory)
         store = Store(connection, directory)
         with suppress(sqlite3.OperationalError):  # on a full disk it can still be read
-            store.settle()
+            if settles:
+                store.settle()
         yield store
 
 
 def _job(row: Any, read_options: Callable[[bytes], Options]) -> BatchJob:
     """Make a job of a row. Of a damaged row, only the number and the state are kept."""
-    state, options, result, lane, number, submission, token, submitted, command, *rest = row
+    state, options, result, lane, earlier, number, submission, token, position, *rest = row
+    identity = number, submission, token, position if isinstance(position, int) else number
+    submitted, command, *rest = rest
     with suppress(*UNREADABLE):
         ending = None if state in PENDING else msgspec.json.decode(result, type=Result)
-        known = State(state), read_options(options), ending, Lane.decode(lane)
+        spent = msgspec.json.decode(earlier, type=Spent) if earlier else NOTHING_SPENT
+        known = State(state), read_options(options), ending, Lane.decode(lane), spent
         if isinstance(command, bytes) and isinstance(rest[0], bytes):
-            return BatchJob(*known, number, submission, token, float(submitted), command, *rest)
+            return BatchJob(*known, *identity, float(submitted), command, *rest)
     known_state = State(state) if state in (*PENDING, *ENDED) else State.FAILED
     ending = None if state in PENDING else Result(known_state, 0.0, DAMAGED)
-    identity = Lane.decode(""), number, submission, token
-    return BatchJob(known_state, Options(), ending, *identity, 0.0, b"?", b"", is_damaged=True)
+    known = known_state, Options(), ending, Lane.decode(""), NOTHING_SPENT
+    return BatchJob(*known, *identity, 0.0, b"?", b"", is_damaged=True)
 
 
 class Store:
@@ -94,8 +100,8 @@ class Store:
 
     def _select(self, condition: str, *values: object) -> list[BatchJob]:
         rows = self._run(
-            "SELECT state, options, result, lane, jobs.id, submission, token, submitted, command,"
-            " directory, item, failed_tries, not_before"
+            "SELECT state, options, result, lane, earlier, jobs.id, submission, token, position,"
+            " submitted, command, directory, item, failed_tries, not_before"
             f" FROM jobs LEFT JOIN submissions ON submissions.id = submission WHERE {condition}",
             *values,
         )
@@ -125,9 +131,21 @@ class Store:
     def ended_before(self, when: float) -> list[BatchJob]:
         return self._select("ended < ?", when)
 
-    def ready(self, limit: int) -> list[BatchJob]:
-        """Return the next jobs that wait for nothing but their turn."""
-        return self._select(f"{READY} ORDER BY position LIMIT ?", limit)
+    def last_ended(self, states: Sequence[State], limit: int, since: float) -> list[BatchJob]:
+        """Return the jobs that have ended last, the oldest first. A limit of -1 is none."""
+        latest = (
+            "SELECT id FROM jobs INDEXED BY jobs_by_end"
+            f" WHERE ended >= ? AND +state {AMONG} ORDER BY ended DESC, id DESC LIMIT ?"
+        )
+        return self._select(f"jobs.id IN ({latest}) ORDER BY ended, jobs.id", since, states, limit)
+
+    def ready(self, like: int, limit: int) -> list[BatchJob]:
+        """Return the next jobs in one job's lane that wait for nothing but their turn."""
+        first = (
+            f"SELECT id FROM jobs INDEXED BY jobs_by_lane WHERE {READY}"
+            " AND lane = (SELECT lane FROM jobs WHERE id = ?) ORDER BY position LIMIT ?"
+        )
+        return self._select(f"jobs.id IN ({first}) ORDER BY position", like, limit)
 
     def lanes(self, blocked: bool = False) -> list[tuple[Lane, int]]:
         """Return each lane of the queued jobs with the number of its first job, in their order."""
@@ -271,59 +289,79 @@ class Store:
                 self._run(f"UPDATE submissions SET not_before = NULL WHERE id {AMONG}", submissions)
                 dependencies.review(self._database, submissions)
 
-    def offer(self, choose: Callable[[], BatchJob | None], most: int) -> list[Offered]:
-        """Give an attempt to each job that `choose` returns, up to `most` of them."""
+    def offer(self, choose: Callable[[], list[BatchJob]]) -> list[Offered]:
+        """Give an attempt to each job that `choose` returns."""
         offered: list[Offered] = []
+        contexts: dict[int, Context | None] = {}
         try:
             with self.transaction():
-                while len(offered) < most and (job := choose()):
-                    if (context := self.context(job)) is None:
+                for job in choose():
+                    if job.submission not in contexts and not job.is_damaged:
+                        contexts[job.submission] = self.context(job)
+                    if job.is_damaged or (context := contexts[job.submission]) is None:
                         self.end([job], Result(State.FAILED, time.time(), DAMAGED))
                         continue
-                    job = msgspec.structs.replace(job, token=os.urandom(4).hex())
+                    job.state, job.token = State.OFFERED, os.urandom(4).hex()
                     offered.append(Offered(job, context, self.attempt(job).create()))
-                    self._run(
-                        "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",
-                        *(job.token, job.number),
-                    )
+                if offered:  # a job whose attempt a power cut erased would run again
+                    sync(self.directory.attempts)
+                self._database.run_for_each(
+                    "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",
+                    ((each.job.token, each.job.number) for each in offered),
+                )
         except BaseException:
             for each in offered:
                 os.close(each.lock)
             raise
         return offered
 
-    def settle(self) -> None:
+    def offered(self) -> dict[str, int]:
+        """Return the number of each job that has an attempt, by that attempt's label."""
+        return dict(
+            self._run("SELECT printf('b%d.%s', id, token), id FROM jobs WHERE state = 'offered'")
+        )
+
+    def settle(self, unstarted: Container[str] = ()) -> None:
         """Record the attempts that are over. A job that never started is queued again."""
-        if not any(self.attempt(job).is_over() for job in self.in_state(State.OFFERED)):
+        over = [
+            number
+            for label, number in self.offered().items()
+            if label not in unstarted and Attempt(self.directory, label).is_over()
+        ]
+        if not over:
             return
         with self.transaction():
-            for job in self.in_state(State.OFFERED):
+            results = []
+            for job in self._select(f"+state = 'offered' AND jobs.id {AMONG}", over):
                 attempt = self.attempt(job)
+                if result := attempt.read(Result):
+                    results.append((job, result))
                 # A process whose supervisor has just died may start between the two looks.
-                if attempt.is_over() and not self.withdraw(job) and attempt.is_over():
-                    self._conclude(job, attempt.result())
+                elif attempt.is_over() and not self.withdraw(job) and attempt.is_over():
+                    results.append((job, attempt.result()))
+            self._record([each for each in results if not self._try_again(*each)])
         self._delete_old_attempts()
 
-    def _conclude(self, job: BatchJob, result: Result) -> None:
+    def _try_again(self, job: BatchJob, result: Result) -> bool:
         if not job.is_tried_again_after(result):
-            self.end([job], result)
-            return
+            return False
         lane = job.lane
         if result.state is State.OUT_OF_MEMORY:
             more = MORE_ROOM * max(result.peak_memory, lane.memory or 0)
             lane = lane._replace(memory=min(more, job.options.max_memory or more) or None)
         self.set_state([job], State.QUEUED)
         self._run(
-            "UPDATE jobs SET failed_tries = failed_tries + 1, lane = ? WHERE id = ?",
-            *(lane.encode(), job.number),
+            "UPDATE jobs SET failed_tries = failed_tries + 1, lane = ?, earlier = ? WHERE id = ?",
+            *(lane.encode(), msgspec.json.encode(job.earlier.plus(result)), job.number),
         )
+        return True
 
     def _delete_old_attempts(self) -> None:
         """Delete settled attempts. Before the commit, a crash would let their jobs run twice."""
         with self.transaction():
-            current = {job.label for job in self.in_state(State.OFFERED)}
-            for label in set(os.listdir(self.directory.attempts)) - current:
-                Attempt(self.directory, label).delete()
+            old = os.listdir(self.directory.attempts) - self.offered().keys()
+        for label in old:
+            Attempt(self.directory, label).delete()
 
     def fail_stateless(self) -> None:
         """End the jobs whose state is damaged, or others could wait for them for ever."""
@@ -391,7 +429,7 @@ class Store:
         dependencies.review(self._database, list({job.submission for job in jobs}))
 
     def withdraw(self, job: BatchJob) -> bool:
-        """Take a job back from the daemon, if it has not started. Returns whether it now waits."""
+        """Take a job back from its runner, if it has not started. Returns whether it now waits."""
         if job.state is not State.OFFERED:
             return job.state in PENDING
         if withdrawn := self.attempt(job).withdraw():
@@ -399,12 +437,14 @@ class Store:
         return withdrawn
 
     def end(self, jobs: Iterable[BatchJob], result: Result) -> None:
-        numbers = [job.number for job in jobs]
-        self._run(
-            f"UPDATE jobs SET state = ?, token = NULL, ended = ?, result = ? WHERE id {AMONG}",
-            *(result.state.value, result.ended, msgspec.json.encode(result), numbers),
+        self._record([(job, result) for job in jobs])
+
+    def _record(self, results: list[tuple[BatchJob, Result]]) -> None:
+        self._database.run_for_each(
+            "UPDATE jobs SET state = ?, token = NULL, ended = ?, result = ? WHERE id = ?",
+            ((r.state.value, r.ended, msgspec.json.encode(r), job.number) for job, r in results),
         )
-        dependencies.follow(self._database, numbers)
+        dependencies.follow(self._database, [job.number for job, _ in results])
 
     def retry(self, jobs: list[BatchJob], here: Context, changes: Mapping[str, Any] = {}) -> None:
         """Queue ended jobs again, with changed options and the sandbox and cgroups of `here`."""
@@ -417,6 +457,7 @@ class Store:
             lane = Lane.chooser(post, options)
             self._database.run_for_each(
                 "UPDATE jobs SET submission = ?, submitted = ?, lane = ?, failed_tries = 0,"
+                " earlier = NULL,"
                 " state = 'queued', ended = NULL, result = NULL WHERE id = ?",
                 ((new, now, lane(job.command), job.number) for job in siblings),
             )

@@ -1,7 +1,9 @@
+import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from governor.batch.store.directory import START_DAEMON, Directory
@@ -9,11 +11,13 @@ from governor.cli.common import BatchIds
 from governor.cli.running import say
 from governor.core import text
 from governor.core.errors import Problem
+from governor.linux import polling
 
 if TYPE_CHECKING:
     from governor.batch.store.groups import Choice
 
 POLL_S = 0.05
+SETTLE_EVERY_S = 1.0
 MOST_STARTS = 5  # of a runner that crashes
 POLL_SHARE = 0.02  # of one CPU, however long the queue is
 
@@ -36,6 +40,18 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
+def _rest(directory: Directory, seconds: float, steps: Iterator[float]) -> None:
+    """Sleep for this long, or until the last job that runs has ended."""
+    deadline, was_at_work = time.monotonic() + seconds, False
+    while time.monotonic() < deadline:
+        with suppress(OSError), os.scandir(directory.attempts) as attempts:
+            is_at_work = any(attempts)
+            if was_at_work and not is_at_work:
+                return
+            was_at_work = is_at_work
+        time.sleep(next(steps))
+
+
 def _await(directory: Directory, choice: "Choice") -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
     from governor.batch import inside, views
@@ -46,11 +62,14 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
     with store.opened(directory) as jobs:
         own = inside.begin_wait(jobs, choice)
     starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
-    check_wait = inside.WaitCheck()
+    check_wait, steps, settled_at = inside.WaitCheck(), polling.pauses(math.inf), time.monotonic()
     with _progress_bar() as show:
         while True:
             began = time.process_time()
-            with store.opened(directory) as jobs:
+            # A runner that is at work stores the results, and must not have to wait for us.
+            if settles := time.monotonic() - settled_at >= SETTLE_EVERY_S:
+                settled_at = time.monotonic()
+            with store.opened(directory, settles=settles) as jobs:
                 behind = inside.behind(jobs, own) - choice.by_id if own else set()
                 figures = views.progress(jobs, numbers, without=behind)
                 check_wait(jobs, numbers, behind)
@@ -62,7 +81,7 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
             if starts > MOST_STARTS and directory.errors.stat().st_size > errors:
                 raise Problem(f"the runner of the queue keeps failing; see {directory.errors}")
             message = b""
-            time.sleep(max(POLL_S, (time.process_time() - began) / POLL_SHARE))
+            _rest(directory, max(POLL_S, (time.process_time() - began) / POLL_SHARE), steps)
             if (obstacle := directory.obstacle()) not in ("", told):
                 say(told := obstacle)
 

@@ -78,7 +78,7 @@ def _command_rows(
     yield Row("command", str(command.id), cells, workspace, command)
     inner = [job for job in own if job.pid != command.id]
     for job in sorted(inner, key=lambda job: job.state != "running")[:MAX_JOBS]:
-        yield Row("job", str(job.id), _job_cells(job, "    "), workspace, command, job)
+        yield Row("job", str(job.pid), _job_cells(job, "    "), workspace, command, job)
 
 
 def _heading(workspace: WorkspaceView) -> Row:
@@ -92,7 +92,7 @@ def _heading(workspace: WorkspaceView) -> Row:
 def rows(listed: list[WorkspaceView], jobs: list[Pending], unlisted: int) -> Iterator[Row]:
     """List your batch jobs, of which `unlisted` are not in `jobs`, and then other workspaces."""
     queue = next(filter(workspaces.is_own_queue, listed), None)
-    batch = [job for job in jobs if job.batch and isinstance(job.id, str)]
+    batch = [job for job in jobs if job.is_own_batch_job]
     if queue and (batch or queue.is_set):
         yield _heading(queue)
     for job in batch:

@@ -1,0 +1,62 @@
+"""Ending a batch job, with or without its supervisor."""
+
+import os
+import re
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from governor.api import api
+from governor.batch.store.attempt import Attempt, Refusal, Start
+from governor.batch.store.job import State
+from governor.core.errors import Problem
+from governor.linux import helpers, polling, proc
+from governor.linux.endings import OVER_WITHIN_S, Ending
+
+REMOVE = signal.SIGUSR1  # to a supervisor: its job may have got a `Refusal`
+SERVERS = re.compile(rb"-m governor( runner| daemon|\.jobs\.anchor)\b")
+
+
+def begin(
+    pid: int, state: State, spools: list[Path] | None, roots: Callable[[], list[proc.Process]]
+) -> Ending:
+    """Signal `roots` and all below, but for a runner, daemon or anchor that started there."""
+
+    def is_inside(_: proc.Process, child: proc.Process) -> bool:
+        words = proc.arguments(child.pid, 4096)
+        is_ours = SERVERS.match(b" ".join(words[2:5])) or helpers.UNDERSTUDY in words
+        return child.pid == pid or not is_ours
+
+    def find(left: list[proc.Process]) -> list[proc.Process]:
+        return [p for p in proc.with_descendants(roots() + left, is_inside) if p.pid != os.getpid()]
+
+    outcome: api.Ending = "timed out" if state is State.TIMED_OUT else "removed"
+    with suppress(Problem):  # the daemon's history would otherwise call it a failure
+        api.ask(api.Request("ending", ids=[pid], outcome=outcome), spools)
+    ending = Ending(os.geteuid(), find)
+    ending.send(signal.SIGTERM, signal.SIGCONT)
+    return ending
+
+
+def end_alone(start: Start, state: State, spools: list[Path] | None = None) -> None:
+    """End a job that has no supervisor. It leads a Unix session, which its orphans keep."""
+    pid = start.process[0]
+    ending = begin(pid, state, spools, lambda: [p for p in proc.everything() if p.session == pid])
+    polling.until(ending.is_over, OVER_WITHIN_S)
+
+
+def remove(attempt: Attempt) -> Start | None:
+    """Have a job removed. Returns its start if no supervisor will end it, so the caller must.
+
+    The note says which job is meant, since its supervisor may have gone on to another.
+    """
+    with suppress(OSError):  # it has been settled, or someone else is ending it too
+        attempt.write(Refusal(State.REMOVED, ""), is_durable=False)
+    start = attempt.read(Start)  # if it is yet to come, the supervisor finds the note by itself
+    if not (start and start.is_alive()):
+        return None
+    if attempt.has(Refusal) and proc.find(*start.supervisor):
+        proc.send(*start.supervisor, REMOVE)
+        return None
+    return start
