@@ -52,14 +52,14 @@ class ShimRequests:
             self._answer(peer, protocol.POLL)
         elif process is None or who is None or who.effective != peer.uid:
             self._answer(peer, protocol.RUN, b"0")  # not a process that we can see and verify
+        elif self._is_becoming_a_job(process, request):
+            self._answer(peer, protocol.POLL)
         elif request.gpus and (cause := self.gpus.inner_refusal(request, process)):
             self._answer(peer, protocol.TERMINATE, cause.encode())
         elif (job := self.registry.jobs.get(peer.pid)) and job.start == process.start:
             if job.state is State.REMOTE and self.overflow.hear(job, request.report):
                 self.intake.take_back(job)
             self._reply(peer, job, request)
-        elif self._is_becoming_a_job(process, request):
-            self._answer(peer, protocol.POLL)
         elif self._is_no_job(process, request):
             self._answer(peer, protocol.RUN, b"0")
         elif self.intake.is_over_quota(peer.uid):

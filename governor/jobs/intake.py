@@ -102,7 +102,10 @@ class Intake:
         first = next((job for job, runner in pairs if runner.pid in self.runners), None)
         if first is None or first.pid in self.left_out or first.pid in self._registry.jobs:
             return False
-        return proc.age(first.start) < ADOPTED_WITHIN_S and not self.job_around(first)
+        if proc.age(first.start) >= ADOPTED_WITHIN_S:
+            return False
+        # It may be an orphan of a job that we have.
+        return not any(sibling in self._registry.jobs for sibling in proc.children(first.parent))
 
     def may_take(self, process: proc.Process, who: proc.Credentials) -> bool:
         """Whether a process that has not asked may be made a job."""

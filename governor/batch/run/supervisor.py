@@ -170,6 +170,7 @@ class Supervision:
         os.setsid()  # or a script's `kill 0` would reach other jobs
         os.dup2(writer, 1)
         os.dup2(writer, 2)
+        os.close(writer)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         turn = launch.Launch(self.supervisor.directory, self.task, self.supervisor.identity)
         try:
