@@ -89,7 +89,7 @@ def test_a_job_outlives_the_logout_after_its_anchor_was_killed(guest, log_in):
     login = log_in()
     job = login.start_job("sleep 777", prefix="nohup")
     in_login = f"grep -xFf {login.scope}/cgroup.procs"
-    until(lambda: guest.succeeds(f"pgrep --full 'read lin[e] <&1' | {in_login}"), "the understudy")
+    until(lambda: guest.succeeds(f"pgrep --full 'read lin[e] <&2' | {in_login}"), "the understudy")
     find = f"pgrep --full 'governor.jobs.ancho[r]' | {in_login}"
     killed = set(guest.run(find).split())
     guest.run(f"kill -KILL {' '.join(killed)}")
