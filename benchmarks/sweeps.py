@@ -128,7 +128,12 @@ def history_rows(command: Path, few: int, many: int) -> list[list[str]]:
 
             times.append([statistics.median(seconds(ask) for _ in range(9)) for ask in asks])
     return [
-        [f"`{' '.join(ask)}`", f"{1000 * a:.0f} ms", f"{1000 * b:.0f} ms", report.against(b / a, 1.5)]
+        [
+            f"`{' '.join(ask)}`",
+            f"{1000 * a:.0f} ms",
+            f"{1000 * b:.0f} ms",
+            report.against(b / a, 1.5),
+        ]
         for ask, a, b in zip(asks, *times, strict=True)
     ]
 

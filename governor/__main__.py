@@ -1,4 +1,4 @@
-"""The `governor` command. `run`, `submit` and `hook` are taken up before the slow imports."""
+"""The `governor` command. `run`, `submit`, `wait` and `hook` avoid the slow imports."""
 
 import gc
 import io
@@ -21,6 +21,13 @@ def _command() -> object:
         if arguments := quick_submit.parse(sys.argv[2:]):
             return quick_submit.queue_jobs(**arguments)
 
+    if sys.argv[1:2] == ["wait"] and not any(word.startswith("-") for word in sys.argv[2:]):
+        from governor.cli.batch import quick_wait
+
+        gc.enable()
+        quick_wait.wait_for(sys.argv[2:])
+        return 0
+
     from governor.cli import app
 
     gc.enable()
@@ -38,14 +45,16 @@ def main() -> None:
 
         answer()
 
+    gc.disable()  # importing makes many objects, and no garbage
+    _import_msgspec_quickly()
+
     if sys.argv[1:2] == ["runner"] and len(sys.argv) in (2, 4):  # not for users to type
         from governor.cli.batch.runner import main as run_batch_jobs
 
+        gc.freeze()
+        gc.enable()
         run_batch_jobs(*sys.argv[2:])
         return
-
-    gc.disable()  # importing makes many objects, and no garbage
-    _import_msgspec_quickly()
 
     from governor.api import api
     from governor.cli import running

@@ -8,8 +8,7 @@ from itertools import dropwhile
 
 from governor.api import api
 from governor.batch.run import ending
-from governor.batch.store import database, store
-from governor.batch.store.attempt import Attempt
+from governor.batch.store import attempt, database, store
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
@@ -64,7 +63,7 @@ class Control:
         """Return the jobs that run, and that the daemon has yet to hear of."""
         known = _at_daemon() if self.for_daemon else {}
         unknown = (job for job in self.for_daemon if job.label not in known)
-        return [job for job in unknown if not Attempt(self.directory, job.label).is_over()]
+        return [job for job in unknown if not attempt.of(self.directory, job.label).is_over()]
 
     def carry_out(self, operation: api.Operation, position: int = 1) -> None:
         """Change the jobs, and return when the daemon no longer lists those that were withdrawn."""
@@ -99,11 +98,11 @@ class Control:
     def _remove_started(self, jobs: store.Store, started: list[BatchJob]) -> bool:
         """Return whether they have all ended."""
         attempts = {job.id: jobs.attempt(job) for job in started}
-        for attempt in attempts.values():
-            if start := ending.remove(attempt):
+        for each in attempts.values():
+            if start := ending.remove(each):
                 ending.end_alone(start, State.REMOVED)
-        until(lambda: all(attempt.is_over() for attempt in attempts.values()), REMOVAL_S)
-        left = [id_ for id_, attempt in attempts.items() if not attempt.is_over()]
+        until(lambda: all(each.is_over() for each in attempts.values()), REMOVAL_S)
+        left = [id_ for id_, each in attempts.items() if not each.is_over()]
         self.problems += [
             f"job {id_} has not ended; it is in the kernel, or runs as another user" for id_ in left
         ]

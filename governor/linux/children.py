@@ -3,13 +3,15 @@
 import ctypes
 import os
 import signal
+import struct
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from governor.shim import protocol
 
 PR_SET_CHILD_SUBREAPER = 36
+SIGNAL_INFO = struct.Struct("=I 8x I 112x")  # struct signalfd_siginfo
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -43,3 +45,8 @@ def block_and_watch(numbers: Collection[int]) -> int:
     if (descriptor := _libc.signalfd(-1, mask, os.O_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(descriptor)
+
+
+def take_signals(descriptor: int) -> Iterator[tuple[int, int]]:
+    """Yield the number and the sender of each pending signal. With none, it waits for one."""
+    return SIGNAL_INFO.iter_unpack(os.read(descriptor, 8 * SIGNAL_INFO.size))

@@ -24,7 +24,7 @@ class NewProcesses:
             self.forked_at = now
         fresh = range(before + 1, self.newest + 1)
         is_due = now - self.scanned_at >= pause * len(self.known)
-        if is_due or self.newest < before or len(fresh) > MAX_PROBES:
+        if is_due or self.newest < before or len(fresh) > min(MAX_PROBES, len(self.known) // 2):
             earlier, self.known, self.scanned_at = self.known, set(psutil.pids()), now
             found = [pid for pid in self.known if pid in fresh or pid not in earlier]
         else:

@@ -17,20 +17,24 @@ def flock(descriptor: int, is_shared: bool = False) -> bool:
     return True
 
 
-def take(descriptor: int, is_shared: bool = False) -> bool:
-    """Lock a file, and return whether that worked. It does not wait."""
+def _request(kind: int, byte: int | None) -> bytes:
+    return FLOCK.pack(kind, os.SEEK_SET, byte or 0, byte is not None, 0)
+
+
+def take(descriptor: int, is_shared: bool = False, byte: int | None = None) -> bool:
+    """Lock a file or one byte of it, and return whether that worked. It does not wait."""
     kind = fcntl.F_RDLCK if is_shared else fcntl.F_WRLCK
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, FLOCK.pack(kind, 0, 0, 0, 0))
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _request(kind, byte))
     except (BlockingIOError, PermissionError):
         return False
     return True
 
 
-def is_held(path: Path) -> bool:
+def is_held(path: Path | str, byte: int | None = None) -> bool:
     try:
-        with path.open("rb", buffering=0) as file:
-            question = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        with open(path, "rb", buffering=0) as file:
+            question = _request(fcntl.F_WRLCK, byte)
             kind: int = FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, question))[0]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return False

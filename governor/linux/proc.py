@@ -216,7 +216,7 @@ def send(pid: int, start: int, *numbers: int) -> None:
 
 def ticks_now() -> int:
     """Return the `start` of a process that begins now."""
-    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS_PER_S)
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * TICKS_PER_S // 10**9
 
 
 def age(start: int) -> float:

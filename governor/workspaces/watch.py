@@ -120,10 +120,11 @@ class Watcher:
             self._heard(psutil.pids())
 
     def _heard(self, pids: Iterable[int]) -> bool:
-        self.hear(pids)
+        names = {pid: name for pid in pids if (name := proc.short_name(pid))}  # most have ended
+        self.hear(names)
         found = False
-        for pid in pids:
-            if not self.intake.is_taken(pid) and (job := self._catch(pid, proc.short_name(pid))):
+        for pid, name in names.items():
+            if not self.intake.is_taken(pid) and (job := self._catch(pid, name)):
                 self.intake.take(job)
                 found = True
         return found

@@ -6,6 +6,7 @@ import pytest
 from governor.api import api
 from governor.batch.store.directory import Directory
 from governor.batch.store.post import own_key
+from governor.shim import files
 from tests.machine import until
 
 GATE = "until [ -e go ]; do sleep 0.02; done"  # a job's wait for the test
@@ -63,6 +64,9 @@ class Queue:
             return None
 
         return until(look, f"{id_} to be {state}")
+
+    def notes(self):
+        return b"".join(map(files.read, map(str, self.directory.attempts.iterdir())))
 
     def runner(self):
         return until(self.runners, "the runner")[0]

@@ -90,7 +90,7 @@ def test_at_once_holds_for_each_name_can_be_changed_and_survives_a_reboot(plain,
     assert queue.listed()["b3"]["reason"] == "--at-once allows 2 such jobs"
     queue("ctl", "set", "--name", "downloads", "--at-once", 3)
     until(lambda: set(running(queue)) == {"b1", "b2", "b3", "b10"})
-    until(lambda: len(list(queue.directory.attempts.glob("*/star*"))) == 4)
+    until(lambda: all(queue.listed()[id_]["pid"] for id_ in running(queue)))
 
     queue("ctl", "set", "--name", "downloads", "--at-once", 1)
     kill_all(runner_and_all_below(queue))

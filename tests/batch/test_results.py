@@ -152,7 +152,7 @@ def test_wait_inside_a_job_waits_for_the_others_that_can_end(plain, queue):
     queue.submit(f"{GATE}; echo worker >> log")
     queue.submit_lines(*["governor wait; echo waiter >> log"] * 2)
     queue.submit("echo last >> log", "--after", "b2,b3")
-    until(lambda: len(list(queue.directory.attempts.glob("*/wait*"))) == 2)
+    until(lambda: queue.notes().count(b'"waiter",{') == 2)
     queue.open_gate()
     queue("wait")
     assert lines(plain.log) == ["worker", "waiter", "waiter", "last"]

@@ -30,6 +30,7 @@ from governor.batch.store.job import (
     State,
     Submission,
 )
+from governor.batch.store.journal import Journal
 from governor.batch.store.post import own_key
 from governor.core.errors import Problem
 from governor.linux import proc
@@ -92,15 +93,15 @@ def test_an_attempt_either_starts_or_is_withdrawn(directory):
     with store.opened(directory, create=True) as jobs:
         submit(jobs)
         start = Start("an earlier boot", (os.getpid(), proc.find(os.getpid()).start), (1, 1), 1, 0)
-        [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
+        [(job, _)], lock = jobs.offer(lambda: ready(jobs)[:1])
         assert jobs.attempt(job).withdraw()
-        with pytest.raises(FileNotFoundError):
-            jobs.attempt(job).write(start)
+        with pytest.raises(FileExistsError):
+            jobs.attempt(job).claim(start)
         os.close(lock)
         jobs.settle()
 
-        [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
-        jobs.attempt(job).write(start)
+        [(job, _)], lock = jobs.offer(lambda: ready(jobs)[:1])
+        jobs.attempt(job).claim(start)
         assert not jobs.attempt(job).withdraw()
         os.close(lock)
         jobs.settle()
@@ -120,14 +121,44 @@ def test_an_attempt_either_starts_or_is_withdrawn(directory):
 def test_a_job_is_queued_again_only_if_it_surely_has_not_run(directory, boot, is_spawned, state):
     with store.opened(directory, create=True) as jobs:
         submit(jobs)
-        [(job, _, lock)] = jobs.offer(lambda: ready(jobs))
-        (attempt := jobs.attempt(job)).write(Intent(boot))
-        if is_spawned:
-            Path(attempt.spawned).touch()
-        assert not attempt.withdraw()
+        [(job, _)], lock = jobs.offer(lambda: ready(jobs))
+        supervised = jobs.attempt(job)
+        assert supervised.take_over()
+        supervised.write(Intent(boot, (1, 1)))
+        directory.trigger((1, 1)).write_bytes(b"" if is_spawned else bytes(job.number))
+        assert not jobs.attempt(job).withdraw()
+        supervised.let_go()
         os.close(lock)
         jobs.settle()
         assert jobs.named([1])[0].state is state
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_after_a_power_cut_a_reserved_job_is_not_run_again(directory, monkeypatch, has_ended):
+    with store.opened(directory, create=True) as jobs:
+        jobs.submit(Submission([[b"true"]] * 3, b"/", Options()), CONTEXT)
+        [(first, _), *_], lock = jobs.offer(lambda: ready(jobs))
+        jobs.attempt(first).reserve([1, 2])
+        if has_ended:
+            jobs.attempt(first).end_reservation()
+        os.close(lock)
+        monkeypatch.setattr(proc, "THIS_BOOT", "the next boot")
+        jobs.settle()
+        assert [job.number for job in ready(jobs)] == ([1, 2, 3] if has_ended else [3])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["intent", "withdrawn"]), st.integers(1, 30))))
+def test_a_journal_has_one_winner_however_its_lines_are_cut_or_read(writes):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        eager, whole = Journal(file.name), []
+        for kind, length in writes:
+            line = b'\n[7,"%s",true]' % kind.encode()
+            whole += [kind] * (length >= len(line))
+            for part in (line[: length // 2], line[length // 2 : length]):
+                file.write(part)
+                eager.catch_up()
+        (late := Journal(file.name)).catch_up()
+    assert list(eager.notes.get(7, ())) == list(late.notes.get(7, ())) == whole[:1]
 
 
 def test_old_jobs_are_forgotten_unless_a_remaining_one_comes_after_them(directory):
@@ -180,7 +211,7 @@ def test_a_job_that_ran_out_of_memory_is_tried_again_with_more_room(directory):
     with store.opened(directory, create=True) as jobs:
         jobs.submit(Submission([[b"true"]], b"/", Options(retries=1)), CONTEXT)
         for state in (State.QUEUED, State.OUT_OF_MEMORY):
-            [(job, _, lock)] = jobs.offer(lambda: ready(jobs)[:1])
+            [(job, _)], lock = jobs.offer(lambda: ready(jobs)[:1])
             jobs.attempt(job).write(Result(State.OUT_OF_MEMORY, 2.0, began=1.0, peak_memory=2**30))
             os.close(lock)
             jobs.settle()
@@ -202,8 +233,8 @@ def test_the_cost_of_a_job_does_not_grow_with_the_queue(tmp_path):
         stock = Stock(jobs.directory, own_key())
         assert jobs.has_work() and jobs.backlog() and jobs.lanes()
         stock.refill(jobs, 1, (), Counter())
-        [(job, _, lock)] = stock.offers.values()
-        os.close(lock)
+        [(job, _)] = stock.offers.values()
+        stock.keep_only(())
         with jobs.transaction():
             jobs.end([job], Result(State.FAILED, 1.0))
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from governor.batch.run import stand_in, task
+from governor.batch.run import ending, stand_in, task
 from governor.batch.run.supervisor import Supervisor
 from governor.batch.run.task import Answer, Task
-from governor.batch.store.attempt import Attempt, Start
+from governor.batch.store import attempt
+from governor.batch.store.attempt import Start
 from governor.batch.store.context import Context
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import BatchJob
@@ -57,31 +58,33 @@ class Crew:
         self.poll.register(ours, select.POLLIN)
         return member
 
-    def give(self, given: Task, lock: int) -> None:
-        """Hand over a task and its lock. If its supervisor has died, it comes back undone."""
-        try:
-            member = self.idle.pop() if self.idle else self._hire()
-            member.task, context = given, given.context
-            if context == member.context:
-                given.context = None
-            member.context = context
-            with suppress(OSError):
-                task.send(member.connection, given, lock)
-        finally:
-            os.close(lock)
+    def give(self, given: Task) -> None:
+        """Hand over a task. If its supervisor has died, it comes back undone."""
+        member = self.idle.pop() if self.idle else self._hire()
+        member.task, context = given, given.context
+        if context == member.context:
+            given.context = None
+        member.context = context
+        with suppress(OSError):
+            task.send(member.connection, given)
 
     def hear(self, descriptor: int) -> tuple[Task | None, Answer]:
         """Return the task that a supervisor has done, or died with."""
-        member, answer = self.members[descriptor], Answer.LEAVING
-        with suppress(OSError, IndexError):
-            answer = Answer(member.connection.recv(1)[0])
-        done, member.task = member.task, None
-        if Answer.LEAVING in answer:
+        member = self.members[descriptor]
+        answer, done, member.task = task.receive_answer(member.connection), member.task, None
+        if answer.is_leaving:
             self._dismiss(member)
         else:
             member.idle_since = time.monotonic()
             self.idle.append(member)
         return done, answer
+
+    def end_turns(self) -> None:
+        """Have supervisors start no further job in their places."""
+        for member in self.members.values():
+            if member.task and member.task.jobs[1:]:
+                with suppress(ProcessLookupError):
+                    os.kill(member.pid, ending.REMOVE)
 
     def _dismiss(self, member: Member) -> None:
         if member in self.idle:
@@ -89,7 +92,7 @@ class Crew:
         del self.members[member.connection.fileno()]
         self.poll.unregister(member.connection)
         with member.connection, suppress(OSError):
-            member.connection.send(b"\0")
+            task.send(member.connection, None)
 
     def review(self, has_work: bool) -> None:
         """Let spare supervisors go, and wait for those that have gone."""
@@ -107,13 +110,19 @@ class Crew:
 
     def stand_in_for(self, job: BatchJob, spools: list[Path] | None) -> None:
         """Give a stand-in to a job if it has outlived its supervisor."""
-        attempt = Attempt(self.directory, job.label)
-        if (start := attempt.read(Start)) and (lock := attempt.take_over()) is not None:
+        each = attempt.of(self.directory, job.label)
+        if (start := each.read(Start)) and start.is_alive() and each.take_over():
+            assert each.lock is not None
             try:
-                if start.is_alive():
-                    children.fork(partial(stand_in.run, attempt, job, start, spools), lock)
+                children.fork(partial(stand_in.run, each, job, start, spools), each.lock)
             finally:
-                os.close(lock)
+                each.let_go()
+
+    def delete_triggers(self) -> None:
+        """Delete those of supervisors that have been killed."""
+        for path in self.directory.runners.glob("*.trigger"):
+            if not proc.find(*map(int, path.stem.split("."))):
+                path.unlink(missing_ok=True)
 
     def close(self) -> None:
         """Dismiss all. Those that are idle are waited for, since pid 1 may reap nothing."""

@@ -3,9 +3,7 @@
 import math
 import time
 from collections import Counter
-from typing import NamedTuple
-
-from cachetools import TTLCache
+from contextlib import suppress
 
 from governor.api.runner_messages import Orders, Report, Ticket
 from governor.batch.run import ending, task
@@ -13,34 +11,26 @@ from governor.batch.run.crew import Crew
 from governor.batch.run.daemon_line import DaemonLine
 from governor.batch.run.stock import Stock
 from governor.batch.run.task import Answer, Task
-from governor.batch.store import database
-from governor.batch.store.attempt import Attempt
+from governor.batch.store import attempt, database
 from governor.batch.store.job import BatchJob, Kind, Result, State
 from governor.batch.store.store import Offered, Store
 
 MOST_RUNNING = 256  # each costs a supervisor, and jobs that sleep or are exempt never wait
 LEAST_DEPTH = 16  # tickets of each kind
-TURN_S = 0.2  # for which a place is used for one brief job after another
+BRIEF_KEPT_S = 0.5
 
 
 def _number(label: str) -> int:
     return int(label[1:].partition(".")[0])
 
 
-class Place(NamedTuple):
-    label: str  # of the ticket that it was granted to
-    last: BatchJob
-
-
 class Dispatch:
     def __init__(self, stock: Stock, crew: Crew, line: DaemonLine) -> None:
         self.stock, self.crew, self.line = stock, crew, line
         self.granted: dict[str, bool] = {}  # labels to start, and whether each has a place
-        self.turns: dict[str, float] = {}  # when each place that is in use must be given back
-        self.free: list[Place] = []  # those of them whose job has just ended
         self.called: dict[str, BatchJob] = {}  # the jobs that wait as processes
-        # The daemon may grant a ticket whose job has just been started in another place.
-        self.started: TTLCache[str, BatchJob] = TTLCache(math.inf, 5 * TURN_S)
+        # Those of the last two reports. A ticket may be granted just as its job starts elsewhere.
+        self.described: list[dict[str, Offered]] = [{}, {}]
         self.brief: dict[Kind, float] = {}  # when a job of each kind last turned out to be
         self.held: set[int] = set()  # by an admin, as the whole backlog may be too
         self.is_held = False
@@ -66,48 +56,50 @@ class Dispatch:
         self.is_held = orders.is_held
         self.held = set() if orders.stopped else self.held - known | set(map(_number, orders.held))
         self.remove_before = orders.remove_before or self.remove_before
-        for label in {*orders.held, *orders.remove} & self.turns.keys():
-            self.turns[label] = 0
         for label in orders.remove:
-            ending.remove(Attempt(self.stock.directory, label))
-        self.stock.drop(self.stock.offers.keys() & orders.remove)
-        return bool(orders.remove or orders.remove_before) or before != (self.is_held, self.held)
+            ending.remove(attempt.of(self.stock.directory, label))
+        places = {each.place for each in self.crew.tasks}
+        has_changed = before != (self.is_held, self.held) or orders.remove_before
+        if has_changed or not places.isdisjoint(orders.remove):
+            self.crew.end_turns()
+        return bool(has_changed or orders.remove)
 
     def start_afresh(self) -> None:
         """Forget what a daemon that has gone has granted."""
-        self.granted, self.turns = {}, dict.fromkeys(self.turns, 0)
+        self.granted.clear()
         self.called.clear()  # those have records of their own
+        self.crew.end_turns()
 
     def note_end(self, done: Task, answer: Answer) -> None:
-        self.called.pop(done.job.label, None)
-        if done.place and Answer.BRIEF in answer:
-            self.brief[done.job.lane.kind] = time.monotonic()
-            self.free.append(Place(done.place, done.job))
-            if Answer.FAILED in answer:
-                self.news.failed += 1
-            else:
-                self.news.finished += 1
-        else:
-            self.turns.pop(done.place or "", None)
-            self.has_news = True
+        first = done.jobs[0]
+        self.called.pop(first.label, None)
+        if first.label not in self.stock.offers:
+            with suppress(OSError):  # in case its supervisor has died first
+                attempt.of(self.stock.directory, first.label).withdraw()
+        if answer.finished or answer.failed:
+            self.brief[first.lane.kind] = time.monotonic()
+        self.news.finished += answer.finished
+        self.news.failed += answer.failed
+        self.has_news = True
 
     # The store
 
     def follow(self, jobs: Store, may_refill: bool) -> None:
-        """Catch up with what commands have changed, and take up more jobs."""
+        """Catch up with what supervisors and commands have done, and take up more jobs."""
         stock, offered, now = self.stock, jobs.offered(), time.monotonic()
-        stock.drop(stock.offers.keys() - offered.keys())
         if self.remove_before is not None:
             self.news.removed, self.remove_before = self._remove(jobs, self.remove_before), None
-        ours = stock.offers.keys() | {each.job.label for each in self.crew.tasks if each.place}
-        others = jobs.named([offered[label] for label in offered.keys() - ours])
-        others = [j for j in others if j.token and not jobs.attempt(j).has_started()]
-        stock.horizon = min((job.position for job in others), default=math.inf)
-        self.called = {job.label: job for job in others if job.label in self.called}
-        self.brief = {kind: at for kind, at in self.brief.items() if now - at < TURN_S}
+            offered = jobs.offered()
+        stock.keep_only(offered)
+        ours = stock.offers.keys() | {each.jobs[0].label for each in self.crew.tasks if each.place}
+        others = (attempt.of(stock.directory, label) for label in offered.keys() - ours)
+        waiting = jobs.named([each.number for each in others if not each.has_started()])
+        stock.horizon = min((job.position for job in waiting), default=math.inf)
+        self.called = {job.label: job for job in waiting if job.label in self.called}
+        self.brief = {kind: at for kind, at in self.brief.items() if now - at < BRIEF_KEPT_S}
         if may_refill and not self.is_held:
-            waiting = (*(each.job for each in stock.offers.values()), *self.called.values())
-            counted = Counter(job.lane.kind for job in waiting if job.number not in self.held)
+            ahead = (*(each.job for each in stock.offers.values()), *self.called.values())
+            counted = Counter(job.lane.kind for job in ahead if job.number not in self.held)
             stock.refill(jobs, self.depth, self.brief, counted)
         self.news.queued, self.has_news = jobs.backlog(), True
 
@@ -117,7 +109,6 @@ class Dispatch:
             waiting += [each.job for each in self.stock.offers.values()]
             chosen = [job for job in waiting if job.submitted <= before and jobs.withdraw(job)]
             jobs.end(chosen, Result(State.REMOVED, time.time(), "an admin removed it"))
-        self.stock.drop(self.stock.offers.keys() & {job.label for job in chosen})
         return len(chosen)
 
     # Starting jobs
@@ -128,37 +119,24 @@ class Dispatch:
         while self.granted and self.crew.busy < most:
             has_place = self.granted.pop(label := next(iter(self.granted)))
             self.has_news = True
-            if has_place:
-                self.turns[label] = time.monotonic() + TURN_S
-            if offer := self.stock.offers.get(label):
+            found = (each.get(label) for each in (self.stock.offers, *self.described))
+            if offer := next(filter(None, found), None):
                 self._start(offer, label if has_place else None)
-            elif has_place and (job := self.started.get(label)):
-                self.free.append(Place(label, job))
-            else:
-                self.turns.pop(label, None)
-        self.free = [place for place in self.free if not self._use(place)]
-
-    def _use(self, place: Place) -> bool:
-        """Start the next job in a place that is still ours, if it is like the last."""
-        is_ours = time.monotonic() < self.turns.get(place.label, 0) and not self.is_held
-        if offer := self.stock.next_like(place.last, self.held) if is_ours else None:
-            if offer.job.label in self.line.told:
-                self.started[offer.job.label] = offer.job
-            self._start(offer, place.label)
-        return offer is not None
-
-    def give_back_free_places(self) -> None:
-        while self.free:
-            self.turns.pop(self.free.pop().label, None)
-            self.has_news = True
 
     def _start(self, offer: Offered, place: str | None) -> None:
-        job = offer.job
-        del self.stock.offers[job.label]
+        job, stock = offer.job, self.stock
+        jobs = [job] if stock.offers.pop(job.label, None) else []
         if place is None:
-            self.called[job.label] = job
-        has_place = job.lane.name in self.stock.places
-        self.crew.give(Task(job, offer.context, self.line.spool, has_place, place), offer.lock)
+            self.called |= {each.label: each for each in jobs}
+        elif not self.is_held:
+            jobs += stock.run_like(job, self.held)
+        if jobs:
+            has_place = job.lane.name in stock.places
+            try:
+                self.crew.give(Task(jobs, offer.context, self.line.spool, has_place, place))
+            except OSError:  # no process can be started
+                attempt.of(stock.directory, jobs[0].label).withdraw()
+                raise
 
     # Telling the daemon
 
@@ -168,7 +146,7 @@ class Dispatch:
         report, self.news, self.has_news = self.news, Report(queued=self.news.queued), False
         depth, described = self.depth, Counter[Kind]()
         report.waiting, report.last = [each for each in self.called if each in self.line.told], []
-        for label, (job, _, _) in self.stock.offers.items():
+        for label, (job, _) in self.stock.offers.items():
             if job.number in self.held:
                 report.waiting.append(label)
             elif described[job.lane.kind] < depth or label in self.line.told:
@@ -177,7 +155,10 @@ class Dispatch:
                 report.last += [label] * (described[job.lane.kind] == depth)
             else:
                 report.undescribed += 1
-        report.places, report.is_held = list(self.turns), self.is_held
+        report.places = [each.place for each in self.crew.tasks if each.place]
+        report.is_held = self.is_held
+        now = {label: offer for label in report.waiting if (offer := self.stock.offers.get(label))}
+        self.described = [now, self.described[0]]
         self.line.send(report, self._ticket)
 
     def _ticket(self, label: str) -> Ticket:

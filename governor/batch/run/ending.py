@@ -14,7 +14,7 @@ from governor.core.errors import Problem
 from governor.linux import helpers, polling, proc
 from governor.linux.endings import OVER_WITHIN_S, Ending
 
-REMOVE = signal.SIGUSR1  # to a supervisor: its job may have got a `Refusal`
+REMOVE = signal.SIGUSR1  # to a supervisor: its job may have got a `Refusal`, and its turn is over
 SERVERS = re.compile(rb"-m governor( runner| daemon|\.jobs\.anchor)\b")
 
 
@@ -52,7 +52,7 @@ def remove(attempt: Attempt) -> Start | None:
     The note says which job is meant, since its supervisor may have gone on to another.
     """
     with suppress(OSError):  # it has been settled, or someone else is ending it too
-        attempt.write(Refusal(State.REMOVED, ""), is_durable=False)
+        attempt.write(Refusal(State.REMOVED, ""))
     start = attempt.read(Start)  # if it is yet to come, the supervisor finds the note by itself
     if not (start and start.is_alive()):
         return None

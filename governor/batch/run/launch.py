@@ -15,14 +15,13 @@ from governor import wrapper
 from governor.batch.run import spawn
 from governor.batch.run.spawn import Refused
 from governor.batch.run.task import Task, request_for
-from governor.batch.store.attempt import Attempt, Refusal, Start
+from governor.batch.store import attempt
+from governor.batch.store.attempt import Refusal, Start
 from governor.batch.store.context import Context
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import State
 from governor.linux import proc
 from governor.shim import files, program, protocol
-
-MAX_REASON = 150  # characters, so that with escapes a note fits in a symbolic link
 
 
 def identity(pid: int) -> tuple[int, int]:
@@ -30,9 +29,8 @@ def identity(pid: int) -> tuple[int, int]:
     return pid, int(files.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[19])
 
 
-def start_of(pid: int, supervisor: tuple[int, int], began: float) -> Start:
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Start(proc.THIS_BOOT, identity(pid), supervisor, began, memory)
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 class Launch(wrapper.Turn):
@@ -44,11 +42,12 @@ class Launch(wrapper.Turn):
     def __init__(self, directory: Directory, task: Task, supervisor: tuple[int, int]) -> None:
         super().__init__([], {})
         self.directory, self.task, self.supervisor = directory, task, supervisor
-        self.attempt = Attempt(directory, task.job.label)
+        self.job = task.jobs[0]
+        self.attempt = attempt.of(directory, self.job.label)
         self.verdict = b""
 
     def run(self, context: Context) -> NoReturn:
-        job = self.task.job
+        job = self.job
         try:
             self._take(context)
             spawn.enter_directory(job)
@@ -72,22 +71,23 @@ class Launch(wrapper.Turn):
         if escape := context.escape():
             raise Refused(escape)
         context.enter()
-        if self.task.job.item is not None:
-            os.environb[spawn.INDEX] = self.task.job.item.encode()
+        if self.job.item is not None:
+            os.environb[spawn.INDEX] = self.job.item.encode()
         # The shim's code reads this copy. The program gets the real environment, which stays.
         posix.environ.update({b"GOVERNOR_SPOOL": self.task.spool, b"LOAD": b"quiet"})
         posix.environ.pop(b"LC_CTYPE", None)
 
     def _claim(self) -> None:
         """Record that the job starts. This fails if it has been withdrawn."""
-        spawn.enter_directory(self.task.job)  # it may have been removed or replaced in the wait
-        self.attempt.write(start_of(os.getpid(), self.supervisor, time.time()))
+        spawn.enter_directory(self.job)  # it may have been removed or replaced in the wait
+        us = identity(os.getpid())
+        self.attempt.claim(Start(proc.THIS_BOOT, us, self.supervisor, time.time(), peak_memory()))
         self.directory.tell_runners()
 
     def refuse(
         self, reason: str, status: int = protocol.EXIT_REFUSED, state: State = State.FAILED
     ) -> NoReturn:
-        self.attempt.write(Refusal(state, reason[:MAX_REASON]))
+        self.attempt.write(Refusal(state, reason))
         os._exit(status)
 
     def ask(self) -> tuple[bytes, bytes]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from governor.batch.store import limits
 from governor.linux import proc, users
-from governor.systemd import manager, systemd
+from governor.systemd import systemd
 
 ADVICE = (
     "this system ends your jobs when you log out; to prevent that, run `loginctl enable-linger`"
@@ -26,6 +26,8 @@ def _is_under(unit: bytes) -> bool:
 
 
 def _logind_kills() -> bool:
+    from governor.systemd import manager
+
     with suppress(OSError), manager.connect(None) as logind:
         return logind.kills_at_logout(os.geteuid())
     return False

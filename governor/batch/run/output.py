@@ -28,32 +28,41 @@ class Output:
         self.reader, writer = os.pipe()
         os.close(writer)
         self.name = os.memfd_create("log")
-        path, logs = f"{os.defpath}:{os.environ.get('PATH', '')}", str(directory.outputs)
+        path, self.logs = f"{os.defpath}:{os.environ.get('PATH', '')}", str(directory.outputs)
         self.understudy = helpers.Understudy(
             TAKE_OVER,
             stdin=self.reader,
             stdout=self.name,
-            env={"PATH": path, "LOAD": "off", "LOGS": logs},
+            env={"PATH": path, "LOAD": "off", "LOGS": self.logs},
         )
         # Not the same open file, whose flags the understudy would share.
         self.source = os.open(f"/proc/self/fd/{self.reader}", os.O_RDONLY | os.O_NONBLOCK)
         self.log, self.is_open = -1, False
 
     def begin(self, number: int, keeps_earlier: bool) -> int:
-        """Open a job's log, and return the descriptor for the job. The caller must close it."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keeps_earlier else os.O_TRUNC)
-        if not os.access(self.directory.outputs, os.F_OK):  # its user may have cleared it
-            self.directory.outputs.mkdir(0o700, exist_ok=True)
-        log = os.open(f"{self.directory.outputs}/b{number}", flags, 0o600)
+        """Return the descriptor for a job's output. Call `end` when the job has ended."""
         if self.log >= 0:
             os.close(self.log)
-        self.log, self.unwritten, self.full_since = log, b"", math.inf
-        self.is_open = True  # something may still write
+        self.log, self.unwritten, self.full_since = -1, b"", math.inf
+        self.path = f"{self.logs}/b{number}"
+        if not keeps_earlier:
+            with suppress(FileNotFoundError):
+                os.unlink(self.path)
         self.is_mid_line = False
         self.is_wanted = True  # else it does not wait for room on the disk
         self.error: str | None = None  # why some of the output is not in the log
         os.pwrite(self.name, b"b%d\n" % number, 0)
-        return os.open(f"/proc/self/fd/{self.reader}", os.O_WRONLY)
+        self.writer: int | None = os.open(f"/proc/self/fd/{self.reader}", os.O_WRONLY)
+        self.is_open = True  # something may still write
+        return self.writer
+
+    def end(self) -> bool:
+        """Copy the last output of a job, and return whether the log has it."""
+        if self.writer is not None:
+            os.close(self.writer)
+        self.writer = None
+        # What the job has left behind may write without end. The second look finds that out.
+        return self.copy() and self.copy()
 
     @property
     def descriptors(self) -> list[int]:
@@ -76,7 +85,15 @@ class Output:
 
     def remark(self, line: str) -> None:
         with suppress(OSError):
-            os.write(self.log, b"\n" * self.is_mid_line + f"governor: {line}\n".encode())
+            os.write(self._log(), b"\n" * self.is_mid_line + f"governor: {line}\n".encode())
+
+    def _log(self) -> int:
+        """A job that prints nothing gets no file."""
+        if self.log < 0:
+            with suppress(FileExistsError):
+                os.mkdir(self.logs, 0o700)  # its user may have cleared it
+            self.log = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        return self.log
 
     def _may_try_again(self) -> bool:
         """Space that `rm` has just freed is not ours."""
@@ -87,7 +104,7 @@ class Output:
     def _write(self) -> None:
         try:
             while self.unwritten and (self.is_wanted or self.full_since == math.inf):
-                self.unwritten = self.unwritten[os.write(self.log, self.unwritten) :]
+                self.unwritten = self.unwritten[os.write(self._log(), self.unwritten) :]
                 self.full_since = math.inf
         except OSError as error:
             if error.errno in DISK_FULL:

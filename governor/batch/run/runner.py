@@ -14,8 +14,8 @@ from contextlib import suppress
 from governor.batch.run.crew import Crew
 from governor.batch.run.daemon_line import DaemonLine
 from governor.batch.run.dispatch import Dispatch
+from governor.batch.run.ending import REMOVE
 from governor.batch.run.stock import Stock
-from governor.batch.run.task import Answer
 from governor.batch.store import store
 from governor.batch.store.database import PassingProblem, StoreProblem
 from governor.batch.store.directory import JOIN_ONLY, START_DAEMON, Directory
@@ -55,7 +55,7 @@ class Runner:
             while self._step(lock):
                 pass
         finally:
-            self.stock.drop(list(self.stock.offers))
+            self.stock.keep_only(())
             self.crew.close()
 
     def _step(self, lock: int) -> bool:
@@ -64,17 +64,15 @@ class Runner:
         try:
             self._listen()
             dispatch.start_jobs()
-            if dispatch.free or time.monotonic() >= self.due:  # the store may have a job for it
+            if time.monotonic() >= self.due:
                 self.due = time.monotonic() + ROUND_S
                 if not (self.directory.exists() and self.post.is_held_by(lock) and self._round()):
                     return False
-                dispatch.start_jobs()
         except (Problem, OSError) as problem:
             self._complain(str(problem))
             is_lasting = isinstance(problem, StoreProblem) and type(problem) is not PassingProblem
             if is_lasting and time.monotonic() - self.worked_at >= IDLE_S:
                 return False  # the post stays open, so the next command tries again
-        dispatch.give_back_free_places()
         dispatch.report()
         return True
 
@@ -93,12 +91,11 @@ class Runner:
 
     def _hear_supervisor(self, descriptor: int) -> None:
         done, answer = self.crew.hear(descriptor)
-        now = time.monotonic()
-        self.due = min(self.due, now + BRIEF_ROUND_S if Answer.BRIEF in answer else 0)
+        self.due = 0
         if done:
             self.dispatch.note_end(done, answer)
-            if Answer.STUCK in answer:
-                self.came_back_at = now
+        if answer.is_stuck:
+            self.came_back_at = time.monotonic()
 
     def _complain(self, message: str) -> None:
         self.has_complained = True
@@ -114,7 +111,8 @@ class Runner:
                 return False
         is_check_due, unsupervised = now - self.checked_at >= ROUND_S, []
         with store.opened(self.directory, settles=False) as jobs:
-            jobs.settle(() if is_check_due else self.stock.offers)
+            self.stock.keep_only(jobs.offered())
+            jobs.settle(self.stock.offers)
             self._tidy(jobs)
             jobs.release_due()
             has_work = jobs.has_work()
@@ -122,6 +120,7 @@ class Runner:
             self.dispatch.follow(jobs, may_refill=has_work and now - self.came_back_at >= ROUND_S)
             if is_check_due:
                 self.checked_at = now
+                jobs.delete_old_attempts()
                 offered = jobs.in_state(State.OFFERED)
                 unsupervised = [job for job in offered if job.label not in self.stock.offers]
         if self.stock.offers or any(job.lane.post == self.post.key for job in unsupervised):
@@ -129,6 +128,8 @@ class Runner:
         for job in unsupervised:
             self.crew.stand_in_for(job, self.line.spools)
         self.crew.review(has_work)
+        if self.dispatch.brief:
+            self.due = min(self.due, now + BRIEF_ROUND_S)
         if has_work:
             self.line.open()
             if self.dispatch.is_held:
@@ -160,12 +161,13 @@ class Runner:
         if time.monotonic() - self.pruned_at >= PRUNE_EVERY_S:
             self.pruned_at = time.monotonic()
             jobs.fail_stateless()
+            self.crew.delete_triggers()
             jobs.forget(jobs.ended_before(time.time() - KEPT_S))
 
 
 def reset_signals() -> None:
     """Undo what the command that started us had inherited, as from `nohup`."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [REMOVE])  # a supervisor may get it as it starts
     # Python ignores the last two so as to get an error instead. A job gets them back as it starts.
     kept = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}
     for number in signal.valid_signals() - kept:

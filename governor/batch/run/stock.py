@@ -7,15 +7,17 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from governor.api.runner_messages import MOST_TICKETS
 from governor.batch.store.context import Context
 from governor.batch.store.directory import LOOK, Directory
 from governor.batch.store.job import NO_POST, BatchJob, Kind, State
+from governor.batch.store.journal import Journal
 from governor.batch.store.store import Offered, Store
 
-BRIEF_DEPTH = 128  # of a kind whose jobs are brief, so that one transaction serves many
+BRIEF_DEPTH = 400  # of a kind whose jobs are brief, so that one transaction serves many
+MOST_BYTES = 2**20  # of the commands in one task
 VACANT_S = 5.0  # a killed runner is replaced sooner, by one with the right inheritance
 
 
@@ -24,6 +26,7 @@ class Stock:
         self.directory, self.post = directory, post
         self.own = Context.of_this_process()
         self.offers: dict[str, Offered] = {}  # by label, in their order
+        self.journals: dict[str, tuple[Journal, int]] = {}  # by token, each with our lock
         self.places: dict[str, int] = {}  # how many jobs of each name may run at once
         self.horizon = math.inf  # the position of the first waiting job that is not ours to start
         self.vacant_since: dict[str, float] = {}  # by post
@@ -32,33 +35,53 @@ class Stock:
     def needs_process(self, offer: Offered) -> bool:
         return not self.spawnable[offer.job.submission]
 
-    def next_like(self, job: BatchJob, barred: Collection[int]) -> Offered | None:
-        """Return the next job, if it asks of the daemon just what this one did."""
-        offer = next((o for o in self.offers.values() if o.job.number not in barred), None)
-        if offer is None or offer.job.lane.kind != job.lane.kind or self.needs_process(offer):
-            return None
-        is_next = offer.job.position < self.horizon
-        return offer if is_next and offer.job.program == job.program else None
+    def run_like(self, job: BatchJob, barred: Collection[int]) -> list[BatchJob]:
+        """Return the jobs that are next, for as long as they ask just what this one does."""
+        run, size = [], 0
+        for each, _ in self.offers.values():
+            if each.number in barred:
+                continue
+            is_like = (each.submission, each.lane) == (job.submission, job.lane)
+            size += len(each.command)
+            if not is_like or each.position > self.horizon or size > MOST_BYTES:
+                break
+            if not each.lane.program and each.program != job.program:
+                break
+            run.append(each)
+        return run
 
-    def drop(self, labels: Iterable[str]) -> None:
-        for label in labels:
-            os.close(self.offers.pop(label).lock)
+    def keep_only(self, offered: Collection[str]) -> None:
+        """Forget the jobs that have been started or withdrawn, and let go of spent journals."""
+        tokens = {label.partition(".")[2] for label in offered}
+        for token in self.journals.keys() - tokens:
+            os.close(self.journals.pop(token)[1])
+        for each, _ in self.journals.values():
+            each.catch_up()
+        self.offers = {
+            label: offer
+            for label, offer in self.offers.items()
+            if label in offered
+            and not self.journals[offer.job.token or ""][0].notes.get(offer.job.number)
+        }
 
     def refill(
         self, jobs: Store, depth: int, brief: Collection[Kind], counted: Counter[Kind]
     ) -> None:
         """Take up jobs until each kind has `depth` that wait, of which some are `counted`."""
-        if new := jobs.offer(lambda: self._choose(jobs, depth, brief, counted)):
-            offers = sorted([*self.offers.values(), *new], key=lambda each: each.job.position)
-            self.offers = {each.job.label: each for each in offers}
-            known, contexts = self.spawnable, {o.job.submission: o.context for o in offers}
-            self.spawnable = {
-                key: known[key] if key in known else context.can_be_spawned_from(self.own)
-                for key, context in contexts.items()
-            }
-            for post in self.directory.posts():
-                if post.key != self.post:  # it may have let these go first
-                    post.tell(LOOK)
+        new, lock = jobs.offer(lambda: self._choose(jobs, depth, brief, counted))
+        if lock is None:
+            return
+        self.journals[new[0].job.token or ""] = jobs.attempt(new[0].job).journal, lock
+        offers = sorted([*self.offers.values(), *new], key=lambda each: each.job.position)
+        self.offers = {each.job.label: each for each in offers}
+        known, contexts = self.spawnable, {each.job.submission: each.context for each in offers}
+        self.spawnable = {
+            key: known[key] if key in known else context.can_be_spawned_from(self.own)
+            for key, context in contexts.items()
+        }
+        for post in self.directory.posts():
+            if post.key != self.post:  # it may have let these go first
+                post.tell(LOOK)
 
     def _choose(
         self, jobs: Store, depth: int, brief: Collection[Kind], counted: Counter[Kind]

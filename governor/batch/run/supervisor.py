@@ -11,7 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -22,9 +22,9 @@ from governor.batch.run.clock import WATCH_S, Clock
 from governor.batch.run.output import RETRY_S, Output
 from governor.batch.run.spawn import PASSING, Refused, Spawner
 from governor.batch.run.task import Answer, Task
-from governor.batch.store.attempt import Attempt, Refusal, Start
+from governor.batch.store.attempt import Attempt, Intent, Refusal, Start
 from governor.batch.store.directory import LOOK, Directory
-from governor.batch.store.job import Result, State
+from governor.batch.store.job import BatchJob, Result, State
 from governor.core.errors import Problem
 from governor.linux import children, proc
 from governor.linux.endings import OVER_WITHIN_S
@@ -34,6 +34,7 @@ from governor.systemd import systemd
 STOPS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 SIGNALS = {signal.SIGCHLD, ending.REMOVE, *STOPS}
 BRIEF_S = 0.02  # the daemon hears of a job that runs for longer
+TURN_S = 0.2  # for which a place is used for one brief job after another
 REVIVE_S = 2.0  # between checks that there is a runner
 SHUTDOWN_S = 100.0  # systemd sends SIGKILL 90 s after SIGTERM
 MEMORY_SLACK = 2**20  # bytes that the launch may use after it has measured itself
@@ -48,36 +49,56 @@ class Supervisor:
         children.adopt_orphans()  # so that a job's whole tree can be ended
         self.identity = launch.identity(os.getpid())
         self.output = Output(directory)
+        self.trigger = directory.trigger(self.identity)
+        self.children = os.open("/proc/thread-self/children", os.O_RDONLY)
+        self.turn_ends, self.memory = 0.0, 0
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
         self.is_stopped_by_systemd = False
 
     def run(self) -> None:
         """Do tasks until the runner has no more, or has gone, or a job leaves something behind."""
-        spawner, is_clear, is_answered = None, True, True
-        while self._await_task():
-            if isinstance(received := task.receive(self.runner), bool):
-                is_answered = received
-                break
-            given, lock = received
-            spawner = Spawner(given.context) if given.context else spawner
-            assert spawner
-            answer = Supervision(self, given, spawner).run()
-            os.close(lock)
-            is_clear = not self.output.is_open
-            is_alone = proc.children(os.getpid()) == [self.output.understudy.pid]
-            if not (is_clear and is_alone) or self.told_to_stop > -math.inf:
-                answer |= Answer.LEAVING
-            try:
-                self.runner.send(bytes([answer]))
-            except OSError:
-                is_answered = False
-            if Answer.LEAVING in answer or not is_answered:
-                break
-        if is_clear:
+        context, has_lost_runner = None, False
+        try:
+            while self._await_task() and (given := task.receive_task(self.runner)):
+                context = given.context or context
+                assert context
+                with closing(
+                    Spawner(given.jobs, context, self.identity, str(self.trigger))
+                ) as spawner:
+                    answer = self._do(given, spawner)
+                task.send(self.runner, answer)
+                if answer.is_leaving:
+                    break
+        except (EOFError, ConnectionError):
+            has_lost_runner = True
+        self.trigger.unlink(missing_ok=True)
+        if not self.output.is_open:
             self.output.understudy.close()
-        if not is_answered:
+        if has_lost_runner:
             self.pause(WATCH_S)  # at a shutdown, our signal may come just after the runner's
             self.wake_runner(LOOK)
+
+    def _do(self, given: Task, spawner: Spawner) -> Answer:
+        answer, self.turn_ends = Answer(), time.monotonic() + TURN_S
+        self.memory = launch.peak_memory()
+        for job in given.jobs:
+            each = Attempt(self.directory, job.label)
+            if each.last_seen or not each.take_over():
+                continue
+            try:
+                state = (supervision := Supervision(self, given, job, each, spawner)).run()
+            finally:
+                each.let_go()
+            if state and supervision.is_brief:
+                answer.finished += state is State.FINISHED
+                answer.failed += state is not State.FINISHED
+            answer.is_stuck = supervision.is_stuck
+            is_alone = os.pread(self.children, 64, 0) == b"%d " % self.output.understudy.pid
+            answer.is_leaving = self.output.is_open or not is_alone or self.told_to_stop > -math.inf
+            is_over = answer.is_leaving or answer.is_stuck or time.monotonic() >= self.turn_ends
+            if is_over or not supervision.is_brief:
+                break
+        return answer
 
     def _await_task(self) -> bool:
         while self.told_to_stop == -math.inf:
@@ -92,17 +113,19 @@ class Supervisor:
             poll.register(descriptor, select.POLLIN)
         ready = [each for each, _ in poll.poll(None if seconds is None else 1000 * seconds)]
         if self.signals in ready:
-            self._hear(SIGNALS)
+            self._hear()
         return ready
 
-    def _hear(self, numbers: set[signal.Signals]) -> None:
-        while received := signal.sigtimedwait(numbers, 0):
-            if received.si_signo in STOPS:
+    def _hear(self) -> None:
+        for number, sender in children.take_signals(self.signals):
+            if number != signal.SIGCHLD:
+                self.turn_ends = 0
+            if number in STOPS:
                 self.told_to_stop = time.monotonic()
-                self.is_stopped_by_systemd |= proc.short_name(received.si_pid) == b"systemd"
+                self.is_stopped_by_systemd |= proc.short_name(sender) == b"systemd"
 
     def is_shutting_down(self) -> bool:
-        self._hear(STOPS)
+        self.pause(0)
         return time.monotonic() - self.told_to_stop < SHUTDOWN_S
 
     def wake_runner(self, message: bytes) -> None:
@@ -114,56 +137,69 @@ class Supervisor:
 class Supervision:
     """Seeing one job to its end."""
 
-    def __init__(self, supervisor: Supervisor, given: Task, spawner: Spawner) -> None:
+    def __init__(
+        self, supervisor: Supervisor, given: Task, job: BatchJob, locked: Attempt, spawner: Spawner
+    ) -> None:
         self.supervisor, self.output = supervisor, supervisor.output
-        self.task, self.job, self.spawner = given, given.job, spawner
-        self.attempt = Attempt(supervisor.directory, self.job.label)
+        self.task, self.job, self.attempt, self.spawner = given, job, locked, spawner
         self.start: Start | None = None
         self.is_brief = given.place is not None
         self.is_at_daemon = given.place is None
+        self.is_stuck = False
         self.ended_as: State | None = None  # if we have ended the job
 
     @property
     def spools(self) -> list[Path]:
         return [Path(os.fsdecode(self.task.spool))]
 
-    def run(self) -> Answer:
+    def run(self) -> State | None:
+        """Return how it has ended, or None if it has not been started here."""
         try:
             self.pid = self._start()
+        except FileExistsError:
+            return None
         except Refused as refused:
-            reason = refused.reason[: launch.MAX_REASON]
-            result = Result(State.FAILED, time.time(), reason, refused.status)
+            result = Result(State.FAILED, time.time(), refused.reason, refused.status)
         except OSError as error:
-            if not self.attempt.exists():
-                return Answer(0)
             if error.errno in PASSING:
-                return Answer.STUCK
+                self._give_back()
+                return None
             result = Result(State.FAILED, time.time(), _cannot_start(error))
         else:
             result = self._result(*self._watch())
             self._finish_output(result)
-            if not (self.start or self.ended_as):
-                was_wanted = self.attempt.exists()
-                if self.attempt.withdraw():
-                    return Answer.STUCK if was_wanted else Answer(0)
+            if not (self.start or self.ended_as or self.attempt.has(Refusal)):
+                self._give_back()
+                return None
         self._record(result)
-        answer = Answer.BRIEF if self.is_brief else Answer(0)
-        return answer if result.state is State.FINISHED else answer | Answer.FAILED
+        return result.state
+
+    def _give_back(self) -> None:
+        self.is_stuck = self.attempt.exists()
+        with suppress(OSError):
+            if self.attempt.read(Intent) == self.spawner.intent:
+                self.attempt.erase(Intent)
+            self.attempt.withdraw()
 
     def _start(self) -> int:
+        if self.task.place is not None:
+            self.spawner.claim(self.job, self.attempt)
+        elif self.attempt.has_started():
+            raise FileExistsError
         writer = self.output.begin(self.job.number, self.job.failed_tries > 0)
         try:
             if self.task.place is None:
                 return children.fork(lambda: self._launch(writer), writer)
-            began, pid = time.time(), self.spawner.spawn(self.job, self.attempt, writer)
+            began, ticks = time.time(), proc.ticks_now()
+            pid = self.spawner.spawn(self.job, writer)
         except (OSError, Refused):
-            self.output.is_open = False
+            self.output.end()
             raise
-        finally:
-            os.close(writer)
-        self.start = launch.start_of(pid, self.supervisor.identity, began)
+        process = (pid, ticks) if ticks == proc.ticks_now() else launch.identity(pid)
+        us = self.supervisor
+        self.start = Start(proc.THIS_BOOT, process, us.identity, began, us.memory)
         with suppress(OSError):  # the disk is full
-            self.attempt.write(self.start, is_durable=False)
+            self.attempt.write(self.start)
         return pid
 
     def _launch(self, writer: int) -> None:
@@ -182,24 +218,25 @@ class Supervision:
 
     def _await_end(self, seconds: float) -> tuple[int, resource.struct_rusage] | None:
         """Copy the output until the job ends, this time has passed, or it is to be removed."""
-        deadline = time.monotonic() + seconds
+        deadline, ready = time.monotonic() + seconds, list[int]()
         while True:
-            left = max(min(deadline - time.monotonic(), RETRY_S), 0)
-            ready = self.supervisor.pause(left, *self.output.descriptors)
-            if self.output.source in ready or self.output.unwritten:
-                self.output.copy()
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if ended[0] == self.pid:
                     return os.waitstatus_to_exitcode(ended[1]), ended[2]
             is_told = self.supervisor.signals in ready and self.attempt.has(Refusal)
-            if is_told or time.monotonic() >= deadline:
+            if is_told or (left := deadline - time.monotonic()) <= 0:
                 return None
+            pause = min(left, RETRY_S) if self.output.unwritten else left
+            ready = self.supervisor.pause(pause, *self.output.descriptors)
+            if self.output.source in ready or self.output.unwritten:
+                self.output.copy()
 
     def _watch(self) -> tuple[int, resource.struct_rusage]:
         """Wait for the job's process to end."""
         if self.is_brief and (ended := self._await_end(BRIEF_S)):
             return ended
         self.is_brief = False
+        self.spawner.end_reservation()
         clock = self.clock = Clock(self.pid, self.spools, self.job.options.time_limit)
         revived = time.monotonic()
         while True:
@@ -234,7 +271,6 @@ class Supervision:
             us = proc.find(os.getpid())
             signalled = ending.begin(self.pid, state, self.spools, lambda: [us] if us else [])
             self._copy_until(signalled.is_over, OVER_WITHIN_S)
-            os.kill(os.getpid(), signal.SIGCHLD)  # the wait has taken the real one
 
     def _copy_until(self, is_done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -244,10 +280,9 @@ class Supervision:
 
     def _finish_output(self, result: Result) -> None:
         output = self.output
-        while not output.copy():
+        while not output.end():
             self.supervisor.pause(RETRY_S)
             output.is_wanted &= not self._is_removed()
-        output.copy()  # to see whether anything can still write
         if output.error and not result.reason:
             result.reason = f"some of its output was lost: {output.error}"
         if self.job.is_tried_again_after(result):
@@ -310,9 +345,8 @@ class Supervision:
         """
         while True:
             try:
-                return self.attempt.write(result, is_durable=not self.is_brief)
-            except (FileNotFoundError, FileExistsError):
-                return None
+                self.attempt.write(result)
+                return None if self.is_brief else self.attempt.sync()
             except OSError:
                 time.sleep(REVIVE_S)
 

@@ -1,9 +1,8 @@
 """What a runner gives a supervisor to do, and how a job is described to the daemon."""
 
-import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from enum import IntFlag, auto
 from pathlib import Path
 
 import msgspec
@@ -15,46 +14,54 @@ from governor.batch.store.job import BatchJob
 from governor.core.errors import Problem
 from governor.shim import locate, protocol
 
-HEADER = 8  # bytes, for the length of a task
+HEADER = 8  # bytes, for the length of a message
 
 
 class Task(msgspec.Struct):
-    job: BatchJob
+    """The first job that nobody has started is to run, and the next ones while all are brief."""
+
+    jobs: list[BatchJob]  # of one submission
     context: Context | None  # None for that of the supervisor's last task
     spool: bytes
-    has_place: bool  # its owner has said how many such jobs may run at once
+    has_place: bool  # their owner has said how many such jobs may run at once
     place: str | None  # the label of the ticket that was granted; None if it is to wait as a shim
 
 
-class Answer(IntFlag):
-    """One byte, from a supervisor that has done a task."""
+class Answer(msgspec.Struct):
+    """From a supervisor that has done a task. It counts the jobs that the daemon never saw."""
 
-    STUCK = auto()  # the job could not start for now, and is queued again
-    BRIEF = auto()  # the daemon never saw it, so its place is still ours
-    FAILED = auto()
-    LEAVING = auto()  # this supervisor takes no more tasks
-
-
-_decode = msgspec.msgpack.Decoder(Task).decode
+    finished: int = 0
+    failed: int = 0
+    is_stuck: bool = False  # a job could not start for now, and is queued again
+    is_leaving: bool = False
 
 
-def send(connection: socket.socket, task: Task, lock: int) -> None:
-    body = msgspec.msgpack.encode(task)
-    message = len(body).to_bytes(HEADER) + body
-    if rest := message[socket.send_fds(connection, [message], [lock]) :]:
-        connection.sendall(rest)
+def send(connection: socket.socket, message: Task | Answer | None) -> None:
+    """None tells a supervisor that there are no more tasks."""
+    body = msgspec.msgpack.encode(message)
+    connection.sendall(len(body).to_bytes(HEADER) + body)
 
 
-def receive(connection: socket.socket) -> tuple[Task, int] | bool:
-    """Return a task and its attempt's lock or, if there are no more, whether the runner said so."""
-    try:
-        header, locks, *_ = socket.recv_fds(connection, HEADER, 1)
-        if not locks:
-            return bool(header)
-        os.set_inheritable(locks[0], False)
-        return _decode(connection.recv(int.from_bytes(header), socket.MSG_WAITALL)), locks[0]
-    except (OSError, msgspec.DecodeError):
-        return False
+def _receive(connection: socket.socket) -> bytes:
+    with suppress(OSError):
+        size = int.from_bytes(connection.recv(HEADER, socket.MSG_WAITALL))
+        if size and len(body := connection.recv(size, socket.MSG_WAITALL)) == size:
+            return body
+    raise EOFError
+
+
+def receive_task(connection: socket.socket) -> Task | None:
+    """Raises EOFError if the runner has died."""
+    return _decode_task(_receive(connection))
+
+
+def receive_answer(connection: socket.socket) -> Answer:
+    with suppress(EOFError):
+        return msgspec.msgpack.decode(_receive(connection), type=Answer)
+    return Answer(is_leaving=True)
+
+
+_decode_task: Callable[[bytes], Task | None] = msgspec.msgpack.Decoder(Task | None).decode
 
 
 def request_for(job: BatchJob, argv: list[bytes], has_place: bool) -> protocol.Request:

@@ -1,25 +1,24 @@
-"""One attempt to run a job: a directory that decides whether it starts, and says how it ended.
+"""One attempt to run a job: its notes decide whether it starts, and say how it ended.
 
-A note is put in the directory before the program runs. To withdraw the job, anyone removes the
-directory, which works only while it is empty. So exactly one of them wins.
-
-A note is a symbolic link, named after its class, whose target is JSON, since a link appears
-whole or not at all.
+A note is written before the program runs. To withdraw the job, anyone writes a note that counts
+only if it is the first. So exactly one of them wins.
 """
 
 import errno
-import fcntl
 import os
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
 import msgspec
 
-from governor.batch.store.directory import Directory, sync
+from governor.batch.store import journal
+from governor.batch.store.directory import Directory
 from governor.batch.store.job import Result, State
-from governor.linux import proc
-from governor.linux.open_file_locks import flock
+from governor.batch.store.journal import ERASED, NO_JOB, NO_NOTES, RUNNERS_BYTE, WITHDRAWN
+from governor.linux import open_file_locks, proc
+
+TOKEN_LENGTH = 10  # that of the third format's tokens was 8
 
 T = TypeVar("T")
 
@@ -28,6 +27,14 @@ class Intent(msgspec.Struct):
     """A supervisor is about to spawn the job. After a power cut, nobody can say that it has not."""
 
     boot: str
+    supervisor: tuple[int, int]
+
+
+class Reservation(msgspec.Struct):
+    """A supervisor may spawn these brief jobs before their own notes have reached the disk."""
+
+    boot: str
+    numbers: list[int]
 
 
 class Start(msgspec.Struct):
@@ -57,74 +64,141 @@ class Waiter(msgspec.Struct):
 Note = Intent | Start | Refusal | Result | Waiter
 
 
+def _name(kind: type) -> str:
+    return kind.__name__.lower()
+
+
+def new_token() -> str:
+    return os.urandom(TOKEN_LENGTH // 2).hex()
+
+
+def of(directory: Directory, label: str) -> "Attempt":
+    is_new = len(label.partition(".")[2]) == TOKEN_LENGTH
+    return (Attempt if is_new else AttemptDirectory)(directory, label)
+
+
 class Attempt:
-    """Its paths are strings, since pathlib would cost a brief job more than the system calls do."""
+    """Its notes are in the journal that its token names."""
 
     def __init__(self, directory: Directory, label: str) -> None:
-        self.path = f"{directory.attempts}/{label}"
-        self.spawned = f"{self.path}/spawned"  # a file that the job's process makes before its exec
+        id_, _, token = label.partition(".")
+        self.directory, self.label, self.number = directory, label, int(id_[1:])
+        self.journal = journal.at(f"{directory.attempts}/{token}")
+        self.lock: int | None = None  # if this process has it
 
-    def create(self) -> int:
-        """Make the directory, and return the lock that its runner or supervisor is to hold."""
-        os.mkdir(self.path, 0o700)
-        fcntl.flock(lock := os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX)
-        return lock
+    # Where its notes are
 
-    def exists(self) -> bool:
-        return os.access(self.path, os.F_OK)
+    def _notes(self) -> dict[str, msgspec.Raw]:
+        self.journal.catch_up(self.lock)
+        return self.last_seen
 
-    def take_over(self, is_shared: bool = False) -> int | None:
-        """Return the lock, unless someone has it, or the attempt has gone."""
-        with suppress(FileNotFoundError):
-            if flock(lock := os.open(self.path, os.O_RDONLY), is_shared):
-                return lock
-            os.close(lock)
-        return None
+    @property
+    def last_seen(self) -> dict[str, msgspec.Raw]:
+        """Its notes, as they were when this process last read the journal."""
+        return self.journal.notes.get(self.number, NO_NOTES)
 
-    def write(self, note: Note, is_durable: bool = True) -> None:
-        """Add a note. Raises FileNotFoundError if the attempt has been withdrawn."""
-        os.symlink(msgspec.json.encode(note), self._place(type(note)))
-        if is_durable:
-            sync(self.path)
+    def _find(self, kind: type) -> bytes | None:
+        is_final = kind is Result and _name(kind) in self.last_seen
+        found = (self.last_seen if is_final else self._notes()).get(_name(kind))
+        return found and bytes(found)
 
-    def has(self, kind: type) -> bool:
-        return os.access(self._place(kind), os.F_OK, follow_symlinks=False)
+    def _append(self, name: str, note: object, number: int | None = None) -> None:
+        with self._file() as descriptor:
+            self.journal.append(descriptor, self.number if number is None else number, name, note)
 
-    def read(self, kind: type[T]) -> T | None:
-        try:
-            return msgspec.json.decode(os.readlink(os.fsencode(self._place(kind))), type=kind)
-        except (FileNotFoundError, UnicodeError, msgspec.DecodeError):
-            return None
+    def _file(self) -> AbstractContextManager[int]:
+        return self.journal.opened() if self.lock is None else nullcontext(self.lock)
 
-    def has_started(self) -> bool:
-        return self.has(Start) or os.access(self.spawned, os.F_OK)
+    def sync(self) -> None:
+        with self._file() as descriptor:
+            os.fdatasync(descriptor)
+
+    def write(self, note: Note) -> None:
+        self._append(_name(type(note)), note)
+
+    def claim(self, note: Intent | Start, is_reserved: bool = False) -> None:
+        """Note durably that the job starts. Raises FileExistsError if it is not ours to start."""
+        self.write(note)
+        if self._find(type(note)) != msgspec.json.encode(note):
+            raise FileExistsError(errno.EEXIST, "the job has been withdrawn or started")
+        if not is_reserved:
+            self.sync()
+
+    def reserve(self, numbers: list[int]) -> None:
+        """Stand for jobs of this journal that are about to be claimed, so that one sync will do."""
+        self._append(self.label, Reservation(proc.THIS_BOOT, numbers), NO_JOB)
+        self.sync()
+
+    def end_reservation(self) -> None:
+        self.sync()
+        self._append(self.label, ERASED, NO_JOB)
+
+    def _was_reserved_in_a_power_cut(self) -> bool:
+        for note in list(self.journal.notes.get(NO_JOB, NO_NOTES).values()):
+            with suppress(UnicodeError, msgspec.DecodeError):
+                reservation = msgspec.json.decode(note, type=Reservation)
+                if reservation.boot != proc.THIS_BOOT and self.number in reservation.numbers:
+                    return True
+        return False
 
     def erase(self, kind: type) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._place(kind))
+            self._append(_name(kind), ERASED)
 
-    def _place(self, kind: type) -> str:
-        return f"{self.path}/{kind.__name__.lower()}"
+    def exists(self) -> bool:
+        return not (WITHDRAWN in self._notes() or self.journal.has_gone)
+
+    def _close(self) -> bool:
+        if not (self._notes() or self._was_reserved_in_a_power_cut()):
+            with suppress(FileNotFoundError):
+                self._append(WITHDRAWN, True)
+        return not self.exists()
+
+    def take_over(self) -> bool:
+        """Take the lock, unless someone has it or the attempt has gone."""
+        with suppress(FileNotFoundError):
+            if open_file_locks.take(lock := self.journal.open(), byte=self.number):
+                self.lock = lock
+            else:
+                os.close(lock)
+        return self.lock is not None
+
+    def is_supervised(self) -> bool:
+        """Until it has a note, its runner will do. So the notes must be read first."""
+        places = [self.number] if self._notes() else [RUNNERS_BYTE, self.number]
+        return any(open_file_locks.is_held(self.journal.path, byte) for byte in places)
+
+    # What they mean
+
+    def let_go(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
+        self.lock = None
+
+    def has(self, kind: type) -> bool:
+        return self._find(kind) is not None
+
+    def read(self, kind: type[T]) -> T | None:
+        with suppress(UnicodeError, msgspec.DecodeError):
+            return msgspec.json.decode(found, type=kind) if (found := self._find(kind)) else None
+        return None
+
+    def has_started(self) -> bool:
+        return self.has(Start) or _name(Intent) in self.last_seen
 
     def withdraw(self) -> bool:
         """Make sure that this attempt never starts. Returns False if it is too late."""
-        is_given_up = self.has(Intent) and not (self.is_supervised() or self.has_started())
-        if is_given_up and self.read(Intent) == Intent(proc.THIS_BOOT):
+        if (intent := self.read(Intent)) and self._has_been_given_up(intent):
             self.erase(Intent)
-        try:
-            os.rmdir(self.path)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-            return False
-        return True
+        return self._close()
 
-    def is_supervised(self) -> bool:
-        if (lock := self.take_over(is_shared=True)) is not None:
-            os.close(lock)
-        return lock is None and self.exists()
+    def _has_been_given_up(self, intent: Intent) -> bool:
+        """Whether its supervisor has died before the spawn; see `Directory.trigger`."""
+        if intent.boot != proc.THIS_BOOT or self.is_supervised() or len(self._notes()) > 1:
+            return False
+        with suppress(FileNotFoundError):
+            return self.directory.trigger(intent.supervisor).stat().st_size == self.number
+        return False
 
     def is_over(self) -> bool:
         if self.has(Result):
@@ -139,17 +213,56 @@ class Attempt:
         result = Result(State.INTERRUPTED, time.time(), "its supervisor was killed")
         if start := self.read(Start):
             result.pid, result.began = start.process[0], start.began
-        elif self.has(Intent):
-            result.began = os.lstat(self._place(Intent)).st_mtime
-        if (first := start or self.read(Intent)) and first.boot != proc.THIS_BOOT:
-            result.reason = "the machine was restarted"
-            result.ended = max(result.began or 0, proc.epoch_of(0))
+        if first := start or self.read(Intent):
+            if first.boot != proc.THIS_BOOT:
+                result.reason = "the machine was restarted"
+                result.ended = max(result.began or 0, proc.epoch_of(0))
+            result.began = result.began or result.ended
+        elif self._was_reserved_in_a_power_cut():
+            result.reason = "the machine was restarted, perhaps just before it began"
         if refusal := self.read(Refusal):
             result.state, result.reason = refusal.state, refusal.reason
         return self.read(Result) or result
 
-    def delete(self) -> None:
+
+class AttemptDirectory(Attempt):
+    """An attempt from before the fourth format, whose job may still wait or run.
+
+    Each note is a symbolic link whose target is JSON. Removing the directory withdraws it.
+    """
+
+    def __init__(self, directory: Directory, label: str) -> None:
+        super().__init__(directory, label)
+        self.path = directory.attempts / label
+
+    def _find(self, kind: type) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return os.readlink(bytes(self.path / _name(kind)))
+        return None
+
+    def write(self, note: Note) -> None:
+        os.symlink(msgspec.json.encode(note), self.path / _name(type(note)))
+
+    def erase(self, kind: type) -> None:
+        (self.path / _name(kind)).unlink(missing_ok=True)
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def _close(self) -> bool:
         with suppress(OSError):
-            for name in os.listdir(self.path):
-                os.unlink(f"{self.path}/{name}")
-            os.rmdir(self.path)
+            self.path.rmdir()
+        return not self.exists()
+
+    def take_over(self, is_shared: bool = False) -> bool:
+        with suppress(FileNotFoundError):
+            if open_file_locks.flock(lock := os.open(self.path, os.O_RDONLY), is_shared):
+                self.lock = lock
+            else:
+                os.close(lock)
+        return self.lock is not None
+
+    def is_supervised(self) -> bool:
+        is_free = (probe := AttemptDirectory(self.directory, self.label)).take_over(is_shared=True)
+        probe.let_go()
+        return not is_free and self.exists()

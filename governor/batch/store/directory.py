@@ -17,7 +17,7 @@ START_DAEMON = b"s"  # the same, and it may start a daemon even after `ctl stop`
 JOIN_ONLY = b"j"  # to a new runner: a service is starting the daemon, so wait for that one
 
 
-def sync(directory: Path | str) -> None:
+def sync(directory: Path) -> None:
     """Make a directory's entries survive a power cut."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:
@@ -62,6 +62,13 @@ class Directory:
 
     def output(self, number: int) -> Path:
         return self.outputs / f"b{number}"
+
+    def trigger(self, supervisor: tuple[int, int]) -> Path:
+        """Return a file whose size is the number of the job that a supervisor is about to spawn.
+
+        The new process empties it before its exec, so it tells whether that job has started.
+        """
+        return self.runners / "{}.{}.trigger".format(*supervisor)
 
     def obstacle(self) -> str:
         """Return a runner's reason for starting nothing, if it has one."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from governor.batch.store import database, dependencies, schema
+from governor.batch.store import attempt, database, dependencies, schema
 from governor.batch.store.attempt import Attempt
 from governor.batch.store.context import Context
 from governor.batch.store.database import AMONG, Database
@@ -56,7 +56,6 @@ LANES = """
 class Offered(NamedTuple):
     job: BatchJob
     context: Context
-    lock: int  # of its attempt; the caller must close it
 
 
 @contextmanager
@@ -65,7 +64,7 @@ def opened(directory: Directory, create: bool = False, settles: bool = True) -> 
     with database.connected(directory, create) as connection:
         schema.bring_up_to_date(connection, directory)
         store = Store(connection, directory)
-        with suppress(sqlite3.OperationalError):  # on a full disk it can still be read
+        with suppress(sqlite3.OperationalError, OSError):  # on a full disk it can still be read
             if settles:
                 store.settle()
         yield store
@@ -231,7 +230,7 @@ class Store:
         return None
 
     def attempt(self, job: BatchJob) -> Attempt:
-        return Attempt(self.directory, job.label)
+        return attempt.of(self.directory, job.label)
 
     # Changes that are transactions of their own
 
@@ -289,10 +288,11 @@ class Store:
                 self._run(f"UPDATE submissions SET not_before = NULL WHERE id {AMONG}", submissions)
                 dependencies.review(self._database, submissions)
 
-    def offer(self, choose: Callable[[], list[BatchJob]]) -> list[Offered]:
-        """Give an attempt to each job that `choose` returns."""
+    def offer(self, choose: Callable[[], list[BatchJob]]) -> tuple[list[Offered], int | None]:
+        """Give an attempt to each job that `choose` returns. Also returns their journal's lock."""
         offered: list[Offered] = []
         contexts: dict[int, Context | None] = {}
+        token, lock = attempt.new_token(), None
         try:
             with self.transaction():
                 for job in choose():
@@ -300,20 +300,21 @@ class Store:
                         contexts[job.submission] = self.context(job)
                     if job.is_damaged or (context := contexts[job.submission]) is None:
                         self.end([job], Result(State.FAILED, time.time(), DAMAGED))
-                        continue
-                    job.state, job.token = State.OFFERED, os.urandom(4).hex()
-                    offered.append(Offered(job, context, self.attempt(job).create()))
-                if offered:  # a job whose attempt a power cut erased would run again
-                    sync(self.directory.attempts)
-                self._database.run_for_each(
-                    "UPDATE jobs SET state = 'offered', token = ? WHERE id = ?",
-                    ((each.job.token, each.job.number) for each in offered),
-                )
+                    else:
+                        job.state, job.token = State.OFFERED, token
+                        offered.append(Offered(job, context))
+                if offered:
+                    lock = self.attempt(offered[0].job).journal.create()
+                    sync(self.directory.attempts)  # or after a power cut the jobs would run again
+                    self._run(
+                        f"UPDATE jobs SET state = 'offered', token = ? WHERE id {AMONG}",
+                        *(token, [each.job.number for each in offered]),
+                    )
         except BaseException:
-            for each in offered:
-                os.close(each.lock)
+            if lock is not None:
+                os.close(lock)
             raise
-        return offered
+        return offered, lock
 
     def offered(self) -> dict[str, int]:
         """Return the number of each job that has an attempt, by that attempt's label."""
@@ -323,24 +324,22 @@ class Store:
 
     def settle(self, unstarted: Container[str] = ()) -> None:
         """Record the attempts that are over. A job that never started is queued again."""
-        over = [
-            number
-            for label, number in self.offered().items()
-            if label not in unstarted and Attempt(self.directory, label).is_over()
-        ]
-        if not over:
+        labels = (label for label in self.offered() if label not in unstarted)
+        attempts = (attempt.of(self.directory, label) for label in labels)
+        if not (over := {each.number: each for each in attempts if each.is_over()}):
             return
         with self.transaction():
             results = []
-            for job in self._select(f"+state = 'offered' AND jobs.id {AMONG}", over):
-                attempt = self.attempt(job)
-                if result := attempt.read(Result):
+            for job in self._select(f"+state = 'offered' AND jobs.id {AMONG}", list(over)):
+                if (ended := over[job.number]).label != job.label:
+                    continue
+                if result := ended.read(Result):
                     results.append((job, result))
-                # A process whose supervisor has just died may start between the two looks.
-                elif attempt.is_over() and not self.withdraw(job) and attempt.is_over():
-                    results.append((job, attempt.result()))
+                # A supervisor whose runner has died may start it between the two looks.
+                elif not self.withdraw(job) and ended.is_over():
+                    results.append((job, ended.result()))
             self._record([each for each in results if not self._try_again(*each)])
-        self._delete_old_attempts()
+        self.delete_old_attempts()
 
     def _try_again(self, job: BatchJob, result: Result) -> bool:
         if not job.is_tried_again_after(result):
@@ -356,12 +355,20 @@ class Store:
         )
         return True
 
-    def _delete_old_attempts(self) -> None:
+    def delete_old_attempts(self) -> None:
         """Delete settled attempts. Before the commit, a crash would let their jobs run twice."""
         with self.transaction():
-            old = os.listdir(self.directory.attempts) - self.offered().keys()
-        for label in old:
-            Attempt(self.directory, label).delete()
+            tokens = self._database.column(
+                "SELECT DISTINCT token FROM jobs WHERE state = 'offered'"
+            )
+            names = os.listdir(self.directory.attempts)
+        for name in (name for name in names if name.rpartition(".")[2] not in tokens):
+            if (path := self.directory.attempts / name).is_dir():
+                import shutil  # it is slow to import, and only an earlier format has directories
+
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
 
     def fail_stateless(self) -> None:
         """End the jobs whose state is damaged, or others could wait for them for ever."""

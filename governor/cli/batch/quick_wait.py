@@ -1,0 +1,122 @@
+"""The work of `wait`, which a script reaches without typer."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from governor.batch.store.directory import START_DAEMON, Directory
+from governor.cli.running import say
+from governor.core import text
+from governor.core.errors import Problem
+from governor.linux import polling
+
+if TYPE_CHECKING:
+    from governor.batch.store.groups import Choice
+
+POLL_S = 0.05
+SETTLE_EVERY_S = 1.0
+MOST_STARTS = 5  # of a runner that crashes
+POLL_SHARE = 0.02  # of one CPU, however long the queue is
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Yield a function that takes the jobs that have ended, all jobs, and a line about them."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda *_: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda ended, total, line: bar.update(
+            task, completed=ended, total=total, description=line, refresh=True
+        )
+
+
+def _rest(directory: Directory, seconds: float, steps: Iterator[float]) -> None:
+    """Sleep for this long, or until the last job that runs has ended."""
+    deadline, was_at_work = time.monotonic() + seconds, False
+    while time.monotonic() < deadline:
+        with suppress(OSError), os.scandir(directory.attempts) as attempts:
+            is_at_work = any(attempts)
+            if was_at_work and not is_at_work:
+                return
+            was_at_work = is_at_work
+        time.sleep(next(steps))
+
+
+def _await(directory: Directory, choice: "Choice") -> set[int]:
+    """Wait for jobs, and return the numbers of those that cannot end before this command."""
+    from governor.batch import inside, views
+    from governor.batch.store import store
+    from governor.linux import helpers  # noqa: F401  (the package may be removed while we wait)
+
+    message, told, numbers = START_DAEMON, "", choice.numbers
+    with store.opened(directory) as jobs:
+        own = inside.begin_wait(jobs, choice)
+    starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
+    check_wait, steps, settled_at = inside.WaitCheck(), polling.pauses(math.inf), time.monotonic()
+    with _progress_bar() as show:
+        while True:
+            began = time.process_time()
+            # A runner that is at work stores the results, and must not have to wait for us.
+            if settles := time.monotonic() - settled_at >= SETTLE_EVERY_S:
+                settled_at = time.monotonic()
+            with store.opened(directory, settles=settles) as jobs:
+                behind = inside.behind(jobs, own) - choice.by_id if own else set()
+                figures = views.progress(jobs, numbers, without=behind)
+                check_wait(jobs, numbers, behind)
+            total, left = sum(figures.values()), figures["running"] + figures["waiting"]
+            show(total - left, total, views.summary(figures))
+            if not left:
+                return behind
+            starts += directory.resume(message)
+            if starts > MOST_STARTS and directory.errors.stat().st_size > errors:
+                raise Problem(f"the runner of the queue keeps failing; see {directory.errors}")
+            message = b""
+            _rest(directory, max(POLL_S, (time.process_time() - began) / POLL_SHARE), steps)
+            if (obstacle := directory.obstacle()) not in ("", told):
+                say(told := obstacle)
+
+
+def wait_for(ids: list[str]) -> None:
+    from governor.batch.store import store
+    from governor.batch.store.job import FAILURES, UNSUCCESSFUL, State
+
+    directory, began = Directory(), time.time()
+    with store.opened(directory) as jobs:
+        choice = jobs.groups.choose(ids)
+    behind = _await(directory, choice)
+    with store.opened(directory) as jobs:
+        ended = jobs.in_state(*UNSUCCESSFUL) if not ids else jobs.named(choice.numbers)
+        if not ids:  # it only matters whether there are any
+            ended += jobs.last_ended([State.FINISHED], 1 + len(behind), -math.inf)
+    # A job that was removed before is no longer one of a name, or of "all of yours".
+    results = {
+        job.id: job.result
+        for job in ended
+        if job.number not in behind
+        if job.result
+        and (
+            job.number in choice.by_id
+            or job.state is not State.REMOVED
+            or job.result.ended >= began
+        )
+    }
+    bad = [(id_, result) for id_, result in results.items() if result.state is not State.FINISHED]
+    if bad:
+        id_, result = bad[0]
+        more = f", and {text.count(len(bad) - 1, 'other job')} did not succeed" if bad[1:] else ""
+        advice = "`governor history`" if more or result.reason else f"`governor log {id_}`"
+        if sum(each.state in FAILURES for _, each in bad) > 1:
+            advice += " and `governor log --failed --tail 5`"
+        status = result.shell_status if len(results) == 1 else 1
+        raise Problem(f"{id_} {result.describe()}{more}; see {advice}", status or 1)
