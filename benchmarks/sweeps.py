@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def sweeps(scale: float) -> list[Sweep]:
         Sweep("the same, a loop of `submit`", few, "true", "loop"),
         Sweep(f"{many:,} of `true`, `--array`", many, "true"),
         Sweep(f"gzip of {files:,} files of 8 kB, `--array`", files, "gzip {}.txt", "array", texts),
-        Sweep(f"{few} of 0.5 s, `--array`", few, "./work work.log job 0 0.5 1"),
+        Sweep(f"{few} of 0.5 s, `--array`", few, "WORK work.log job 0 0.5 1"),
     ]
 
 
@@ -96,7 +96,8 @@ def governor(command: Path, daemon: str, box: Sandbox, sweep: Sweep) -> str:
 
 def measure(tool: Callable[[Sandbox, Sweep], str | None], sweep: Sweep) -> float | None:
     with sandbox() as box:
-        workload.build_work(box)
+        work = str(workload.build_work(box))
+        sweep = replace(sweep, command=sweep.command.replace("WORK", work))
         sweep.prepare(box)
         if os.geteuid() == 0:
             for path in box.path.iterdir():

@@ -66,6 +66,6 @@ class RunnerRequests:
                 if isinstance(message, Report):
                     self.backlogs.hear(runner, message)
                     self.metrics.count_brief(runner.uid, message.finished, message.failed)
-            self.runners.advance()
+            self.runners.answer()
             factor = 0 if peer.uid in (0, os.geteuid()) else control.REST_FACTOR
             await asyncio.sleep(factor * (time.thread_time() - began))

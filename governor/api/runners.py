@@ -70,7 +70,7 @@ class Runners(Observer):
         self.open: list[Runner] = []
         self.processes: dict[str, Job] = {}  # the batch jobs of the registry, by label
         self.entry_of: dict[Job, Entry] = {}
-        self.timer, self.sender = Timer(self._round), Timer(self._send)
+        self.timer, self.sender = Timer(self._round), Timer(self.answer)
         self.is_barred: Callable[[Runner], bool] = lambda runner: False  # by an admin
         self.complete: Callable[[Runner, Orders], None] = lambda runner, orders: None
         self.after_round: Callable[[], None] = lambda: None
@@ -137,7 +137,7 @@ class Runners(Observer):
             if entry:
                 self._forget(entry)
                 entry.job = None
-            self.advance()
+            self.sender.within(0)
 
         if job.terms.exempt or self.intake.is_over_quota(uid):
             self.intake.left_out[process.pid] = True
@@ -164,10 +164,12 @@ class Runners(Observer):
             orders.start.append(entry.ticket.label)
         self.after_change(job)
 
-    def _send(self) -> None:
-        self._flush()  # first, since a CPU may be idle
+    def answer(self) -> None:
+        if any(each.orders and each.orders.start for each in self.open):  # a CPU is idle
+            self._flush()
         self.advance()
         self._flush()
+        self.sender.cancel()
 
     def _flush(self) -> None:
         for runner in self.open:

@@ -48,6 +48,7 @@ class Priorities(Observer):
         self.members: dict[Group, set[Job]] = {}
         self.lowered = set(spool.lowered())  # an earlier daemon's are ours to restore
         self.refused: set[Group] = set()  # not ours to change, or set by someone else
+        self.private: set[Group] = set()  # batch jobs' own sessions, which have no bystanders
         self.yielding = Yielding(placements.cpus)
         self.surveyor = Surveyor()
         self.survey = Survey()
@@ -67,6 +68,8 @@ class Priorities(Observer):
             group = self.group_of[job] = self.placements.cpu_group(job.pid)
             if group:
                 self.members.setdefault(group, set()).add(job)
+                if job.batch and group.session == job.pid:
+                    self.private.add(group)
             if job.terms.nice is not None:
                 self._make_nice(job, job.terms.nice)
             elif not (self.enabled and group) or group in self.survey.bystanders | self.refused:
@@ -85,6 +88,7 @@ class Priorities(Observer):
             if not self.members[group]:
                 del self.members[group]
                 self.refused.discard(group)
+                self.private.discard(group)
 
     def follow(self, policy: Policy) -> None:
         """Call this after each sample. Under `classic` there is nothing to follow."""
@@ -102,7 +106,8 @@ class Priorities(Observer):
         now = time.monotonic()
         awake = self.policy.activity.awake if self.policy else set()
         if awake:
-            self._survey_if_due({group for job in awake if (group := self.group_of.get(job))}, now)
+            groups = {group for job in awake if (group := self.group_of.get(job))}
+            self._survey_if_due(groups - self.private, now)
         if awake or self.lowered:
             self.timer.within(REVIEW_S)
         wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
@@ -149,7 +154,7 @@ class Priorities(Observer):
         # as shims that are starting, but it can be seconds old. So the last sample must agree.
         if self.yielding.is_crowded(min(survey.runnable + normal_jobs, other_work)):
             return (busy & self.lowered) - barred
-        return busy.intersection(survey.groups) - barred
+        return (busy & {*survey.groups, *self.private}) - barred
 
     def _lower(self, group: Group) -> None:
         """Record the change first, so that it is undone even if we are killed."""

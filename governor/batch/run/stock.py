@@ -92,6 +92,8 @@ class Stock:
         lanes, candidates, awaited = Counter[Kind](), [], math.inf
         for lane, number in jobs.lanes():
             most = max(depth, BRIEF_DEPTH if lane.kind in brief else 0) - counted[lane.kind]
+            if lane.post == self.post and most < depth // 2:  # not yet worth a transaction
+                continue
             if free.get(lane.name, 1) <= 0 or lanes[lane.kind] >= room.setdefault(lane.kind, most):
                 continue
             found = jobs.ready(number, min(most, free.get(lane.name, most)))

@@ -153,6 +153,12 @@ class Store:
     def backlog(self) -> int:
         return int(self._value("SELECT queued FROM backlog") or 0)
 
+    def has_pending(self, numbers: Collection[int], without: Collection[int]) -> bool:
+        """Whether one of these jobs or, with none, any job has yet to end."""
+        among = f"+state {AMONG} AND id {AMONG}" if numbers else f"state {AMONG} AND id NOT {AMONG}"
+        found = f"SELECT 1 FROM jobs WHERE {among} AND id NOT {AMONG} LIMIT 1"
+        return bool(self._value(found, PENDING, list(numbers), list(without)))
+
     def has_work(self) -> bool:
         """Whether a job runs, or will start with no further command."""
         return bool(

@@ -6,28 +6,28 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from governor.batch.store.directory import START_DAEMON, Directory
 from governor.cli.running import say
 from governor.core import text
 from governor.core.errors import Problem
 from governor.linux import polling
+from governor.shim import files
 
 if TYPE_CHECKING:
     from governor.batch.store.groups import Choice
 
-POLL_S = 0.05
-SETTLE_EVERY_S = 1.0
+CHECK_EVERY_S = 1.0  # that there is a runner, and that no result waits for one
 MOST_STARTS = 5  # of a runner that crashes
-POLL_SHARE = 0.02  # of one CPU, however long the queue is
+POLL_SHARE = 0.01  # of one CPU, however long the queue is
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+def _progress_bar() -> Iterator[Callable[[int, int, str], None] | None]:
     """Yield a function that takes the jobs that have ended, all jobs, and a line about them."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda *_: None
+        yield None
         return
 
     from rich.console import Console
@@ -41,15 +41,27 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
-def _rest(directory: Directory, seconds: float, steps: Iterator[float]) -> None:
-    """Sleep for this long, or until the last job that runs has ended."""
-    deadline, was_at_work = time.monotonic() + seconds, False
-    while time.monotonic() < deadline:
+class Signs(NamedTuple):
+    """What can be told of the queue without opening it."""
+
+    changes: bytes  # their count, from SQLite's header
+    is_at_work: bool
+
+    @classmethod
+    def of(cls, directory: Directory) -> "Signs":
+        changes = files.read(str(directory.database), 28)[24:]
         with suppress(OSError), os.scandir(directory.attempts) as attempts:
-            is_at_work = any(attempts)
-            if was_at_work and not is_at_work:
-                return
-            was_at_work = is_at_work
+            return cls(changes, any(attempts))
+        return cls(changes, False)
+
+
+def _rest(directory: Directory, seen: Signs, least: float, steps: Iterator[float]) -> None:
+    """Sleep until the last job has ended, or the store has changed and `least` has passed."""
+    began = time.monotonic()
+    while (slept := time.monotonic() - began) < max(CHECK_EVERY_S, least):
+        now = Signs.of(directory)
+        if now != seen and (slept >= least or not now.is_at_work):
+            return
         time.sleep(next(steps))
 
 
@@ -63,26 +75,29 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
     with store.opened(directory) as jobs:
         own = inside.begin_wait(jobs, choice)
     starts, errors = 0, directory.errors.stat().st_size if directory.errors.exists() else 0
-    check_wait, steps, settled_at = inside.WaitCheck(), polling.pauses(math.inf), time.monotonic()
+    check_wait, steps, checked_at = inside.WaitCheck(), polling.pauses(math.inf), time.monotonic()
     with _progress_bar() as show:
         while True:
-            began = time.process_time()
+            began, seen = time.process_time(), Signs.of(directory)
             # A runner that is at work stores the results, and must not have to wait for us.
-            if settles := time.monotonic() - settled_at >= SETTLE_EVERY_S:
-                settled_at = time.monotonic()
-            with store.opened(directory, settles=settles) as jobs:
+            if is_check_due := time.monotonic() - checked_at >= CHECK_EVERY_S:
+                checked_at = time.monotonic()
+            with store.opened(directory, settles=is_check_due) as jobs:
                 behind = inside.behind(jobs, own) - choice.by_id if own else set()
-                figures = views.progress(jobs, numbers, without=behind)
+                is_over = not jobs.has_pending(numbers, behind)
+                if show:
+                    figures = views.progress(jobs, numbers, without=behind)
                 check_wait(jobs, numbers, behind)
-            total, left = sum(figures.values()), figures["running"] + figures["waiting"]
-            show(total - left, total, views.summary(figures))
-            if not left:
+            if show:
+                total, left = sum(figures.values()), figures["running"] + figures["waiting"]
+                show(total - left, total, views.summary(figures))
+            if is_over:
                 return behind
-            starts += directory.resume(message)
+            starts += directory.resume(message) if message or is_check_due else 0
             if starts > MOST_STARTS and directory.errors.stat().st_size > errors:
                 raise Problem(f"the runner of the queue keeps failing; see {directory.errors}")
             message = b""
-            _rest(directory, max(POLL_S, (time.process_time() - began) / POLL_SHARE), steps)
+            _rest(directory, seen, (time.process_time() - began) / POLL_SHARE, steps)
             if (obstacle := directory.obstacle()) not in ("", told):
                 say(told := obstacle)
 
