@@ -22,6 +22,7 @@ from benchmarks import (
     scale,
     shell,
     storms,
+    sweeps,
     tight_fits,
     watch,
     workspaces,
@@ -45,6 +46,7 @@ BENCHMARKS = (
     real_programs,
     running,
     batch,
+    sweeps,
     scale,
     refusal,
 )

@@ -1,16 +1,12 @@
-"""The batch queue, beside task-spooler, GNU parallel and, if they are on PATH, gflow and pueue.
+"""The batch queue, beside task-spooler and, if they are on PATH, gflow and pueue.
 
-Each tool is given two CPUs and its own way to queue many commands: a file for the governor and
-parallel, an array for gflow, and a loop for the others. For the long queue the CPUs are kept full,
+Each tool is given two CPUs and its own way to queue many commands: a file for the governor, an
+array for gflow, and a loop for the others. For the long queue the CPUs are kept full,
 or the jobs are held back. Memory is the proportional set size of all the tool's processes.
 
-A sweep's time runs from the start of the submission to the end of the last job, and so includes the
-start of the governor's daemon. The ideal is the jobs' CPU time divided by the CPUs. The other tools
-get a limited time for a sweep, and the rest of it is worked out from their pace.
+`benchmarks.sweeps` times the running of jobs.
 """
 
-import math
-import os
 import shlex
 import shutil
 import socket
@@ -24,17 +20,15 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks import peers, report, workload
+from benchmarks import report, workload
 from benchmarks.product import Governor
 from benchmarks.report import MB, against
-from benchmarks.sandbox import CORES, Command, Sandbox, sandbox
+from benchmarks.sandbox import Command, Sandbox, sandbox
 
 SUBMITS = 15
-JOB_S = 0.5
 LOOP_S = 3.0  # a tool that needs longer for the long queue is measured on what it took by then
-SWEEP_S = 12.0
 SETTLE_S = 1.0
-TARGETS = {"submit": 4, "file": 2, "memory": 100, "list": 1, "empty": 3, "ratio": 1.03}
+TARGETS = {"submit": 4, "file": 2, "memory": 100, "list": 1}
 
 Many = Callable[[list[str], int], list[Command]]  # gives the command that queues another, N times
 
@@ -71,10 +65,6 @@ def task_spooler(box: Sandbox) -> Tool:
     return Tool(None, [tsp], [tsp])
 
 
-def parallel(box: Sandbox) -> Tool:
-    return Tool(from_file(box, peers.gnu_parallel(box), f"-j{len(box.cpus)}", "-a"))
-
-
 def gflow(box: Sandbox) -> Tool:
     if not all(map(shutil.which, ("gflowd", "gbatch", "gqueue", "tmux"))):
         raise report.Unavailable("it needs tmux, and `pipx install runqd`")
@@ -106,9 +96,8 @@ def pueue(box: Sandbox) -> Tool:
 
 
 TOOLS = {
-    "task-spooler": task_spooler,  # first, since a target is set by its time
+    "task-spooler": task_spooler,
     "governor": governor,
-    "parallel": parallel,
     "gflow": gflow,
     "pueue": pueue,
 }
@@ -146,8 +135,6 @@ def memory_mb(box: Sandbox) -> float:
 def long_queue(make: Callable[[Sandbox], Tool], count: int, targets: dict[str, float]) -> list[str]:
     with sandbox() as box:
         tool = make(box)
-        if not tool.submit:
-            return ["-"] * 6
         first = seconds(box, *tool.submit, "true")
         if tool.pause:
             seconds(box, *tool.pause)
@@ -181,48 +168,17 @@ def long_queue(make: Callable[[Sandbox], Tool], count: int, targets: dict[str, f
     ]
 
 
-def sweep(make: Callable[[Sandbox], Tool], count: int, job_s: float) -> tuple[float, str]:
-    """Return the seconds that jobs of this length take, and a remark if that is an estimate."""
-    with sandbox() as box:
-        work, log = workload.build_work(box), box.path / "work.log"
-        tool, began = make(box), time.monotonic()
-        submitting = start_submitting(
-            box, tool, [str(work), str(log), "job", "0", str(job_s), "1"], count
-        )
-        patience = count * (job_s + 0.2) + SWEEP_S if make is governor else SWEEP_S
-        while len(pieces := workload.read_log(log)) < count and time.monotonic() - began < patience:
-            box.check(submitting)
-            time.sleep(JOB_S)
-        if make is governor and len(pieces) < count:
-            raise box.failure(f"only {len(pieces)} of {count} jobs ran")
-    if len(pieces) == count:
-        return max(piece.end for piece in pieces) - began, ""
-    whole = len(pieces) - len(pieces) % len(box.cpus)  # or a CPU's last job would not be counted
-    if not whole:
-        return math.inf, f", as none ran in {SWEEP_S:g} s"
-    return (pieces[whole - 1].end - began) * count / whole, f", judged by {whole}"
-
-
 def main(argv: list[str]) -> None:
     parser = report.options(__doc__)
     parser.add_argument("--lines", type=report.count, default=10_000, metavar="N", help="that wait")
-    parser.add_argument("--jobs", type=report.count, default=200, metavar="N", help="that run")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     args = parser.parse_args(argv)
-    ideal = args.jobs * JOB_S / min(CORES, len(os.sched_getaffinity(0)))
-    columns, empty_s = {}, {}
+    columns = {}
     for name in (name for name in TOOLS if name in args.tools):
-        make, targets = TOOLS[name], TARGETS if name == "governor" else {}
         try:
-            figures = long_queue(make, args.lines, targets)
-            empty_s[name], remark = sweep(make, args.jobs, 0)
-            figures.append(against(empty_s[name], None, 2, " s") + remark)
-            tsp = empty_s.get("task-spooler")
-            figures.append(
-                against(empty_s[name] / tsp, targets.get("empty"), 1, "x") if tsp else "-"
+            columns[name] = long_queue(
+                TOOLS[name], args.lines, TARGETS if name == "governor" else {}
             )
-            took, remark = sweep(make, args.jobs, JOB_S)
-            columns[name] = [*figures, against(took / ideal, targets.get("ratio"), 3, "x") + remark]
         except report.Unavailable as error:
             report.note(f"{name}: not measured: {error}")
     if not columns:
@@ -234,9 +190,6 @@ def main(argv: list[str]) -> None:
         f"submitting {args.lines:,} lines",
         "memory while they wait",
         "listing the queue",
-        f"{args.jobs} jobs that end at once",
-        "  over task-spooler's time",
-        f"{args.jobs} jobs of {JOB_S} s, over the ideal",
     ]
     rows = zip(names, *columns.values(), strict=True)
     report.show("The batch queue", ["", *columns], rows, args.markdown)
