@@ -116,7 +116,7 @@ class Daemon:
         self.swapping = Swapping()
         self.watcher = Watcher(intake, shells, census.hear, for_shells)
         tickets = Tickets(scheduler)
-        self.runners = runners = Runners(registry, tickets, scheduler, intake)
+        self.runners = runners = Runners(registry, tickets, scheduler, intake, dry_run)
         backlogs = Backlogs(runners)
         patrol = Patrol(registry, self.guardian, self._after_round)
 

@@ -49,4 +49,4 @@ class Orders(Struct, omit_defaults=True):
     held: list[str] = []  # all of the runner's tickets that an admin holds
     is_held: bool = False
     remove_before: float | None = None  # an admin has removed the jobs submitted until then
-    stopped: bool = False  # by `ctl stop`
+    stopped: bool | None = None  # in its last message: whether it was by `ctl stop`

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from governor.api.listener import Peer
 from governor.api.runner_messages import MOST_TICKETS, Orders, Report, Ticket
 from governor.core.errors import Problem
-from governor.core.job import Job, Origin, State
+from governor.core.job import Event, Job, Origin, State
 from governor.jobs.intake import Intake
 from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
@@ -57,19 +57,31 @@ class Entry:
     is_granted: bool = False
 
     @property
+    def identity(self) -> tuple[int, str, str]:
+        """The same for each attempt at a job."""
+        return self.runner.uid, self.runner.store, self.ticket.label.partition(".")[0]
+
+    @property
     def is_in_backlog(self) -> bool:
         return not (self.job or self.is_called or self.is_granted)
 
 
 class Runners(Observer):
     def __init__(
-        self, registry: Registry, tickets: Tickets, scheduler: Scheduler, intake: Intake
+        self,
+        registry: Registry,
+        tickets: Tickets,
+        scheduler: Scheduler,
+        intake: Intake,
+        dry_run: bool,
     ) -> None:
         self.registry, self.tickets = registry, tickets
         self.scheduler, self.intake = scheduler, intake
+        self.dry_run = dry_run
         self.open: list[Runner] = []
         self.processes: dict[str, Job] = {}  # the batch jobs of the registry, by label
         self.entry_of: dict[Job, Entry] = {}
+        self.held: set[tuple[int, str, str]] = set()  # by an admin; this outlasts their runners
         self.timer, self.sender = Timer(self._round), Timer(self.answer)
         self.is_barred: Callable[[Runner], bool] = lambda runner: False  # by an admin
         self.complete: Callable[[Runner, Orders], None] = lambda runner, orders: None
@@ -96,7 +108,8 @@ class Runners(Observer):
             count = sum(len(each.entries) for each in self.open if each.uid == runner.uid)
             if count < MAX_TICKETS_PER_USER and message.label not in runner.entries:
                 request = protocol.Request.decode(message.request[: protocol.MAX_MESSAGE])
-                runner.entries[message.label] = Entry(runner, message, request)
+                entry = runner.entries[message.label] = Entry(runner, message, request)
+                message.is_held |= entry.identity in self.held
             return
         runner.report, runner.heard = message, time.monotonic()
         for label in runner.entries.keys() - {*message.waiting, *message.places}:
@@ -119,9 +132,10 @@ class Runners(Observer):
             request = protocol.Request.decode(ticket.request[: protocol.MAX_MESSAGE])
         except ValueError:
             raise Problem("the ticket has no request") from None
-        own = (each.entries.get(place) for each in self.open if each.uid == uid)
-        entry = next(filter(None, own), None)
-        before = entry.job if entry else None
+        # If it has followed a brief job, its own ticket is not the one that has the place.
+        found = (r.entries.get(k) for r in self.open if r.uid == uid for k in (ticket.label, place))
+        entries = list(filter(None, found))
+        before = entries[0].job if entries else None
         # It is its owner's even if it is `sudo` by now.
         job = self.intake.describe(process, who._replace(effective=uid), request, Origin.BATCH)
         job.take_on(ticket.name, ticket.directory, self.intake.key(uid, ticket.directory, request))
@@ -132,11 +146,12 @@ class Runners(Observer):
             job.pinned = before.pinned
 
         def take_over() -> None:
-            if before and before.state is State.HELD and job in self.registry:
-                self.registry.hold(job, before.held_by_owner)
-            if entry:
+            for entry in entries:
+                if entry.job and entry.job.state is State.HELD and job in self.registry:
+                    self.registry.hold(job, entry.job.held_by_owner)
+                self.held.discard(entry.identity)
                 self._forget(entry)
-                entry.job = None
+                entry.job, entry.is_granted = None, True
             self.sender.within(0)
 
         if job.terms.exempt or self.intake.is_over_quota(uid):
@@ -157,8 +172,17 @@ class Runners(Observer):
         """Tell a ticket's runner what has become of it."""
         entry = self.entry_of[job]
         orders = self.orders_for(entry.runner)
+        if not job.is_held_by_admin or job.removed:
+            self.held.discard(entry.identity)
+        elif not (job.has_run or entry.ticket.is_held):
+            self.held.add(entry.identity)
         if job.removed:
             orders.remove.append(entry.ticket.label)
+        elif (
+            job.state is not State.HELD and not entry.is_granted and self._needs_process(entry, job)
+        ):
+            self._forget(entry)  # it was a ticket only for its hold
+            entry.job, entry.ticket.is_held = None, False
         elif job.state is State.RUNNING and not entry.is_granted:
             entry.is_granted = True
             orders.start.append(entry.ticket.label)
@@ -264,15 +288,20 @@ class Runners(Observer):
     def _needs_process(self, entry: Entry, job: Job) -> bool:
         """GPUs are leased to a process, and it is a process that goes to Slurm."""
         may_overflow = job.terms.overflow_after is not None
-        is_dry_run = not self.registry.freezer.stops(job)
-        return entry.ticket.needs_process or bool(entry.request.gpus) or may_overflow or is_dry_run
+        return (
+            entry.ticket.needs_process or bool(entry.request.gpus) or may_overflow or self.dry_run
+        )
 
     def _bring_in(self, entry: Entry) -> None:
         runner, ticket = entry.runner, entry.ticket
         job = self.intake.ticket(runner.process, runner.who, entry.request)
         key = self.intake.key(job.uid, ticket.directory, entry.request)
         job.take_on(ticket.name, ticket.directory, key)
-        if self._needs_process(entry, job):
+        if ticket.is_held:
+            job.apply(Event.HOLD, job.since)
+            entry.job, self.entry_of[job] = job, entry
+            self.tickets.add(job)
+        elif self._needs_process(entry, job):
             entry.is_called = True
             self.orders_for(runner).call.append(ticket.label)
         elif job.terms.exempt:
@@ -281,5 +310,5 @@ class Runners(Observer):
         else:
             entry.job, self.entry_of[job] = job, entry
             self.tickets.add(job)
-            if ticket.is_held or job.holders:
-                self.tickets.hold(job, by_owner=not ticket.is_held and "admin" not in job.holders)
+            if job.holders:
+                self.tickets.hold(job, by_owner="admin" not in job.holders)

@@ -1,5 +1,8 @@
 """What owners may do with their own jobs under root's daemon."""
 
+import os
+import signal
+
 import pytest
 
 from tests.batch.conftest import GATE, Queue
@@ -156,4 +159,22 @@ def test_an_admin_releases_a_backlog(plain, own, users):
     assert plain.json("ctl", "freeze", "--all") == {"jobs": 10}
     plain.ask("set", limit=ROOMY)
     assert plain.json("ctl", "thaw", "--user", users[0]) == {"jobs": 10}
+    own("wait")
+
+
+@pytest.mark.parametrize("ended", ["runner", "daemon"])
+def test_an_admins_hold_on_a_waiting_job_outlasts_a_restart(plain, own, ended):
+    plain.start_daemon(limit=0)
+    own.submit_lines("echo held >> log", "echo free >> log")
+    plain.ask("freeze", id_ := own.pid("b1", "queued"))
+    plain.ask("set", limit=ROOMY)
+    own("wait", "b2")
+    if ended == "runner":
+        os.kill(own.runner(), signal.SIGKILL)
+    else:
+        plain.kill_daemon(signal.SIGTERM)
+        plain.start_daemon()
+    own("wait", own.submit("true"))
+    assert own.pid("b1", "held") == id_ and lines(plain.log) == ["free"]
+    plain.ask("thaw", id_)
     own("wait")

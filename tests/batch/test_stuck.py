@@ -179,6 +179,7 @@ def test_wait_gives_up_on_a_runner_whose_install_was_deleted(plain, queue, delet
     os.close(lock)
     command = (copy / "bin/python", "-m", "governor", "wait")
     wait = plain.start(*command, stderr=subprocess.PIPE, text=True)
+    queue.runner()  # before another command can start one
     queue.pid("b1", "queued")
     shutil.rmtree(copy / deleted)
     os.kill(queue.runner(), signal.SIGKILL)
@@ -187,3 +188,19 @@ def test_wait_gives_up_on_a_runner_whose_install_was_deleted(plain, queue, delet
     plain.ask("set", limit=ROOMY)
     queue("wait", "b1")
     queue.directory.errors.unlink()
+
+
+def test_a_job_that_gets_its_place_on_a_full_disk_starts_when_there_is_room(plain, queue):
+    need_root()
+    need_programs("unshare", "mount")
+    plain.start_daemon(limit=0)
+    script = """
+        mkdir disk; mount -t tmpfs -o size=1m tmpfs disk; export XDG_STATE_HOME=$PWD/disk
+        governor submit true
+        until governor queue | grep -q 'limit is 0'; do sleep 0.02; done
+        cat /dev/zero > disk/filler 2> /dev/null
+        governor ctl set -L 9
+        while governor queue | grep -q 'limit is 0\\|running'; do sleep 0.02; done
+        rm disk/filler; governor wait
+    """
+    plain.run("unshare", "--mount", "sh", "-c", script)

@@ -94,14 +94,14 @@ class Crew:
         with member.connection, suppress(OSError):
             task.send(member.connection, None)
 
-    def review(self, has_work: bool) -> None:
+    def review(self, needs_one: bool) -> None:
         """Let spare supervisors go, and wait for those that have gone."""
         for member in self.idle[:-1]:
             if time.monotonic() - member.idle_since > SPARE_S:
                 self._dismiss(member)
-        if has_work and not self.members:
-            self.idle.append(self._hire())
         self._reap()
+        if needs_one and not self.members:
+            self.idle.append(self._hire())
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

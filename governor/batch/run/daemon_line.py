@@ -86,8 +86,8 @@ class DaemonLine:
                 received = client.connection.recv(api.MAX_REQUEST)
         *lines, self.unread = (self.unread + received).split(b"\n")
         orders, self.asked_at = [_decode(line).result for line in lines], math.inf
-        if (is_stopped := any(each.stopped for each in orders)) or not received:
+        if not received or any(each.stopped is not None for each in orders):
             self.poll.unregister(self.descriptor)
             self.descriptor = -1
-            self.link.lose(is_stopped)
+            self.link.lose(any(each.stopped for each in orders))
         return orders

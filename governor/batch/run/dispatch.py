@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 
 from governor.api.runner_messages import Orders, Report, Ticket
@@ -51,10 +52,9 @@ class Dispatch:
     def obey(self, orders: Orders) -> bool:
         """Return whether the store needs looking at."""
         self.granted |= dict.fromkeys(orders.start, True) | dict.fromkeys(orders.call, False)
-        known = {_number(label) for label in self.line.told}
         before = self.is_held, self.held
-        self.is_held = orders.is_held
-        self.held = set() if orders.stopped else self.held - known | set(map(_number, orders.held))
+        if orders.stopped is not False:  # a daemon that hands over to another ends no hold
+            self.is_held, self.held = orders.is_held, set(map(_number, orders.held))
         self.remove_before = orders.remove_before or self.remove_before
         for label in orders.remove:
             ending.remove(attempt.of(self.stock.directory, label))
@@ -73,9 +73,6 @@ class Dispatch:
     def note_end(self, done: Task, answer: Answer) -> None:
         first = done.jobs[0]
         self.called.pop(first.label, None)
-        if first.label not in self.stock.offers:
-            with suppress(OSError):  # in case its supervisor has died first
-                attempt.of(self.stock.directory, first.label).withdraw()
         if answer.finished or answer.failed:
             self.brief[first.lane.kind] = time.monotonic()
         self.news.finished += answer.finished
@@ -83,6 +80,17 @@ class Dispatch:
         self.has_news = True
 
     # The store
+
+    def take_stock(self, offered: Collection[str]) -> None:
+        """Withdraw each job that has left the stock, and that no supervisor is going to start."""
+        stock = self.stock
+        stock.keep_only(offered)
+        given = {each.jobs[0].label for each in self.crew.tasks}
+        for label in set(offered) - stock.offers.keys() - given:
+            each = attempt.of(stock.directory, label)
+            if label.partition(".")[2] in stock.journals and not each.last_seen:
+                with suppress(OSError):  # the disk is full, so the next round tries again
+                    each.withdraw()
 
     def follow(self, jobs: Store, may_refill: bool) -> None:
         """Catch up with what supervisors and commands have done, and take up more jobs."""
@@ -116,9 +124,10 @@ class Dispatch:
     def start_jobs(self) -> None:
         is_dry_run = self.line.link.status.get("dry_run")  # such a daemon holds nothing back
         most = self.cpus if is_dry_run else max(MOST_RUNNING, 2 * self.cpus)
-        while self.granted and self.crew.busy < most:
-            has_place = self.granted.pop(label := next(iter(self.granted)))
-            self.has_news = True
+        for label in [label for label in self.granted if _number(label) not in self.held]:
+            if self.crew.busy >= most:
+                break
+            has_place, self.has_news = self.granted.pop(label), True
             found = (each.get(label) for each in (self.stock.offers, *self.described))
             if offer := next(filter(None, found), None):
                 self._start(offer, label if has_place else None)
@@ -132,11 +141,7 @@ class Dispatch:
             jobs += stock.run_like(job, self.held)
         if jobs:
             has_place = job.lane.name in stock.places
-            try:
-                self.crew.give(Task(jobs, offer.context, self.line.spool, has_place, place))
-            except OSError:  # no process can be started
-                attempt.of(stock.directory, jobs[0].label).withdraw()
-                raise
+            self.crew.give(Task(jobs, offer.context, self.line.spool, has_place, place))
 
     # Telling the daemon
 

@@ -111,7 +111,7 @@ class Runner:
                 return False
         is_check_due, unsupervised = now - self.checked_at >= ROUND_S, []
         with store.opened(self.directory, settles=False) as jobs:
-            self.stock.keep_only(jobs.offered())
+            self.dispatch.take_stock(jobs.offered())
             jobs.settle(self.stock.offers)
             self._tidy(jobs)
             jobs.release_due()
@@ -127,7 +127,7 @@ class Runner:
             self.busy_at = now
         for job in unsupervised:
             self.crew.stand_in_for(job, self.line.spools)
-        self.crew.review(has_work)
+        self.crew.review(has_work and is_check_due)
         if self.dispatch.brief:
             self.due = min(self.due, now + BRIEF_ROUND_S)
         if has_work:

@@ -51,7 +51,7 @@ class Supervisor:
         self.output = Output(directory)
         self.trigger = directory.trigger(self.identity)
         self.children = os.open("/proc/thread-self/children", os.O_RDONLY)
-        self.turn_ends, self.memory = 0.0, 0
+        self.turn_ends, self.memory = math.inf, 0
         self.told_to_stop = -math.inf  # when; at a shutdown the job gets SIGTERM as we do
         self.is_stopped_by_systemd = False
 
@@ -66,6 +66,7 @@ class Supervisor:
                     Spawner(given.jobs, context, self.identity, str(self.trigger))
                 ) as spawner:
                     answer = self._do(given, spawner)
+                self.turn_ends = math.inf
                 task.send(self.runner, answer)
                 if answer.is_leaving:
                     break
@@ -79,7 +80,7 @@ class Supervisor:
             self.wake_runner(LOOK)
 
     def _do(self, given: Task, spawner: Spawner) -> Answer:
-        answer, self.turn_ends = Answer(), time.monotonic() + TURN_S
+        answer, self.turn_ends = Answer(), min(self.turn_ends, time.monotonic() + TURN_S)
         self.memory = launch.peak_memory()
         for job in given.jobs:
             each = Attempt(self.directory, job.label)

@@ -32,7 +32,9 @@ class Answer(msgspec.Struct):
 
     finished: int = 0
     failed: int = 0
-    is_stuck: bool = False  # a job could not start for now, and is queued again
+    is_stuck: bool = (
+        False  # a job may have been unable to start, and the next should not try at once
+    )
     is_leaving: bool = False
 
 
@@ -58,7 +60,7 @@ def receive_task(connection: socket.socket) -> Task | None:
 def receive_answer(connection: socket.socket) -> Answer:
     with suppress(EOFError):
         return msgspec.msgpack.decode(_receive(connection), type=Answer)
-    return Answer(is_leaving=True)
+    return Answer(is_stuck=True, is_leaving=True)
 
 
 _decode_task: Callable[[bytes], Task | None] = msgspec.msgpack.Decoder(Task | None).decode
