@@ -42,7 +42,8 @@ def test_from_a_plain_ssh_login_run_and_submit_use_the_tree(guest):
     guest.log_in().enter_governed_shell()
     login = guest.log_in()
     assert guest.is_in_a_tree(login.start_job("sleep 999"))
-    login.run("governor submit cat /proc/self/cgroup; governor wait")
+    script = "until grep /governor-jobs- /proc/$$/cgroup; do sleep 0.2; done"  # once it has lasted
+    login.run(f"governor submit sh -c '{script}'; governor wait")
     assert "/governor-jobs-" in login.run("governor log b1")
 
 
