@@ -239,7 +239,9 @@ class Machine:
         return {job["pid"] or job["id"]: job for job in self.ask("queue")}
 
     def in_state(self, state):
-        return [pid for pid, job in self.jobs().items() if job["state"] == state]
+        """A batch job counts as running once the daemon has its process."""
+        jobs = ((key, job) for key, job in self.jobs().items() if job["pid"] or state != "running")
+        return [key for key, job in jobs if job["state"] == state]
 
     def state(self, job):
         return self.jobs().get(getattr(job, "pid", job), {}).get("state")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from governor.api.listener import Peer
 from governor.api.runner_messages import MOST_TICKETS, Orders, Report, Ticket
 from governor.core.errors import Problem
-from governor.core.job import Event, Job, Origin, State
+from governor.core.job import Event, Job, State
 from governor.jobs.intake import Intake
 from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
@@ -137,13 +137,14 @@ class Runners(Observer):
         entries = list(filter(None, found))
         before = entries[0].job if entries else None
         # It is its owner's even if it is `sudo` by now.
-        job = self.intake.describe(process, who._replace(effective=uid), request, Origin.BATCH)
+        job = self.intake.spawned(
+            process,
+            who._replace(effective=uid),
+            request,
+            supervisor=sender.pid if is_child else 0,
+            ticket=before if place == ticket.label else None,
+        )
         job.take_on(ticket.name, ticket.directory, self.intake.key(uid, ticket.directory, request))
-        job.shim_image = job.first_image = None
-        job.supervisor = sender.pid if is_child else 0
-        if before and place == ticket.label:
-            job.spent, job.delay = {State.QUEUED: before.spent.get(State.QUEUED, 0)}, before.delay
-            job.pinned = before.pinned
 
         def take_over() -> None:
             for entry in entries:
@@ -219,7 +220,7 @@ class Runners(Observer):
     def reconsider(self) -> None:
         """Apply new rules, and perhaps a new policy."""
         for job, entry in list(self.entry_of.items()):
-            job.terms = self.intake.settings.terms(job.program, job.uid, entry.runner.who.groups)
+            self.intake.apply_rules(job, entry.runner.who)
             self.tickets.note_change(job)
             if job.state is State.QUEUED and (job.terms.exempt or self._needs_process(entry, job)):
                 self._forget(entry)

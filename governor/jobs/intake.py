@@ -76,7 +76,7 @@ class Intake:
             return
         for job in sorted(self._registry.jobs.values(), key=lambda job: job.order):
             if who := proc.credentials(job.pid):
-                job.terms = settings.terms(job.program, job.uid, who.groups)
+                self.apply_rules(job, who)
                 self._registry.note_change(job)
             if job.terms.exempt and job.state is not State.HELD:
                 self._registry.admit(job, "a rule exempts it", pin=True)
@@ -224,13 +224,34 @@ class Intake:
         self.link(job, ())
         return job
 
+    def spawned(
+        self,
+        process: proc.Process,
+        who: proc.Credentials,
+        request: protocol.Request,
+        supervisor: int,
+        ticket: Job | None,
+    ) -> Job:
+        """Describe a batch job that runs already. It keeps the past of the ticket that it was."""
+        job = self.describe(process, who, request, Origin.BATCH)
+        job.shim_image = job.first_image = None
+        job.supervisor = supervisor
+        if ticket:
+            job.spent = {State.QUEUED: ticket.spent.get(State.QUEUED, 0)}
+            job.delay, job.pinned = ticket.delay, ticket.pinned
+        return job
+
+    def apply_rules(self, job: Job, who: proc.Credentials) -> None:
+        job.terms = self.settings.terms(job.program, job.uid, who.groups)
+
     def key(self, uid: int, directory: str, request: protocol.Request) -> str:
         return estimates.command_key(uid, directory, request.argv)
 
     def _note_needs(self, job: Job, who: proc.Credentials, request: protocol.Request) -> None:
         job.asked_memory, job.asked_max_memory = request.memory or None, request.max_memory or None
         job.stated_cpus, job.has_place = request.centi_cpus / 100 or None, request.has_place
-        job.terms, job.joins = self.settings.terms(job.program, job.uid, who.groups), request.joins
+        job.joins = request.joins
+        self.apply_rules(job, who)
 
     def link(self, job: Job, ancestors: Iterable[proc.Process]) -> None:
         """Fill in what a job's record leaves out."""

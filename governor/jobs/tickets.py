@@ -7,7 +7,7 @@ the registry and takes the place over. Nothing is recorded, since runners tell a
 import time
 from collections.abc import Callable
 
-from governor.core.job import Event, Job, State
+from governor.core.job import Event, Job
 from governor.jobs.scheduler import Scheduler
 
 
@@ -30,7 +30,6 @@ class Tickets:
         self.removed.discard(job)
         if job in self.jobs:
             del self.jobs[job]
-            job.cpu = job.time_in(State.RUNNING, time.monotonic())
             self._scheduler.ended(job)
 
     def note_change(self, job: Job) -> None:

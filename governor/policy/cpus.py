@@ -154,7 +154,8 @@ class Cpus(Resource):
             self._set(job, NOTHING, now)
             del self.counts[job]
             self.shares.set_share(job, 0)
-            self.shares.charge(job, job.cpu, now, at_least=LEAST_TURN_S)
+            used = job.time_in(State.RUNNING, now) if job.is_ticket else job.cpu
+            self.shares.charge(job, used, now, at_least=LEAST_TURN_S)
 
     def observe(self, sample: Sample) -> None:
         now, self.kept_for = sample.now, None

@@ -38,7 +38,9 @@ def carry_out(event, is_stopped=False):
             Estimates(),
             Mock(**{"runaways.next_sample": lambda: None}),
         )
-        scheduler.policy.decide = lambda now: iter([Action("job", event, "a reason")])
+        scheduler.policy.decide = lambda now: iter(
+            [Action(Mock(is_ticket=False), event, "a reason")]
+        )
         scheduler.decide()
 
     asyncio.run(decide())

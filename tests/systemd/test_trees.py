@@ -162,6 +162,7 @@ def test_a_batch_job_that_handles_the_sigterm_of_a_shutdown_is_interrupted(plain
     script = f"trap 'exit 1' TERM; echo $$ $PPID > log; {BURN}"
     plain.governor("submit", "sh", "-c", script, **desktop.at(terminal))
     job, supervisor = map(int, until(lambda: lines(plain.log)))
+    until(lambda: job in plain.jobs())
     assert_is_in_the_tree(desktop, job)
     desktop.systemctl("exit")
     until(lambda: not is_alive(supervisor))

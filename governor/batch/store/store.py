@@ -307,7 +307,7 @@ class Store:
                     if job.is_damaged or (context := contexts[job.submission]) is None:
                         self.end([job], Result(State.FAILED, time.time(), DAMAGED))
                     else:
-                        job.state, job.token = State.OFFERED, token
+                        job = msgspec.structs.replace(job, state=State.OFFERED, token=token)
                         offered.append(Offered(job, context))
                 if offered:
                     lock = self.attempt(offered[0].job).journal.create()
