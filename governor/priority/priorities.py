@@ -15,6 +15,7 @@ from governor.jobs.placement import Placements
 from governor.jobs.registry import Observer
 from governor.jobs.spool import Spool
 from governor.linux.timer import Timer
+from governor.policy.activity import BUSY_ABOVE
 from governor.policy.adaptive import Adaptive
 from governor.policy.base import Policy
 from governor.priority import cpu_groups, niceness
@@ -105,7 +106,7 @@ class Priorities(Observer):
     def _review(self) -> None:
         now = time.monotonic()
         awake = self.policy.activity.awake if self.policy else set()
-        if awake:
+        if awake and self._has_something_to_survey():
             groups = {group for job in awake if (group := self.group_of.get(job))}
             self._survey_if_due(groups - self.private, now)
         if awake or self.lowered:
@@ -179,6 +180,12 @@ class Priorities(Observer):
         except OSError:
             return False
         return True
+
+    def _has_something_to_survey(self) -> bool:
+        """Batch jobs in their own sessions have no bystanders, so only other work can matter."""
+        others = self.policy.cpus.others.cpus if self.policy else 0
+        is_alone = others + self.survey.background < BUSY_ABOVE
+        return not (is_alone and self.members.keys() <= self.private)
 
     def _survey_if_due(self, at_work: set[Group], now: float) -> None:
         is_due = now >= self.survey_due or not at_work.issubset(self.survey.groups)
