@@ -8,10 +8,12 @@ from governor.api import api
 from governor.api.api import Request
 from governor.batch.store.directory import Directory
 from governor.cli import workspaces
-from governor.cli.batch.submit import AtOnce
+from governor.cli.batch.submit import AtOnce, TimeLimit, given
 from governor.cli.common import (
     PRIORITIES,
+    BatchIds,
     Builds,
+    Command,
     Everything,
     Ids,
     Interval,
@@ -36,7 +38,7 @@ GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
 app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich_markup_mode=None)
 
 
-@app.command()
+@app.command(cls=Command)
 def status(as_json: Json = False) -> None:
     """Show the limits, the load and the number of jobs.
 
@@ -84,7 +86,7 @@ def _check_alone(*jobs: object) -> None:
         raise Problem("give either --workspace or jobs", status=2)
 
 
-@app.command()
+@app.command(cls=Command)
 def freeze(
     ids: Ids = None,
     everything: Everything = False,
@@ -110,7 +112,7 @@ def freeze(
     print_count(len(held), "held", as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def thaw(
     ids: Ids = None,
     everything: Everything = False,
@@ -147,7 +149,7 @@ def thaw(
     print_count(count, "thawed", as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def move(
     id_: Annotated[
         str,
@@ -178,15 +180,28 @@ def move(
     print_count(len(carry_out(chosen)), "moved", as_json)
 
 
-@app.command("set")
+def _set_time_limit(words: list[str], seconds: float) -> int:
+    from governor.batch.control import Control
+
+    control = Control(Directory(), words)
+    control.set_time_limit(seconds)
+    if control.problems:
+        raise Problem("\n".join(control.problems))
+    return len(control.done)
+
+
+@app.command("set", cls=Command)
 def set_limits(
+    context: typer.Context,
+    ids: BatchIds = None,
     limit: Limit = None,
     max_time: MaxTime = None,
     interval: Interval = None,
+    time_limit: TimeLimit = None,
     at_once: AtOnce = None,
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NAME", help="The batch jobs that --at-once is for."),
+        typer.Option("--name", metavar="NAME", help="The batch jobs to change."),
     ] = None,
     workspace: workspaces.Workspace = None,
     max_memory: workspaces.MaxMemory = None,
@@ -194,7 +209,7 @@ def set_limits(
     weight: workspaces.Weight = None,
     as_json: Json = False,
 ) -> None:
-    """Change limits, or a workspace's budget and weight.
+    """Change limits, a batch job's time limit, or a workspace's budget and weight.
 
     -L, -M and -T last until the next reload or restart. --at-once is stored, and needs no daemon.
     A budget lasts as long as its workspace, or until you set it to `none`.
@@ -202,9 +217,16 @@ def set_limits(
     \b
     Examples:
       governor ctl set -L 4 -M 2h
+      governor ctl set b7 --time-limit 8h
       governor ctl set --name downloads --at-once 2
       governor ctl set --workspace api --max-memory 4G --weight 4
     """
+    if ids or time_limit:
+        words = [*(ids or []), *filter(None, [name])]
+        if not (words and time_limit) or given(context, "ids", "name", "time_limit", "as_json"):
+            raise Problem("give batch jobs with just --time-limit", status=2)
+        print_count(_set_time_limit(words, time_limit), "changed", as_json)
+        return
     is_for_daemon = not (limit is max_time is interval is None)
     is_for_workspace = not (max_memory is max_cpus is weight is None)
     if workspace is not None or is_for_workspace:
@@ -219,7 +241,9 @@ def set_limits(
             print(text.printable(f"{changed.name}: {', '.join(changed.limits) or 'no budget'}"))
         return
     if at_once is None and (name or not is_for_daemon):
-        raise Problem("nothing to set; give -L, -M, -T, --at-once or --workspace", status=2)
+        raise Problem(
+            "nothing to set; give -L, -M, -T, --at-once, --time-limit or --workspace", status=2
+        )
     if at_once is not None:
         from governor.batch import submission
 
@@ -233,7 +257,7 @@ def set_limits(
         status(as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def reload() -> None:
     """Read the config again.
 
@@ -246,7 +270,7 @@ def reload() -> None:
     api.ask(Request("reload"))
 
 
-@app.command()
+@app.command(cls=Command)
 def stop(as_json: Json = False) -> None:
     """Thaw everything and end the daemon.
 

@@ -330,6 +330,8 @@ def take_options(words: list[bytes]) -> dict[bytes, float]:
             sys.exit(0)
         if option not in readers or not (equals or words):
             fail(f"cannot read the option {option.decode(errors='replace')!r}; {USAGE}")
+        if option in options:
+            fail(f"{option.decode()} is given more than once")
         given = (value if equals else words.pop(0)).decode(errors="replace")
         try:
             options[option] = readers[option](given)

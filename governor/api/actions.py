@@ -12,6 +12,7 @@ from governor.linux.endings import OVER_WITHIN_S
 from governor.report.history import id_of
 
 CONFIRM_S = 2.0
+LONGEST_ENDING_S = 300.0  # after this, a long `--kill-after` has to take turns again
 
 
 class Jobs(NamedTuple):
@@ -78,9 +79,12 @@ async def remove(jobs: Jobs, request: Request, viewer: int | None) -> Reply:
 
 
 def note_ending(registry: Registry, request: Request, uid: int) -> None:
-    """Record why the owner's side is about to end a job."""
+    """Record why the owner's side is about to end a job, and let it run so that it can clean up."""
     for job in filter(None, map(registry.jobs.get, request.ids)):
         if uid in (0, job.uid):
+            if job.batch and job.has_run and not (job.ended_as or job.is_held_by_admin):
+                seconds = min(request.interval or 0, LONGEST_ENDING_S)
+                registry.spare(job, "it is being ended", seconds)
             registry.note_ending(job, request.outcome)
 
 

@@ -1,4 +1,4 @@
-"""An owner's commands for their batch jobs: remove, hold, release, move and retry.
+"""An owner's commands for their batch jobs: remove, hold, release, move and change.
 
 A job that has yet to start is changed in the store. The daemon holds and thaws the others.
 """
@@ -12,12 +12,11 @@ from governor.batch.store import attempt, database, store
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import PENDING, BatchJob, Result, State
 from governor.core.errors import Problem
-from governor.linux.endings import OVER_WITHIN_S
 from governor.linux.polling import until
 from governor.report import view
 
 WITHDRAWAL_S = 2.0  # for the daemon to hear that a job has been withdrawn, or has started
-REMOVAL_S = OVER_WITHIN_S + 3
+NOTICING_S = 3.0  # for a supervisor to hear of a removal, and to record the end
 
 
 def _at_daemon() -> dict[str | None, view.Pending]:
@@ -75,6 +74,12 @@ class Control:
         if self.withdrawn:
             until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
 
+    def set_time_limit(self, seconds: float) -> None:
+        with store.opened(self.directory) as jobs, jobs.transaction():
+            chosen = self._chosen(jobs)
+            jobs.set_time_limit(chosen, seconds)
+        self.done += [job.number for job in chosen]
+
     def _remove(self) -> None:
         with database.using_reserve(self.directory), store.opened(self.directory) as jobs:
             with jobs.transaction():
@@ -98,10 +103,12 @@ class Control:
     def _remove_started(self, jobs: store.Store, started: list[BatchJob]) -> bool:
         """Return whether they have all ended."""
         attempts = {job.id: jobs.attempt(job) for job in started}
-        for each in attempts.values():
-            if start := ending.remove(each):
-                ending.end_alone(start, State.REMOVED)
-        until(lambda: all(each.is_over() for each in attempts.values()), REMOVAL_S)
+        alone = [(job, ending.remove(attempts[job.id])) for job in started]
+        for job, start in alone:
+            if start:
+                ending.end_alone(job, start, State.REMOVED)
+        longest = NOTICING_S + max(map(ending.over_within, started))
+        until(lambda: all(each.is_over() for each in attempts.values()), longest)
         left = [id_ for id_, each in attempts.items() if not each.is_over()]
         self.problems += [
             f"job {id_} has not ended; it is in the kernel, or runs as another user" for id_ in left
@@ -126,7 +133,7 @@ class Control:
         with store.opened(self.directory) as jobs, jobs.transaction():
             chosen = self._chosen(jobs)
             held = [job for job in chosen if job.state is State.HELD]
-            jobs.release(held)
+            jobs.set_state(held, State.QUEUED)
             for job in chosen:
                 if job.state is State.OFFERED:
                     known = self.at_daemon.get(job.label)

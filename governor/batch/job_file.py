@@ -1,8 +1,9 @@
-"""Reading the commands of `submit --file`."""
+"""Reading the files that `submit` is given, and the commands of `--file`."""
 
 import io
 import os
 import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from governor.core.errors import Problem
@@ -10,6 +11,7 @@ from governor.core.errors import Problem
 MAX_LINES = 100_000
 MAX_BYTES = 64 * 2**20
 MAX_LINE = 128 * 1024 - 1  # bytes: the kernel's limit for one argument
+UTF_16 = rb"\xff\xfe|\xfe\xff|\0?(?:[^\0]\0)*?[\r\n]\0"  # its mark, or a first line with no mark
 
 
 # Just enough of the shell's grammar to find a line's program. It decides nothing about how it runs.
@@ -40,24 +42,36 @@ def bash() -> bytes | None:
     return os.fsencode(os.path.abspath(found)) if found else None
 
 
-def commands(file: BinaryIO, name: str) -> list[list[bytes]]:
-    """Return a command for each line that is not blank or a comment."""
+def content_of(file: BinaryIO, name: str) -> bytes:
     content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise Problem(f"{name} is larger than {MAX_BYTES >> 20} MiB; split it")
+    if re.match(UTF_16, content[:4096]):
+        raise Problem(f"{name} has NUL bytes, as UTF-16 does; save the file as UTF-8 text")
+    return content
+
+
+def lines(content: bytes, name: str) -> Iterator[tuple[int, bytes]]:
+    """Yield the lines that are not blank, each with its number."""
     if b"\n" not in content and b"\r" in content.rstrip(b"\r"):
         raise Problem(f"the lines of {name} end in CR alone; save it with Unix line endings")
-    found = []
-    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape", newline="\n")
-    for number, line in enumerate(lines, 1):
-        script = line.rstrip("\r\n").encode(errors="surrogateescape")
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape", newline="\n")
+    for number, line in enumerate(text, 1):
         if number > MAX_LINES:
             raise Problem(f"{name} has more than {MAX_LINES:,} lines; split it")
+        if line.strip():
+            yield number, line.rstrip("\r\n").encode(errors="surrogateescape")
+
+
+def commands(file: BinaryIO, name: str) -> list[list[bytes]]:
+    """Return a command for each line that is not blank or a comment."""
+    found = []
+    for number, script in lines(content_of(file, name), name):
         if b"\0" in script:
             raise Problem(f"line {number} of {name} has a NUL byte; save the file as UTF-8 text")
         if len(script) > MAX_LINE:
             raise Problem(f"line {number} of {name} is 128 KiB or longer; put it in a script")
-        if line.strip() and not line.lstrip().startswith("#"):
+        if not script.lstrip().startswith(b"#"):
             found.append([b"/bin/sh", b"-c", script])
     if not found:
         raise Problem(f"{name} has no commands; write one on each line")

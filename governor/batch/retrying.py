@@ -20,7 +20,7 @@ def candidates(
     with store.opened(directory) as jobs:
         choice = jobs.groups.choose(words)
         # `--failed` picks from the names, or with no name from every job.
-        pool = jobs.named(choice.by_name) if choice.by_name or not failed else jobs.in_state(*suits)
+        pool = jobs.named(choice.by_name) if choice.by_name or not failed else jobs.current(*suits)
         chosen = [*jobs.named(choice.by_id), *(job for job in pool if job.state in suits)]
     return list({job.number: job for job in chosen}.values()), choice.by_id
 
@@ -44,6 +44,7 @@ def retry(
             if not job.result:
                 raise Problem(f"job {job.id} has not ended; `governor rm {job.id}` ends it")
         ended = [job for job in jobs.named(numbers) if job.result]
+        ended = list({job.number: job for job in (*ended, *jobs.halted_with(ended))}.values())
         jobs.retry(ended, Context.of_this_process(), changes)
         for job in jobs.named(insisted):
             if job.result:

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from msgspec import UNSET, structs
 
 from governor.batch.store import store
 from governor.batch.store.directory import Directory
-from governor.batch.store.job import ENDED, FAILURES, PENDING, BatchJob, Result, State
+from governor.batch.store.job import ENDED, FAILURES, PENDING, BatchJob, Result, State, readable
 from governor.core import text
 from governor.core.gpu import GpuUse
 from governor.linux import users
@@ -35,7 +35,7 @@ def _decode(word: bytes) -> str:
     return word.decode(errors="backslashreplace")
 
 
-def _view(kind: type[V], job: BatchJob, **fields: Any) -> V:
+def _view(kind: type[V], job: BatchJob, has_started: bool, **fields: Any) -> V:
     return kind(
         id=job.id,
         uid=os.geteuid(),
@@ -46,6 +46,10 @@ def _view(kind: type[V], job: BatchJob, **fields: Any) -> V:
         folder=_decode(job.directory),
         started=round(job.submitted, 2),
         batch=job.id,
+        values=readable(job.values),
+        tries=job.failed_tries + has_started,
+        time_limit=job.time_limit,
+        replaced_by=f"b{job.replaced_by}" if job.replaced_by else None,
         **fields,
     )
 
@@ -54,14 +58,25 @@ def _seconds(difference: float) -> float:
     return round(max(difference, 0.0), 3)
 
 
-def _pending(job: BatchJob, known: Pending) -> Pending:
+def _pending(job: BatchJob, has_started: bool, known: Pending) -> Pending:
     """Describe a job that the daemon has. It knows nothing of the time in the store."""
     ran, frozen = (
         _seconds(job.earlier.ran + known.ran),
         _seconds(job.earlier.frozen + known.frozen),
     )
-    own = _view(View, job, waited=_seconds(time.time() - job.submitted - ran - frozen))
-    stored = ("id", "batch", "name", "argv", "started", "waited")
+    own = _view(View, job, has_started, waited=_seconds(time.time() - job.submitted - ran - frozen))
+    stored = (
+        "id",
+        "batch",
+        "name",
+        "argv",
+        "started",
+        "waited",
+        "values",
+        "tries",
+        "time_limit",
+        "replaced_by",
+    )
     fields = {field: getattr(own, field) for field in stored}
     return structs.replace(known, ran=ran, frozen=frozen, **fields)
 
@@ -72,6 +87,7 @@ def _ended(job: BatchJob, result: Result) -> Ended:
     return _view(
         Ended,
         job,
+        result.began is not None,
         pid=result.pid,
         outcome=result.state.value,
         reason=result.reason,
@@ -145,44 +161,86 @@ def _group(members: list[Pending], figures: dict[str, int], mean_run: float | No
     return Group(**structs.asdict(first) | own)
 
 
+class Lineup:
+    """The jobs that a runner has taken up, and what else tells the state of a pending job."""
+
+    def __init__(self, jobs: store.Store) -> None:
+        self.jobs, self.obstacle = jobs, jobs.directory.obstacle()
+        self.offered = {job.label: job for job in jobs.in_state(State.OFFERED)}
+        self.started = {k for k, job in self.offered.items() if jobs.attempt(job).has_started()}
+        taken = Counter(job.lane.name for job in self.offered.values())
+        self.full = {
+            name: most for name, most in jobs.groups.places().items() if taken[name] >= most
+        }
+
+    def merged(self, known: list[Pending]) -> tuple[list[Pending], list[BatchJob]]:
+        """Return the daemon's jobs with what the store adds, and the offered ones that it lacks."""
+        views, rest = [], dict(self.offered)
+        for view in known:
+            if not view.is_own_batch_job:
+                views.append(view)
+            elif job := rest.pop(view.batch or "", None):
+                views.append(_pending(job, job.label in self.started, view))
+        return views, list(rest.values())
+
+    def in_order(self, jobs: Iterable[BatchJob]) -> list[BatchJob]:
+        return sorted(jobs, key=lambda job: (job.label not in self.started, job.position))
+
+    def describe(self, jobs: list[BatchJob]) -> Iterator[Pending]:
+        """Describe jobs that the daemon does not have."""
+        unmet = self.jobs.unmet(jobs)
+        for job in jobs:
+            if has_started := job.label in self.started:
+                state, reason = "running", ""
+            else:
+                state = "held" if job.state is State.HELD else "queued"
+                reason = _reason(
+                    job, unmet[job.number], self.obstacle, self.full.get(job.lane.name)
+                )
+            waited = _seconds(time.time() - job.submitted - job.earlier.ran - job.earlier.frozen)
+            yield _view(Pending, job, has_started, state=state, reason=reason, waited=waited)
+
+
+def named(
+    directory: Directory, words: Sequence[str], known: list[Pending], with_ended: bool
+) -> list[Pending | Ended]:
+    """Describe the jobs with these ids or names. The daemon's jobs are `known`."""
+    with store.opened(directory) as jobs:
+        numbers, lineup = set(jobs.groups.choose(words).numbers), Lineup(jobs)
+        is_sifted = not with_ended and len(numbers) > len(words)  # a name may have many ended jobs
+        chosen = jobs.named(
+            numbers.intersection(jobs.numbers_in(*PENDING)) if is_sifted else numbers
+        )
+        ids = {job.id for job in chosen if not job.result}
+        views = [view for view in lineup.merged(known)[0] if view.id in ids]
+        ids -= {view.id for view in views}
+        views += lineup.describe(lineup.in_order(job for job in chosen if job.id in ids))
+    return [*(_ended(job, job.result) for job in chosen if job.result and with_ended), *views]
+
+
 def queue(directory: Directory, known: list[Pending], limit: int = -1) -> Queue:
     """List the daemon's jobs, which are `known`, and `limit` of the batch jobs behind them.
 
     With a limit, the jobs of one name are one entry.
     """
     with store.opened(directory) as jobs:
-        offered = {job.label: job for job in jobs.in_state(State.OFFERED)}
-        started = {label for label, job in offered.items() if jobs.attempt(job).has_started()}
-        running = Counter(offered[label].lane.name for label in started)
+        started = (lineup := Lineup(jobs)).started
+        running = Counter(lineup.offered[label].lane.name for label in started)
         counts = jobs.groups.counts(time.time() - FAILED_LATELY_S)
         named = {name: _figures(each, running[name]) for name, each in counts.items()}
         failures = {
-            n: each for n, each in named.items() if not (each["running"] or each["waiting"])
+            n: each
+            for n, each in named.items()
+            if each["failed"] and not (each["running"] or each["waiting"])
         }
         is_group = {n: n and limit >= 0 and counts[n].total() > 1 for n in named.keys() - failures}
         groups = {name: jobs.groups.mean_run(name) for name in is_group if is_group[name]}
-        behind = jobs.waiting(limit, first_only=list(groups))
-        unmet, figures, places = jobs.unmet(), progress(jobs, []), jobs.groups.places()
-    taken = Counter(job.lane.name for job in offered.values())
-    full = {name: most for name, most in places.items() if taken[name] >= most}
-    views = []
-    for view in known:
-        if not view.is_own_batch_job:
-            views.append(view)
-        elif job := offered.pop(view.batch or "", None):
-            views.append(_pending(job, view))
-    obstacle = directory.obstacle()
-    rest = sorted([*offered.values(), *behind], key=lambda j: (j.label not in started, j.position))
-    waiting = (job for job in rest if job.label not in started and job.lane.name not in groups)
-    left_out = {job.number for job in islice(waiting, limit, None)} if limit >= 0 else set()
-    for job in (job for job in rest if job.number not in left_out):
-        if job.label in started:
-            state, reason = "running", ""
-        else:
-            state = "held" if job.state is State.HELD else "queued"
-            reason = _reason(job, unmet.get(job.submission, []), obstacle, full.get(job.lane.name))
-        waited = _seconds(time.time() - job.submitted - job.earlier.ran - job.earlier.frozen)
-        views.append(_view(Pending, job, state=state, reason=reason, waited=waited))
+        behind, figures = jobs.waiting(limit, first_only=list(groups)), progress(jobs, [])
+        views, unknown = lineup.merged(known)
+        rest = lineup.in_order([*unknown, *behind])
+        waiting = (job for job in rest if job.label not in started and job.lane.name not in groups)
+        left_out = {job.number for job in islice(waiting, limit, None)} if limit >= 0 else set()
+        views += lineup.describe([job for job in rest if job.number not in left_out])
     entries, shown = [], 0
     for view in views:
         if view.name not in groups:
@@ -208,7 +266,9 @@ def history(
     """Return the store's ended jobs, or those with these ids or names, the oldest first."""
     with store.opened(directory) as jobs:
         if words:
-            found = [job for job in jobs.named(jobs.groups.choose(words).numbers) if job.result]
+            found = [
+                job for job in jobs.named(jobs.groups.choose(words, True).numbers) if job.result
+            ]
             found.sort(key=lambda job: job.result.ended if job.result else 0)
         else:
             found = jobs.last_ended(states, -1 if limit is None else limit, since)

@@ -23,10 +23,12 @@ from governor.cli import (
     queue,
     rm,
     shell,
+    show,
     top,
     wrap,
 )
 from governor.cli.batch import clean, log, retry, submit, wait
+from governor.cli.common import Command
 from governor.core.errors import Problem
 
 app = typer.Typer(
@@ -99,17 +101,17 @@ def run(
     wrapper.run(skip=sys.argv.index("run") + 1)
 
 
-app.command(context_settings=OPTIONS_FIRST)(shell.shell)
+app.command(cls=Command, context_settings=OPTIONS_FIRST)(shell.shell)
 app.command(context_settings=OPTIONS_FIRST)(run)
-app.command(context_settings=OPTIONS_FIRST)(submit.submit)
+app.command(cls=submit.SubmitCommand, context_settings=OPTIONS_FIRST)(submit.submit)
 for function in (
-    *(log.log, wait.wait, retry.retry, clean.clean),
+    *(log.log, show.show, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
     *(ps.ps, protect.protect, hook.hook),
     *(top.top, explain.explain, history.history, doctor.doctor, install.install, install.uninstall),
 ):
-    app.command()(function)
-app.command()(ctl.status)
+    app.command(cls=Command)(function)
+app.command(cls=Command)(ctl.status)
 app.command()(completion.completion)
 app.command("help")(help_command.show_help)
 app.add_typer(ctl.app, name="ctl")

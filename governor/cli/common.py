@@ -8,12 +8,14 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from typer.core import TyperCommand
 
 from governor.cli.completion import batch_ids, job_ids
 from governor.core import text, values
 from governor.core.errors import Problem
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
+RARE_COLUMNS = ("GPU", "TRIES", "VALUES")  # left out while they are empty
 PRIORITIES = {
     "autogroup": "autogroup: jobs give way to other terminals",
     "cgroup": "cgroup: jobs give way to their user's other programs",
@@ -21,6 +23,17 @@ PRIORITIES = {
     "off": "off",
     "unknown": "unknown",
 }
+
+
+class Command(TyperCommand):
+    """Refuses an option that is repeated in vain. Otherwise the last would silently win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for each in () if ctx.resilient_parsing else given:
+            if given.count(each) > 1 and not (each.multiple or each.is_eager):
+                raise Problem(f"{each.opts[-1]} is given more than once", status=2)
+        return super().parse_args(ctx, args)
 
 
 def parsed(read: Callable[[str], float], metavar: str, *names: str, help: str) -> Any:
@@ -109,9 +122,10 @@ def print_table(
 ) -> None:
     """Print users' text safely in columns. Only the last column may be cut."""
     cells = [[text.printable(str(cell)) for cell in row] for row in rows]
-    if "GPU" in headings and not any(row[headings.index("GPU")] for row in cells):
-        at = headings.index("GPU")
-        headings, *cells = ([*row[:at], *row[at + 1 :]] for row in (headings, *cells))
+    for heading in set(RARE_COLUMNS).intersection(headings):
+        if not any(row[headings.index(heading)] for row in cells):
+            at = headings.index(heading)
+            headings, *cells = ([*row[:at], *row[at + 1 :]] for row in (headings, *cells))
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     if not sys.stdout.isatty() or len(cells) > MAX_STYLED_ROWS:
         for row in (headings, *cells):
@@ -126,7 +140,7 @@ def print_table(
     table = Table(box=None, pad_edge=False)
     room = max(console.width - sum(widths[:-1]) - 2 * len(widths), 16)
     for heading in headings[:-1]:
-        table.add_column(heading, no_wrap=heading not in ("REASON", "OUTCOME", "USER"))
+        table.add_column(heading, no_wrap=heading not in ("REASON", "OUTCOME", "USER", "VALUES"))
     table.add_column(headings[-1], no_wrap=cut, max_width=room)
     for row in cells:
         table.add_row(*map(Text, row))

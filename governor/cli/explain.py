@@ -50,8 +50,7 @@ def _stored(words: list[str], since: float, known: "list[Job]") -> "list[Job]":
     stored: list[Job] = []
     with suppress(Problem):  # the word is no id or name of theirs
         stored += views.history(directory, words, limit=MOST_STORED, since=since)
-        pending = views.queue(directory, []).jobs if words else []
-        stored += [job for job in pending if job.id in words or job.name in words]
+        stored += views.named(directory, words, [], with_ended=False) if words else []
     ids = {_short_id(job) for job in known if job.is_own_batch_job}
     return [job for job in stored if job.id not in ids]
 

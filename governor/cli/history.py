@@ -55,14 +55,15 @@ def _has_failed(job: Ended) -> bool:
     )
 
 
-def _outcome(job: Ended) -> str:
+def outcome(job: Ended) -> str:
     # The first release said `finished` of any job that had run, and stored no status.
     is_unknown = job.outcome == "finished" and job.exit_status is None and not job.batch
     notes = [job.reason, job.slurm_id and f"Slurm job {job.slurm_id}"]
+    notes += [f"replaced by {job.replaced_by}"] if job.replaced_by else []
     return ", ".join(map(str, filter(None, ["ended" if is_unknown else job.outcome, *notes])))
 
 
-def _exit(job: Ended) -> str:
+def exit_of(job: Ended) -> str:
     if job.signal:
         return text.signal_name(job.signal)
     return "-" if job.exit_status is None else str(job.exit_status)
@@ -119,18 +120,21 @@ def history(
     if not jobs:
         print("no such job has ended" if failed or user or ids else "no job has ended yet")
         return
+    has_retries = any(job.tries and job.tries > 1 for job in jobs)
     figures = ("WAITED", "RAN", "FROZEN", "CPU", "PEAK")
     print_table(
-        ("ENDED", "ID", "USER", "OUTCOME", "EXIT", *figures, "GPU", "COMMAND"),
+        ("ENDED", "ID", "USER", "OUTCOME", "EXIT", "TRIES", *figures, "GPU", "VALUES", "COMMAND"),
         (
             (
                 clock_time(job.ended),
                 job.id,
                 job.user,
-                _outcome(job),
-                _exit(job),
+                outcome(job),
+                exit_of(job),
+                job.tries or "-" if has_retries else "",
                 *_figures(structs.asdict(job)),
                 job.gpu_text,
+                text.values(job.values or {}),
                 job.title,
             )
             for job in jobs[max(0, len(jobs) - last) :]

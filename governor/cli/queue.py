@@ -7,7 +7,8 @@ import typer
 
 from governor.api import api
 from governor.batch.store.directory import Directory
-from governor.cli.common import Json, print_json, print_table
+from governor.cli import lookup
+from governor.cli.common import Ids, Json, print_json, print_table
 from governor.core import text
 from governor.report import view
 
@@ -36,45 +37,46 @@ def _footers(listed: "Queue") -> list[str]:
     return list(map(text.printable, lines))
 
 
+def _print_jobs(jobs: list[view.Pending]) -> None:
+    if not jobs:
+        print("no jobs")
+        return
+    print_table(
+        ("ID", "USER", "BUILD", "STATE", "AGE", "GPU", "REASON", "COMMAND"),
+        (
+            (j.id, j.user, j.build or "-", j.state, j.age, j.gpu_text, j.remark, j.title)
+            for j in jobs
+        ),
+    )
+
+
 def queue(
+    ids: Ids = None,
     as_json: Json = False,
     everything: Annotated[
         bool, typer.Option("--all", help="List every batch job by itself, as --json does.")
     ] = False,
 ) -> None:
-    """List the jobs in order, and why each waits.
+    """List the jobs in order, or only these, and why each waits.
 
     \b
-    Example:
+    Examples:
       governor queue --json
+      governor queue sweep
     """
     from governor.batch import views
 
+    if ids:
+        jobs = [job for job in lookup.jobs(ids, with_ended=False) if isinstance(job, view.Pending)]
+        (print_json if as_json else _print_jobs)(jobs)
+        return
     if not (directory := Directory()).exists():  # batch jobs can be listed with no daemon
         api.status()
     listed = views.queue(directory, view.queue(), -1 if as_json or everything else BATCH_ROWS)
     if as_json:
         print_json(listed.jobs)
         return
-    if listed.jobs:
-        print_table(
-            ("ID", "USER", "BUILD", "STATE", "AGE", "GPU", "REASON", "COMMAND"),
-            (
-                (
-                    job.id,
-                    job.user,
-                    job.build or "-",
-                    job.state,
-                    job.age,
-                    job.gpu_text,
-                    job.remark,
-                    job.title,
-                )
-                for job in listed.jobs
-            ),
-        )
-    else:
-        print("no jobs")
+    _print_jobs(listed.jobs)
     for line in _footers(listed):
         print(line)
     with suppress(api.NoDaemon):

@@ -77,7 +77,8 @@ def rm(
 ) -> None:
     """Remove jobs, a workspace's commands, or leftovers.
 
-    What has started gets SIGTERM, and SIGKILL 5 seconds later. An admin may remove any job.
+    What has started gets SIGTERM, and SIGKILL 5 seconds later, or after a batch job's --kill-after.
+    An admin may remove any job.
 
     \b
     Examples:

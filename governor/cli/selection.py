@@ -80,21 +80,26 @@ def _ask_daemon(request: Request) -> Touched:
     return Touched([], reply.ids, reply.result - len(reply.ids))
 
 
-def _find_names(chosen: Selection, directory: Directory) -> None:
-    """Take a number for the name of batch jobs, if it is one and no job has it as its id."""
+def _find_batch_jobs(chosen: Selection, directory: Directory) -> None:
+    """Take a number for the name of batch jobs, if it is one and no job has it as its id.
+
+    For `rm`, a batch job's pid also stands for its id, since the daemon knows no `--kill-after`.
+    """
     from governor.batch.store import store
 
-    if unknown := set(chosen.request.ids) - {job.pid for job in view.queue()}:
-        with suppress(Problem), store.opened(directory) as jobs:
-            names = {number for number in unknown if jobs.groups.members(str(number))}
-            chosen.batch.extend(map(str, names))
-            chosen.request.ids = [pid for pid in chosen.request.ids if pid not in names]
+    request, labels = chosen.request, {job.pid: job.batch for job in view.queue()}
+    with suppress(Problem), store.opened(directory) as jobs:
+        offered = jobs.offered() if request.operation == "rm" else {}
+        words = {n: str(n) for n in request.ids if n not in labels and jobs.groups.members(str(n))}
+        words |= {n: f"b{offered[k]}" for n in request.ids if (k := labels.get(n) or "") in offered}
+        chosen.batch.extend(words.values())
+        request.ids = [pid for pid in request.ids if pid not in words]
 
 
 def carry_out(chosen: Selection) -> Touched:
     request, directory = chosen.request, Directory()
     if request.ids and directory.exists():
-        _find_names(chosen, directory)
+        _find_batch_jobs(chosen, directory)
     all_own = request.uid == os.geteuid() or (request.everything and request.uid is None)
     if not (chosen.batch or (all_own and directory.exists())):
         return _ask_daemon(request)

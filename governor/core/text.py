@@ -83,3 +83,8 @@ def backlog(entry: Mapping[str, Any]) -> str:
     """Describe a user's batch jobs that have yet to reach the daemon."""
     held = ", held by an admin" if entry["held"] else ""
     return printable(f"{entry['user']} has {count(entry['jobs'], 'more batch job')}{held}")
+
+
+def values(named: dict[str, str]) -> str:
+    """Write a batch job's values, as in `lr=0.1 seed=3`."""
+    return " ".join(f"{name}={command([value])}" for name, value in named.items())

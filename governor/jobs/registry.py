@@ -151,9 +151,9 @@ class Registry:
             self.record(job)
             self._guardian.forget(job)
 
-    def spare(self, job: Job, reason: str) -> None:
+    def spare(self, job: Job, reason: str, seconds: float = SPARE_S) -> None:
         """Let a frozen job run, and keep the policy from freezing it again at once."""
-        job.spared_until = time.monotonic() + SPARE_S
+        job.spared_until = time.monotonic() + seconds
         self.admit(job, reason)
 
     def preempt(self, job: Job, reason: str) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from governor.linux import proc
 
 KILL_AFTER_S = 5.0  # for cleaning up
-OVER_WITHIN_S = KILL_AFTER_S + 2.0  # unless a process is stuck in the kernel
+DYING_S = 2.0  # after SIGKILL, unless a process is stuck in the kernel
+OVER_WITHIN_S = KILL_AFTER_S + DYING_S
 
 
 class Ending:
@@ -19,11 +20,12 @@ class Ending:
         uid: int,
         find: Callable[[list[proc.Process]], Iterable[proc.Process]],
         is_spared: Callable[[proc.Process], bool] = lambda process: False,
+        kill_after: float = KILL_AFTER_S,
     ) -> None:
         """`find` is given the processes that are left, and returns any more to be ended."""
         self.uid, self.find, self.is_spared = uid, find, is_spared
         self.found: list[proc.Process] = []
-        self.kill_at = math.inf
+        self.kill_after, self.kill_at = kill_after, math.inf
 
     def left(self) -> list[proc.Process]:
         alive = [now for each in self.found if (now := proc.find(each.pid, each.start))]
@@ -35,7 +37,7 @@ class Ending:
 
     def send(self, *numbers: int) -> None:
         """A stopped process would never act on them, so here alone we continue a user's stop."""
-        self.kill_at = min(self.kill_at, time.monotonic() + KILL_AFTER_S)
+        self.kill_at = min(self.kill_at, time.monotonic() + self.kill_after)
         for each in self.left():
             proc.send(each.pid, each.start, *numbers, *[signal.SIGCONT] * each.stopped)
 

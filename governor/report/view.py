@@ -38,6 +38,11 @@ class View(Struct, kw_only=True):
     name: str | None = None
     reason: str = ""
     gpu: GpuUse | UnsetType = UNSET
+    # Only its owner's store has these, for a batch job.
+    values: dict[str, str] | UnsetType = UNSET
+    tries: int | UnsetType = UNSET
+    time_limit: float | UnsetType | None = UNSET
+    replaced_by: str | UnsetType | None = UNSET
     held: float = 0.0  # the part of `frozen` that someone asked for
     terminal: int = 0
     shell: str = ""

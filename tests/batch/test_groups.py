@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from governor.batch import array, logs
+from governor.batch import logs
 from governor.cli import moments
 from tests.batch.conftest import GATE
 from tests.batch.test_crashes import kill_all, runner_and_all_below
@@ -106,7 +106,6 @@ def test_an_arrays_values_stay_text(plain, queue):
     queue("wait")
     values = ("08", "09", "10", "$(id) *")
     assert [queue("log", id_) for id_ in ids] == [f"[x{each}][{each}]" for each in values]
-    assert array.values("0-20:10, a-b") == ["0", "10", "20", "a-b"]
 
 
 def test_after_any_runs_however_the_other_ends(plain, queue):

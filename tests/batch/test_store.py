@@ -181,12 +181,12 @@ def test_the_first_format_opens_and_a_newer_one_is_left_alone(directory):
         failed, skipped, held = jobs.named([1, 2, 3])
         assert (failed.result.status, failed.options.name, failed.argv[0]) == (3, "trial", b"sh")
         assert (skipped.state, held.state) == (State.SKIPPED, State.HELD)
-        assert jobs.context(held).umask == 0o022 and jobs.unmet() == {2: [1]}
+        assert jobs.context(held).umask == 0o022 and jobs.unmet([skipped]) == {2: [1]}
         assert submit(jobs) == 4
         assert [job.number for job in ready(jobs)] == [4]
         with jobs.transaction():
             jobs.retry([failed], CONTEXT)
-            jobs.release([held])
+            jobs.set_state([held], State.QUEUED)
         assert [job.number for job in ready(jobs)] == [1, 3, 4] and jobs.backlog() == 4
         assert jobs.named([1])[0].lane[1:] == ("trial", "sh", 2, 2**30, "")
     with closing(sqlite3.connect(directory.database)) as connection:
@@ -322,7 +322,7 @@ def test_a_lone_carriage_return_does_not_split_a_line():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("true\n".encode("utf-16"), "line 1 .* UTF-8"),
+        ("true\n".encode("utf-16"), "UTF-16 .* UTF-8"),
         (b"\n" + b"x" * 2**17, "line 2 .* 128 KiB"),
         (b"true\rfalse\r", "CR alone"),
     ],

@@ -50,7 +50,8 @@ def test_a_job_has_the_context_of_its_own_submission_and_no_shell(plain, queue):
     for command in commands:
         id_ = queue("submit", *command, before=restrict, **place).strip()
         queue("wait", id_)
-        direct = plain.run(*command, before=restrict, **place).stdout
+        told = place | {"env": place["env"] | {"GOVERNOR_JOB": id_}}
+        direct = plain.run(*command, before=restrict, **told).stdout
         assert sorted(queue("log", id_).split("\0")) == sorted(direct.split("\0"))
     assert "\x1b" not in queue("history")
 
@@ -228,7 +229,7 @@ def test_a_job_whose_directory_or_program_has_gone_fails_with_that_reason(plain,
         ("submit --array 1,,2 true", 2, "numbers or words"),
         ("submit --array 1-999999999999 true", 2, "at most 100,000"),
         ("submit --array 1-2 --file long", 2, "needs a command"),
-        ("submit --array a;b sh -c {}", 2, "as code"),
+        ("submit --array a;b sh -c `{}`", 2, "as code"),
         ("submit --at 25:00 true", 2, "not a time to come"),
         ("submit --at-once -1 true", 2, "greater than"),
         ("submit --after-any nonesuch true", 2, "or a name"),

@@ -5,6 +5,7 @@ import typer
 
 from governor.cli import help_command
 from governor.cli.app import app
+from governor.cli.common import Command
 from tests.machine import until
 
 ROOT = typer.main.get_command(app)
@@ -69,6 +70,30 @@ def test_bash_completes_commands_and_job_ids(plain):
     assert completions("governor ctl freeze b") == ["b2"]
 
 
-def test_the_help_for_submit_fits_on_one_screen(plain):
+def test_the_common_options_of_submit_are_on_the_first_screen(plain):
     shown = plain.governor("submit", "--help", env={"COLUMNS": "80"}).stdout.splitlines()
-    assert len(shown) <= 24 and max(map(len, shown)) <= 80
+    first = {word for line in shown[:24] for word in line.split()[:1]}
+    assert first >= {"--name", "--cpus", "--memory", "--after", "--array", "--array-from"}
+    assert max(map(len, shown)) <= 80
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("submit --name a --name b true", 2),
+        ("submit --array-from a --array-from=b true", 2),
+        ("run --cpus 1 --cpus 2 true", 125),
+        ("shell --name a --name b true", 2),
+        ("ctl set -L 1 --limit 2", 2),
+        ("history --limit 1 --limit 2", 2),
+    ],
+)
+def test_an_option_that_is_repeated_in_vain_is_refused(plain, words, status):
+    assert "is given more than once" in plain.refusal(*words.split(), status=status)
+
+
+def test_every_command_with_options_checks_for_that():
+    root = typer.main.get_command(app)
+    commands = [*root.commands.values(), *root.commands["ctl"].commands.values()]
+    unchecked = {each.name for each in commands if not isinstance(each, Command)}
+    assert unchecked == {"run", "ctl", "help", "completion"}

@@ -24,7 +24,7 @@ parts = st.one_of(
 
 @settings(max_examples=600)
 @given(st.lists(parts, max_size=5))
-@example([["--memory", "8G"], ["--at", "2999-01-01 06:00"], ["--memory=1G"], ["x", "--", "-h"]])
+@example([["--memory", "8G"], ["--at", "2999-01-01 06:00"], ["--cpus=1"], ["x", "--", "-h"]])
 @example([["--after", "b1"], ["--after=b2"], ["--name", "--"], ["--", "--name", "--"]])
 def test_what_it_reads_typer_reads_in_the_same_way(parts):
     words = [word for part in parts for word in part]
@@ -39,7 +39,7 @@ def test_what_it_reads_typer_reads_in_the_same_way(parts):
 
 
 def test_it_knows_every_option_but_follow():
-    assert [*quick_submit.READERS, "--follow"] == OPTIONS
+    assert {*quick_submit.READERS, "--follow"} == set(OPTIONS)
 
 
 def test_a_submit_to_a_running_queue_imports_nothing_slow(plain):

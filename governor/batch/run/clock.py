@@ -35,7 +35,17 @@ class Clock:
     def catch_up(self) -> None:
         """Count the time for which the job has run already, if the daemon knows it."""
         with suppress(Problem):
-            self.ran = sum(job.ran for job in view.queue(self.spools) if job.pid == self.pid)
+            known = (job.ran for job in view.queue(self.spools) if job.pid == self.pid)
+            self.ran, self.inner_waits = next(known, self.ran), 0.0
+
+    def change(self, limit: float | None) -> None:
+        """Take a new limit, if there is one. A job that had none has not been timed."""
+        if limit and not self.is_needed:
+            now = time.monotonic()
+            self.ran, self.looked = self.ran + now - self.looked, now
+            self.catch_up()
+        if limit:
+            self.limit, self.knows_limit = limit, True
 
     def reason(self) -> str:
         return f"its limit was {text.duration(self.limit or 0)}"

@@ -13,6 +13,7 @@ from governor.batch.run.daemon_line import DaemonLine
 from governor.batch.run.stock import Stock
 from governor.batch.run.task import Answer, Task
 from governor.batch.store import attempt, database
+from governor.batch.store.attempt import Start
 from governor.batch.store.job import BatchJob, Kind, Result, State
 from governor.batch.store.store import Offered, Store
 
@@ -36,6 +37,7 @@ class Dispatch:
         self.held: set[int] = set()  # by an admin, as the whole backlog may be too
         self.is_held = False
         self.remove_before: float | None = None
+        self.knows_failures = False  # the store has counted every job that may have failed
         self.news = Report()
         self.has_news = False
 
@@ -62,7 +64,12 @@ class Dispatch:
         has_changed = before != (self.is_held, self.held) or orders.remove_before
         if has_changed or not places.isdisjoint(orders.remove):
             self.crew.end_turns()
-        return bool(has_changed or orders.remove)
+        granted = filter(None, map(self._offer, (*orders.start, *orders.call)))
+        return bool(has_changed or orders.remove or any(o.job.options.max_fails for o in granted))
+
+    def _offer(self, label: str) -> Offered | None:
+        found = (each.get(label) for each in (self.stock.offers, *self.described))
+        return next(filter(None, found), None)
 
     def start_afresh(self) -> None:
         """Forget what a daemon that has gone has granted."""
@@ -110,6 +117,16 @@ class Dispatch:
             counted = Counter(job.lane.kind for job in ahead if job.number not in self.held)
             stock.refill(jobs, self.depth, self.brief, counted)
         self.news.queued, self.has_news = jobs.backlog(), True
+        counted_tasks = (each for each in self.crew.tasks if each.jobs[0].options.max_fails)
+        labels = {job.label for each in counted_tasks for job in each.jobs} & offered.keys()
+        self.knows_failures = not any(map(self._may_have_failed, labels - stock.offers.keys()))
+
+    def _may_have_failed(self, label: str) -> bool:
+        """The daemon gives an ended job's place to the next before we hear how it has ended."""
+        each = attempt.of(self.stock.directory, label)
+        if result := each.read(Result):
+            return result.state is not State.FINISHED
+        return (start := each.read(Start)) is not None and not start.is_alive()
 
     def _remove(self, jobs: Store, before: float) -> int:
         with database.using_reserve(jobs.directory), jobs.transaction():
@@ -127,10 +144,13 @@ class Dispatch:
         for label in [label for label in self.granted if _number(label) not in self.held]:
             if self.crew.busy >= most:
                 break
+            offer = self._offer(label)
+            if offer and offer.job.options.max_fails and not self.knows_failures:
+                continue
             has_place, self.has_news = self.granted.pop(label), True
-            found = (each.get(label) for each in (self.stock.offers, *self.described))
-            if offer := next(filter(None, found), None):
+            if offer:
                 self._start(offer, label if has_place else None)
+        self.knows_failures = False
 
     def _start(self, offer: Offered, place: str | None) -> None:
         job, stock = offer.job, self.stock

@@ -9,17 +9,29 @@ from pathlib import Path
 
 from governor.api import api
 from governor.batch.store.attempt import Attempt, Refusal, Start
-from governor.batch.store.job import State
+from governor.batch.store.job import BatchJob, State
 from governor.core.errors import Problem
 from governor.linux import helpers, polling, proc
-from governor.linux.endings import OVER_WITHIN_S, Ending
+from governor.linux.endings import DYING_S, KILL_AFTER_S, Ending
 
 REMOVE = signal.SIGUSR1  # to a supervisor: its job may have got a `Refusal`, and its turn is over
 SERVERS = re.compile(rb"-m governor( runner| daemon|\.jobs\.anchor)\b")
 
 
+def kill_after(job: BatchJob) -> float:
+    return KILL_AFTER_S if job.options.kill_after is None else job.options.kill_after
+
+
+def over_within(job: BatchJob) -> float:
+    return kill_after(job) + DYING_S
+
+
 def begin(
-    pid: int, state: State, spools: list[Path] | None, roots: Callable[[], list[proc.Process]]
+    job: BatchJob,
+    pid: int,
+    state: State,
+    spools: list[Path] | None,
+    roots: Callable[[], list[proc.Process]],
 ) -> Ending:
     """Signal `roots` and all below, but for a runner, daemon or anchor that started there."""
 
@@ -33,17 +45,22 @@ def begin(
 
     outcome: api.Ending = "timed out" if state is State.TIMED_OUT else "removed"
     with suppress(Problem):  # the daemon's history would otherwise call it a failure
-        api.ask(api.Request("ending", ids=[pid], outcome=outcome), spools)
-    ending = Ending(os.geteuid(), find)
+        api.ask(
+            api.Request("ending", ids=[pid], outcome=outcome, interval=kill_after(job) or None),
+            spools,
+        )
+    ending = Ending(os.geteuid(), find, kill_after=kill_after(job))
     ending.send(signal.SIGTERM, signal.SIGCONT)
     return ending
 
 
-def end_alone(start: Start, state: State, spools: list[Path] | None = None) -> None:
+def end_alone(job: BatchJob, start: Start, state: State, spools: list[Path] | None = None) -> None:
     """End a job that has no supervisor. It leads a Unix session, which its orphans keep."""
     pid = start.process[0]
-    ending = begin(pid, state, spools, lambda: [p for p in proc.everything() if p.session == pid])
-    polling.until(ending.is_over, OVER_WITHIN_S)
+    ending = begin(
+        job, pid, state, spools, lambda: [p for p in proc.everything() if p.session == pid]
+    )
+    polling.until(ending.is_over, over_within(job))
 
 
 def remove(attempt: Attempt) -> Start | None:

@@ -12,7 +12,7 @@ import time
 from typing import NoReturn
 
 from governor import wrapper
-from governor.batch.run import spawn
+from governor.batch.run import spawn, variables
 from governor.batch.run.spawn import Refused
 from governor.batch.run.task import Task, request_for
 from governor.batch.store import attempt
@@ -70,9 +70,7 @@ class Launch(wrapper.Turn):
     def _take(self, context: Context) -> None:
         if escape := context.escape():
             raise Refused(escape)
-        context.enter()
-        if self.job.item is not None:
-            os.environb[spawn.INDEX] = self.job.item.encode()
+        context.enter(variables.of(self.job, context.variables()))
         # The shim's code reads this copy. The program gets the real environment, which stays.
         posix.environ.update({b"GOVERNOR_SPOOL": self.task.spool, b"LOAD": b"quiet"})
         posix.environ.pop(b"LC_CTYPE", None)

@@ -68,6 +68,7 @@ class Runner:
                 self.due = time.monotonic() + ROUND_S
                 if not (self.directory.exists() and self.post.is_held_by(lock) and self._round()):
                     return False
+                dispatch.start_jobs()  # those that `--max-fails` has kept waiting for the round
         except (Problem, OSError) as problem:
             self._complain(str(problem))
             is_lasting = isinstance(problem, StoreProblem) and type(problem) is not PassingProblem

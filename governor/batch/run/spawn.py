@@ -7,6 +7,7 @@ import resource
 import signal
 from contextlib import suppress
 
+from governor.batch.run import variables
 from governor.batch.store.attempt import Attempt, Intent
 from governor.batch.store.context import FILES, Context
 from governor.batch.store.job import BatchJob
@@ -15,7 +16,6 @@ from governor.shim import program, protocol
 
 PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ENOMEM, errno.ENFILE)
 RESERVED = 32  # brief jobs for each sync, which on many disks takes longer than such a job
-INDEX = b"GOVERNOR_INDEX"
 
 
 class Refused(Exception):
@@ -79,9 +79,9 @@ class Spawner:
             enter_directory(job)
             name, *arguments = job.argv_to_run
             path, trail = self.found.get(name) or self.found.setdefault(name, self._find(name))
-            added = {INDEX: job.item.encode()} if job.item is not None else {}
-            added |= {program.TRAIL: trail} if trail else {}
-            return self._become([path, *arguments], self.variables | added, output)
+            environment = variables.of(job, self.variables)
+            environment |= {program.TRAIL: trail} if trail else {}
+            return self._become([path, *arguments], environment, output)
         except program.CannotRun as problem:
             raise Refused(str(problem), problem.status) from None
 
@@ -92,7 +92,7 @@ class Spawner:
         finally:
             posix.environ = own
 
-    def _become(self, argv: list[bytes], variables: dict[bytes, bytes], output: int) -> int:
+    def _become(self, argv: list[bytes], environment: dict[bytes, bytes], output: int) -> int:
         actions = [
             (os.POSIX_SPAWN_DUP2, output, 1),
             (os.POSIX_SPAWN_DUP2, output, 2),
@@ -104,7 +104,7 @@ class Spawner:
             return os.posix_spawn(
                 argv[0],
                 argv,
-                variables,
+                environment,
                 file_actions=actions,
                 setsid=True,  # or a script's `kill 0` would reach other jobs
                 setsigmask=(),
@@ -112,7 +112,7 @@ class Spawner:
             )
         except OSError as error:
             if error.errno == errno.ENOEXEC:  # as execvp does, take it for a script with no `#!`
-                return self._become([b"/bin/sh", *argv], variables, output)
+                return self._become([b"/bin/sh", *argv], environment, output)
             raise error if error.errno in PASSING else program.failure(argv[0], error) from None
         finally:
             os.umask(umask)

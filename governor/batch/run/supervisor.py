@@ -26,8 +26,7 @@ from governor.batch.store.attempt import Attempt, Intent, Refusal, Start
 from governor.batch.store.directory import LOOK, Directory
 from governor.batch.store.job import BatchJob, Result, State
 from governor.core.errors import Problem
-from governor.linux import children, proc
-from governor.linux.endings import OVER_WITHIN_S
+from governor.linux import children, polling, proc
 from governor.report import view
 from governor.systemd import systemd
 
@@ -97,7 +96,7 @@ class Supervisor:
             is_alone = os.pread(self.children, 64, 0) == b"%d " % self.output.understudy.pid
             answer.is_leaving = self.output.is_open or not is_alone or self.told_to_stop > -math.inf
             is_over = answer.is_leaving or answer.is_stuck or time.monotonic() >= self.turn_ends
-            if is_over or not supervision.is_brief:
+            if is_over or not supervision.is_brief or (answer.failed and job.options.max_fails):
                 break
         return answer
 
@@ -238,7 +237,7 @@ class Supervision:
             return ended
         self.is_brief = False
         self.spawner.end_reservation()
-        clock = self.clock = Clock(self.pid, self.spools, self.job.options.time_limit)
+        clock = self.clock = Clock(self.pid, self.spools, self.job.time_limit)
         revived = time.monotonic()
         while True:
             self.is_at_daemon = self.is_at_daemon or task.tell_daemon(
@@ -249,6 +248,7 @@ class Supervision:
                 self.start = self.attempt.read(Start)
             if not (had_started or self.start or self.attempt.exists()):
                 os.kill(self.pid, signal.SIGKILL)  # it has been withdrawn
+            clock.change(self.attempt.time_limit())
             if self._is_removed():
                 self._end(State.REMOVED)
             elif not (had_started and self.start):
@@ -270,13 +270,16 @@ class Supervision:
         if self.ended_as is None and proc.find(self.pid):
             self.ended_as, self.output.is_wanted = state, False
             us = proc.find(os.getpid())
-            signalled = ending.begin(self.pid, state, self.spools, lambda: [us] if us else [])
-            self._copy_until(signalled.is_over, OVER_WITHIN_S)
+            signalled = ending.begin(
+                self.job, self.pid, state, self.spools, lambda: [us] if us else []
+            )
+            self._copy_until(signalled.is_over, ending.over_within(self.job))
 
     def _copy_until(self, is_done: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not is_done() and time.monotonic() < deadline:
-            self.supervisor.pause(BRIEF_S, *self.output.descriptors)
+        for pause in polling.pauses(seconds):
+            if is_done():
+                return
+            self.supervisor.pause(pause, *self.output.descriptors)
             self.output.copy()
 
     def _finish_output(self, result: Result) -> None:

@@ -16,6 +16,7 @@ from governor.batch.store import journal
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import Result, State
 from governor.batch.store.journal import ERASED, NO_JOB, NO_NOTES, RUNNERS_BYTE, WITHDRAWN
+from governor.core.errors import Problem
 from governor.linux import open_file_locks, proc
 
 TOKEN_LENGTH = 10  # that of the third format's tokens was 8
@@ -141,6 +142,20 @@ class Attempt:
                     return True
         return False
 
+    def set_time_limit(self, seconds: float) -> None:
+        """It is filed under no job, since a job that has a note cannot be claimed."""
+        with suppress(FileNotFoundError):
+            self._append(f"limit {self.number}", ERASED, NO_JOB)
+            self._append(f"limit {self.number}", seconds, NO_JOB)
+
+    def time_limit(self) -> float | None:
+        """Return the limit that its owner has set since it was offered."""
+        self.journal.catch_up(self.lock)
+        note = self.journal.notes.get(NO_JOB, NO_NOTES).get(f"limit {self.number}")
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(note, type=float) if note else None
+        return None
+
     def erase(self, kind: type) -> None:
         with suppress(FileNotFoundError):
             self._append(_name(kind), ERASED)
@@ -245,6 +260,9 @@ class AttemptDirectory(Attempt):
 
     def erase(self, kind: type) -> None:
         (self.path / _name(kind)).unlink(missing_ok=True)
+
+    def set_time_limit(self, seconds: float) -> None:
+        raise Problem(f"an earlier release has taken up b{self.number}, so its limit cannot change")
 
     def exists(self) -> bool:
         return self.path.exists()

@@ -76,9 +76,8 @@ class Context(Struct):
                 found.setdefault(name, value)  # getenv finds the first of two
         return found
 
-    def enter(self) -> None:
-        """Take on what the daemon and Slurm need to see while the job waits."""
-        wanted = self.variables()
+    def enter(self, wanted: dict[bytes, bytes]) -> None:
+        """Take on these variables, and all else that the daemon and Slurm see of a waiting job."""
         for name in posix.environ.keys() - wanted.keys():
             del os.environb[name]
         os.environb.update(wanted.items() - posix.environ.items())

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from governor.batch.store.database import AMONG, Database
@@ -10,6 +10,9 @@ from governor.batch.store.job import FAILURES, PENDING, State
 from governor.core.errors import Problem
 
 RUNS_AVERAGED = 50
+IS_CURRENT = "jobs.id NOT IN (SELECT job FROM replaced)"
+# SQLite uses the index of such jobs only for a query that has these very words.
+HAS_NOT_SUCCEEDED = "ended IS NOT NULL AND state != 'finished'"
 MEAN_RUN = """
     SELECT avg(ended - json_extract(result, '$.began')) FROM (
         SELECT ended, CAST(result AS TEXT) AS result FROM jobs INDEXED BY jobs_by_name
@@ -39,23 +42,39 @@ class Groups:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def members(self, name: str) -> list[int]:
-        return self._database.column("SELECT id FROM jobs WHERE name = ?", name) if name else []
+    def members(self, name: str, with_replaced: bool = False) -> list[int]:
+        found = f"SELECT id FROM jobs WHERE name = ? AND (? OR {IS_CURRENT})"
+        return self._database.column(found, name, with_replaced) if name else []
 
-    def choose(self, words: Iterable[str]) -> Choice:
+    def choose(self, words: Iterable[str], with_replaced: bool = False) -> Choice:
         """Look up ids and names. An id wins over a name."""
         choice = Choice(set(), set())
         for word in map(stored_name, words):
             number = int(word[1:]) if re.fullmatch(r"b[0-9]{1,18}", word) else None
             if number and self._database.value("SELECT 1 FROM jobs WHERE id = ?", number):
                 choice.by_id.add(number)
-            elif members := self.members(word):
+            elif members := self.members(word, with_replaced):
                 choice.by_name.update(members)
             elif number is None:
                 raise Problem(f"{word!r} is not the id of a batch job, such as b12, or a name", 2)
             else:
                 raise Problem(f"there is no job {word}; `governor queue` and `history` list them")
         return choice
+
+    def replace(
+        self, name: str, directory: bytes, newer: Mapping[tuple[bytes, bytes | None], int]
+    ) -> None:
+        """Let new jobs, by their commands and values, stand for like ones that have not succeeded.
+
+        One that has yet to end is never replaced: its owner wants the command run twice.
+        """
+        old = f"FROM jobs INDEXED BY jobs_to_replace WHERE {HAS_NOT_SUCCEEDED} AND name = ?"
+        if self._database.value(f"SELECT 1 {old} LIMIT 1", name):
+            self._database.run_for_each(
+                f"INSERT OR REPLACE INTO replaced SELECT id, ? {old} AND command = ? AND item IS ?"
+                " AND (SELECT directory FROM submissions WHERE id = submission) = ?",
+                ((number, name, *key, directory) for key, number in newer.items()),
+            )
 
     def places(self) -> dict[str, int]:
         """Return how many jobs may run at once, for the names that have such a limit."""
@@ -78,7 +97,7 @@ class Groups:
         rows = self._database.run(
             "SELECT name, state, count(*) FROM jobs WHERE name IN (SELECT name FROM jobs"
             f" WHERE state {AMONG} OR (state {AMONG} AND ended >= ?)) AND state {AMONG}"
-            " GROUP BY 1, 2",
+            f" AND {IS_CURRENT} GROUP BY 1, 2",
             *(PENDING, FAILURES, failed_since, list(State)),
         )
         counts: dict[str, Counter[State]] = {}

@@ -17,6 +17,7 @@ from governor.shim import protocol, units
 
 EXIT_TIMED_OUT = 124  # as for timeout(1)
 NO_POST = "any"  # for a job that any runner may start
+UNNAMED = b"value"  # what an array with no name is called in a listing
 MOST_LANES = 8  # of one submission, since a runner takes up some jobs of each lane
 
 
@@ -34,7 +35,8 @@ class State(StrEnum):
 
 
 PENDING = (State.QUEUED, State.HELD, State.OFFERED)
-FAILURES = (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY, State.INTERRUPTED)
+OWN_FAULT = (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY)
+FAILURES = (*OWN_FAULT, State.INTERRUPTED)
 UNSUCCESSFUL = (*FAILURES, State.REMOVED, State.SKIPPED)
 ENDED = (State.FINISHED, *UNSUCCESSFUL)
 
@@ -51,6 +53,8 @@ class Options(Struct, omit_defaults=True):
     gpus: int | None = None
     gpu_memory: int | None = None  # bytes, or `units.AUTO`
     visible_gpus: str | None = None  # the CUDA_VISIBLE_DEVICES of its `submit`
+    kill_after: float | None = None  # seconds from SIGTERM to SIGKILL
+    max_fails: int = 0
 
     @property
     def gpu_ask(self) -> Ask | None:
@@ -120,6 +124,7 @@ class Spent(Struct, frozen=True):
 
 
 Kind = tuple[str, float | None, int | None, str]
+Values = dict[bytes, bytes]  # a job's value in each array, by the array's name, which may be empty
 
 
 class Lane(NamedTuple):
@@ -171,15 +176,33 @@ class Lane(NamedTuple):
         return Lane(NO_POST, "", "", None, None)
 
 
+def encode_values(values: Values) -> bytes | None:
+    """Return them as they are stored. Equal values give equal bytes."""
+    return b"\0".join(map(b"=".join, sorted(values.items()))) or None
+
+
+def decode_values(stored: bytes | None) -> Values:
+    return dict(each.partition(b"=")[::2] for each in stored.split(b"\0")) if stored else {}
+
+
+def readable(values: Values) -> dict[str, str]:
+    """Return them as commands show them."""
+    return {
+        (name or UNNAMED).decode(errors="replace"): value.decode(errors="backslashreplace")
+        for name, value in values.items()
+    }
+
+
 class Submission(NamedTuple):
     """What one `submit` asks for."""
 
     commands: list[list[bytes]]
     directory: bytes
     options: Options
-    items: Sequence[str] = ()  # each command's value, if they are an array
+    values: Sequence[Values] = ()  # each command's, if they are an array
     after: Sequence[str] = ()  # ids and names
     after_any: Sequence[str] = ()
+    after_each: Sequence[str] = ()
     not_before: float | None = None
     at_once: int | None = None
 
@@ -197,9 +220,11 @@ class BatchJob(Struct):
     submitted: float
     command: bytes  # its arguments, with NULs between them
     directory: bytes
-    item: str | None = None  # its value in an array
+    item: bytes | None = None  # its values, as they are stored
     failed_tries: int = 0
     not_before: float | None = None
+    own_time_limit: float | None = None  # from `ctl set`, in place of its submission's
+    replaced_by: int | None = None
     is_damaged: bool = False
 
     @property
@@ -216,12 +241,20 @@ class BatchJob(Struct):
         return self.command.split(b"\0")
 
     @property
+    def values(self) -> Values:
+        return decode_values(self.item)
+
+    @property
+    def time_limit(self) -> float | None:
+        return self.own_time_limit or self.options.time_limit
+
+    @property
     def program(self) -> bytes:
         return self.options.program(self.command)
 
     def is_tried_again_after(self, result: Result) -> bool:
         """Whether `--retries` applies. A job that could not start would only fail again."""
-        has_failed = result.state in (State.FAILED, State.TIMED_OUT, State.OUT_OF_MEMORY)
+        has_failed = result.state in OWN_FAULT
         return has_failed and bool(result.began) and self.failed_tries < self.options.retries
 
     @property

@@ -8,9 +8,10 @@ import msgspec
 from governor.batch.store import dependencies
 from governor.batch.store.database import Database, StoreProblem
 from governor.batch.store.directory import Directory
+from governor.batch.store.groups import HAS_NOT_SUCCEEDED
 from governor.batch.store.job import NO_POST, Lane, Options
 
-VERSION = 4
+VERSION = 5
 
 FIRST = (
     """CREATE TABLE submissions (
@@ -67,7 +68,19 @@ SECOND = (
 FOURTH = (
     "ALTER TABLE jobs ADD COLUMN earlier BLOB",  # what its earlier tries have used
     "CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL",
-    "PRAGMA user_version = 4",
+)
+FIFTH = (
+    "UPDATE jobs SET item = CAST('=' || item AS BLOB) WHERE item IS NOT NULL",
+    "ALTER TABLE jobs ADD COLUMN time_limit REAL",
+    "ALTER TABLE jobs ADD COLUMN halted INTEGER NOT NULL DEFAULT 0",  # skipped by --max-fails
+    "CREATE TABLE pairs (job INTEGER, needs INTEGER, PRIMARY KEY (job, needs)) WITHOUT ROWID",
+    "CREATE INDEX pairs_by_need ON pairs (needs)",
+    "CREATE TABLE replaced (job INTEGER PRIMARY KEY, newer INTEGER NOT NULL)",
+    f"CREATE INDEX jobs_to_replace ON jobs (name, command, item) WHERE {HAS_NOT_SUCCEEDED}",
+    """CREATE TRIGGER job_deleted AFTER DELETE ON jobs BEGIN
+        DELETE FROM pairs WHERE job = old.id;
+        DELETE FROM replaced WHERE job = old.id;
+    END""",
 )
 
 
@@ -83,9 +96,13 @@ def bring_up_to_date(database: Database, directory: Directory) -> None:
                 _create(database, directory)
             if version < 2:
                 _migrate_to_second(database, directory)
-            if version < 4:  # the third only added options
-                for statement in FOURTH:
+            if version < VERSION:  # the third only added options
+                for statement in (*FOURTH, *FIFTH) if version < 4 else FIFTH:
                     database.run(statement)
+                database.run(f"PRAGMA user_version = {VERSION}")
+            if version < 2:
+                dependent = "SELECT DISTINCT submission FROM dependencies"
+                dependencies.review(database, database.column(dependent))
     if database.value("PRAGMA user_version") > VERSION:
         raise NewerStore(f"{directory.database} is from a newer release; upgrade the governor")
 
@@ -113,9 +130,7 @@ def _migrate_to_second(database: Database, directory: Directory) -> None:
             "UPDATE jobs SET lane = ?, name = ? WHERE submission = ?",
             *(lane.encode(), lane.name, submission),
         )
-    dependencies.review(database, database.column("SELECT DISTINCT submission FROM dependencies"))
     if directory.exists() and directory.first_pipe.exists():
         directory.expect_work(NO_POST)
         directory.first_pipe.unlink()
         (directory.path / "lock").unlink(missing_ok=True)
-    database.run("PRAGMA user_version = 2")

@@ -6,21 +6,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from itertools import groupby, repeat
+from functools import cache
+from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 
-from governor.batch.store import attempt, database, dependencies, schema
+from governor.batch.store import attempt, conditions, database, dependencies, schema
 from governor.batch.store.attempt import Attempt
 from governor.batch.store.context import Context
 from governor.batch.store.database import AMONG, Database
 from governor.batch.store.directory import Directory, sync
-from governor.batch.store.groups import Groups
+from governor.batch.store.groups import IS_CURRENT, Groups
 from governor.batch.store.job import (
     ENDED,
+    OWN_FAULT,
     PENDING,
     BatchJob,
     Lane,
@@ -29,6 +30,7 @@ from governor.batch.store.job import (
     Spent,
     State,
     Submission,
+    encode_values,
 )
 from governor.batch.store.post import own_key
 from governor.core.errors import Problem
@@ -79,12 +81,17 @@ def _job(row: Any, read_options: Callable[[bytes], Options]) -> BatchJob:
         ending = None if state in PENDING else msgspec.json.decode(result, type=Result)
         spent = msgspec.json.decode(earlier, type=Spent) if earlier else NOTHING_SPENT
         known = State(state), read_options(options), ending, Lane.decode(lane), spent
-        if isinstance(command, bytes) and isinstance(rest[0], bytes):
+        if all(isinstance(each, bytes) for each in (command, rest[0], rest[1] or b"")):
             return BatchJob(*known, *identity, float(submitted), command, *rest)
     known_state = State(state) if state in (*PENDING, *ENDED) else State.FAILED
     ending = None if state in PENDING else Result(known_state, 0.0, DAMAGED)
     known = known_state, Options(), ending, Lane.decode(""), NOTHING_SPENT
     return BatchJob(*known, *identity, 0.0, b"?", b"", is_damaged=True)
+
+
+def _group_of(job: BatchJob) -> tuple[str, object]:
+    """Return the condition for the jobs of its name or, if it has none, of its `submit`."""
+    return ("name = ?", job.lane.name) if job.lane.name else ("submission = ?", job.submission)
 
 
 class Store:
@@ -100,7 +107,8 @@ class Store:
     def _select(self, condition: str, *values: object) -> list[BatchJob]:
         rows = self._run(
             "SELECT state, options, result, lane, earlier, jobs.id, submission, token, position,"
-            " submitted, command, directory, item, failed_tries, not_before"
+            " submitted, command, directory, item, failed_tries, not_before, time_limit,"
+            " (SELECT newer FROM replaced WHERE job = jobs.id)"
             f" FROM jobs LEFT JOIN submissions ON submissions.id = submission WHERE {condition}",
             *values,
         )
@@ -115,6 +123,17 @@ class Store:
 
     def in_state(self, *states: State) -> list[BatchJob]:
         return self._select(f"state {AMONG} ORDER BY position", states)
+
+    def current(self, *states: State) -> list[BatchJob]:
+        """Return the jobs in these states that have not been replaced."""
+        return self._select(f"state {AMONG} AND {IS_CURRENT} ORDER BY position", states)
+
+    def first_ended(self, numbers: Collection[int]) -> BatchJob | None:
+        ended = f"SELECT id FROM jobs WHERE id {AMONG} AND +ended IS NOT NULL ORDER BY +ended"
+        return next(iter(self._select(f"jobs.id = ({ended} LIMIT 1)", list(numbers))), None)
+
+    def numbers_in(self, *states: State) -> list[int]:
+        return self._database.column(f"SELECT id FROM jobs WHERE state {AMONG}", states)
 
     def waiting(self, limit: int, first_only: list[str]) -> list[BatchJob]:
         """Return queued and held jobs in order. Of the names in `first_only`, one job each."""
@@ -170,44 +189,26 @@ class Store:
             )
         )
 
-    def unmet(self) -> dict[int, list[int]]:
-        """Return the jobs that each submission comes after, and that have yet to succeed."""
-        unmet: dict[int, list[int]] = {}
-        rows = "SELECT submission, needs FROM dependencies WHERE verdict != 'met' ORDER BY 1, 2"
-        for submission, needs in self._run(rows):
-            unmet.setdefault(submission, []).append(needs)
-        return unmet
+    def unmet(self, jobs: Sequence[BatchJob]) -> dict[int, list[int]]:
+        return dependencies.unmet(self._database, jobs)
 
     def with_dependents(self, numbers: Collection[int]) -> set[int]:
-        """Return these jobs, and those that come after them at any distance."""
-        return set(
-            self._database.column(
-                "WITH RECURSIVE found (number) AS (SELECT value FROM json_each(?) UNION"
-                " SELECT jobs.id FROM found CROSS JOIN dependencies ON needs = number"
-                " CROSS JOIN jobs USING (submission)) SELECT number FROM found",
-                list(numbers),
-            )
-        )
+        return dependencies.with_dependents(self._database, numbers)
 
     def awaited(self, numbers: Collection[int], without: Collection[int]) -> list[BatchJob]:
         """Return the unended ones of these jobs, or of all, and of those that they come after.
 
         Of a submission's queued jobs, one stands for the rest.
         """
-        waits = "+state IN ('queued', 'offered')"  # the `+` makes SQLite search by id
-        earlier = (
-            "FROM sources CROSS JOIN dependencies ON dependencies.submission = source"
-            f" CROSS JOIN jobs ON id = needs WHERE {waits}"
+        chosen = self._database.column(
+            "SELECT id FROM jobs WHERE +state IN ('queued', 'offered')"  # so it searches by id
+            f" AND id NOT {AMONG} AND {'id' if numbers else 'id NOT'} {AMONG}",
+            *(list(without), list(numbers)),
         )
         return self._select(
-            "jobs.id IN (WITH RECURSIVE chosen AS (SELECT id, submission, state FROM jobs"
-            f" WHERE {waits} AND id NOT {AMONG} AND {'id' if numbers else 'id NOT'} {AMONG}),"
-            " sources (source) AS"
-            f" (SELECT submission FROM chosen UNION SELECT jobs.submission {earlier})"
-            " SELECT min(id) FROM"
-            f" (SELECT * FROM chosen UNION ALL SELECT id, jobs.submission, state {earlier})"
+            f"jobs.id IN (SELECT min(id) FROM jobs WHERE id {AMONG}"
             " GROUP BY submission, (state = 'offered') * id)",
-            *(list(without), list(numbers)),
+            list(dependencies.with_awaited(self._database, chosen)),
         )
 
     def counts(
@@ -243,9 +244,11 @@ class Store:
     def submit(self, wanted: Submission, context: Context) -> range:
         """Queue all of the commands or none, and return their numbers."""
         encode, post, name = msgspec.json.encode, own_key(), wanted.options.name or ""
-        lane, commands = Lane.chooser(post, wanted.options), map(b"\0".join, wanted.commands)
+        lane, items = Lane.chooser(post, wanted.options), map(encode_values, wanted.values)
+        commands = list(zip_longest(map(b"\0".join, wanted.commands), items))
         with self.transaction():
-            needs = self._needed(wanted.after_any, True) | self._needed(wanted.after, False)
+            needs = conditions.shared(self._database, wanted)
+            pairs = conditions.pairs(self._database, wanted)
             self.directory.expect_work(post)
             self._run(
                 "INSERT INTO submissions (directory, options, context, not_before)"
@@ -259,32 +262,24 @@ class Store:
             )
             last = self._value("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'") or 0
             numbers, now = range(last + 1, last + 1 + len(wanted.commands)), time.time()
-            jobs = zip(numbers, commands, wanted.items or repeat(None), strict=False)
+            self.groups.replace(name, wanted.directory, dict(zip(commands, numbers, strict=True)))
+            self._database.run_for_each(
+                "INSERT INTO pairs VALUES (?, ?)", ((numbers[at], need) for at, need in pairs)
+            )
             self._database.run_for_each(
                 "INSERT INTO jobs (id, position, command, lane, item, submission, submitted, name,"
                 " state) VALUES (?1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, 'queued')",
                 (
                     (number, command, lane(command), item, submission, now, name)
-                    for number, command, item in jobs
+                    for number, (command, item) in zip(numbers, commands, strict=True)
                 ),
             )
-            if needs or wanted.not_before:
+            if needs or pairs or wanted.not_before:
                 dependencies.review(self._database, [submission])
             if wanted.at_once is not None:
                 self.set_at_once(name, wanted.at_once)
         database.keep_reserve(self.directory)
         return numbers
-
-    def _needed(self, words: Sequence[str], any_end: bool) -> dict[int, bool]:
-        """Look up the jobs to come after. A word may list several, with commas between them."""
-        lists = (
-            [word] if self.groups.members(word) else word.replace(",", " ").split() or [word]
-            for word in words
-        )
-        choice = self.groups.choose(each for listed in lists for each in listed)
-        kept = f"SELECT id FROM jobs WHERE id {AMONG} AND state != 'removed'"
-        members = self._database.column(kept, list(choice.by_name)) or choice.by_name
-        return dict.fromkeys([*choice.by_id, *members], any_end)
 
     def release_due(self) -> None:
         """Unblock the jobs whose time has come."""
@@ -388,27 +383,13 @@ class Store:
         Returns the numbers of those that it has deleted.
         """
         with self.transaction():
-            deleted = self._unneeded([job.number for job in jobs])
+            deleted = dependencies.unneeded(self._database, [job.number for job in jobs])
             for number in deleted:  # first, since on a full disk the rest needs their space
                 self.directory.output(number).unlink(missing_ok=True)
             self._run(f"DELETE FROM jobs WHERE id {AMONG}", deleted)
             for submission in {job.submission for job in jobs}:
                 self._drop_if_empty(submission)
         return deleted
-
-    def _unneeded(self, numbers: list[int]) -> list[int]:
-        """Pick the jobs that have ended, and that only others of those come after."""
-        ended = f"SELECT id, submission FROM jobs WHERE id {AMONG} AND state NOT {AMONG}"
-        dependents = "SELECT submission FROM dependencies WHERE needs = ?"
-        size = cache(partial(self._value, "SELECT count(*) FROM jobs WHERE submission = ?"))
-        picked: list[int] = []
-        gone: Counter[int] = Counter()  # by submission
-        # Newest first, since a job can only come after an older one.
-        for number, submission in self._run(f"{ended} ORDER BY id DESC", numbers, PENDING):
-            if all(gone[each] == size(each) for each in self._database.column(dependents, number)):
-                picked.append(number)
-                gone[submission] += 1
-        return picked[::-1]
 
     # Changes inside the caller's transaction
 
@@ -433,13 +414,9 @@ class Store:
         self._run(
             "UPDATE jobs SET state = ?, token = NULL, ended = NULL, result = NULL"
             f" WHERE id {AMONG}",
-            *(state.value, [job.number for job in jobs]),
+            *(state.value, numbers := [job.number for job in jobs]),
         )
-
-    def release(self, jobs: list[BatchJob]) -> None:
-        """Queue held jobs. Those that come after a failure are skipped now."""
-        self.set_state(jobs, State.QUEUED)
-        dependencies.review(self._database, list({job.submission for job in jobs}))
+        dependencies.take_back(self._database, numbers)
 
     def withdraw(self, job: BatchJob) -> bool:
         """Take a job back from its runner, if it has not started. Returns whether it now waits."""
@@ -458,11 +435,39 @@ class Store:
             ((r.state.value, r.ended, msgspec.json.encode(r), job.number) for job, r in results),
         )
         dependencies.follow(self._database, [job.number for job, _ in results])
+        failed = (job for job, each in results if job.options.max_fails and each.state in OWN_FAULT)
+        for job in {job.submission: job for job in failed}.values():
+            self._count_failures(job)
+
+    def _count_failures(self, job: BatchJob) -> None:
+        """Skip the rest of a job's group, if too many have failed since it was submitted."""
+        group, key = _group_of(job)
+        failed = f"SELECT count(*) FROM jobs WHERE {group} AND state {AMONG} AND +ended >= ?"
+        if self._value(failed, key, OWN_FAULT, job.submitted) < job.options.max_fails:
+            return
+        for offered in self._select(f"{group} AND state = 'offered'", key):
+            self.withdraw(offered)
+        rest = self._database.column(f"SELECT id FROM jobs WHERE {group} AND state = 'queued'", key)
+        reason = f"--max-fails {job.options.max_fails} was reached"
+        dependencies.skip(self._database, rest, reason, is_halted=True)
+        dependencies.follow(self._database, rest)
+
+    def halted_with(self, jobs: list[BatchJob]) -> list[BatchJob]:
+        """Return the jobs that `--max-fails` has skipped in the groups of these."""
+        halted = f"state = 'skipped' AND halted AND {IS_CURRENT}"
+        groups = set(map(_group_of, jobs))
+        return [job for each, key in groups for job in self._select(f"{each} AND {halted}", key)]
+
+    def set_time_limit(self, jobs: list[BatchJob], seconds: float) -> None:
+        for job in (job for job in jobs if job.state is State.OFFERED):
+            self.attempt(job).set_time_limit(seconds)
+        numbers = [job.number for job in jobs]
+        self._run(f"UPDATE jobs SET time_limit = ? WHERE id {AMONG}", seconds, numbers)
 
     def retry(self, jobs: list[BatchJob], here: Context, changes: Mapping[str, Any] = {}) -> None:
         """Queue ended jobs again, with changed options and the sandbox and cgroups of `here`."""
         post, now, submissions = own_key(), time.time(), []
-        key = attrgetter("submission")
+        key, keeps_limit = attrgetter("submission"), "time_limit" not in changes
         for _, grouped in groupby(sorted(jobs, key=key), key):
             siblings = list(grouped)
             options = msgspec.structs.replace(siblings[0].options, **changes).checked()
@@ -470,13 +475,25 @@ class Store:
             lane = Lane.chooser(post, options)
             self._database.run_for_each(
                 "UPDATE jobs SET submission = ?, submitted = ?, lane = ?, failed_tries = 0,"
-                " earlier = NULL,"
+                " earlier = NULL, halted = 0, time_limit = ?,"
                 " state = 'queued', ended = NULL, result = NULL WHERE id = ?",
-                ((new, now, lane(job.command), job.number) for job in siblings),
+                (
+                    (
+                        new,
+                        now,
+                        lane(job.command),
+                        job.own_time_limit if keeps_limit else None,
+                        job.number,
+                    )
+                    for job in siblings
+                ),
             )
             self._drop_if_empty(siblings[0].submission)
             self.directory.expect_work(post)
-        dependencies.follow(self._database, [job.number for job in jobs])
+        numbers = [job.number for job in jobs]
+        self._run(f"DELETE FROM replaced WHERE job {AMONG}", numbers)
+        dependencies.take_up_replacements(self._database, numbers)
+        dependencies.follow(self._database, numbers)
         dependencies.review(self._database, submissions)
 
     def _copy_submission(self, job: BatchJob, options: Options, here: Context) -> int:

@@ -19,7 +19,7 @@ def clean(ids: BatchIds = None, as_json: Json = False) -> None:
 
     directory = Directory()
     with database.using_reserve(directory), store.opened(directory) as jobs:
-        choice = jobs.groups.choose(ids or [])
+        choice = jobs.groups.choose(ids or [], with_replaced=True)
         chosen = jobs.named(choice.numbers) if ids else jobs.in_state(*ENDED)
         deleted = jobs.forget(chosen)
     expected = choice.by_id | {job.number for job in chosen if job.result and ids}

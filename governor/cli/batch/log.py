@@ -90,7 +90,7 @@ def log(
     if not (ids or failed):
         raise Problem("no job was named; give ids, names or --failed", status=2)
     with store.opened(Directory()) as jobs:
-        chosen = jobs.named(jobs.groups.choose(ids).numbers) if ids else jobs.in_state(*FAILURES)
+        chosen = jobs.named(jobs.groups.choose(ids).numbers) if ids else jobs.current(*FAILURES)
     chosen = [job for job in chosen if job.state in FAILURES or not failed]
     if not chosen:
         say("no such job has failed")

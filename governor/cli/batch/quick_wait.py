@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 CHECK_EVERY_S = 1.0  # that there is a runner, and that no result waits for one
 MOST_STARTS = 5  # of a runner that crashes
+EXIT_TIME_IS_UP = os.EX_TEMPFAIL  # not 124, which is for a job that has timed out
 POLL_SHARE = 0.01  # of one CPU, however long the queue is
 
 
@@ -55,17 +56,19 @@ class Signs(NamedTuple):
         return cls(changes, False)
 
 
-def _rest(directory: Directory, seen: Signs, least: float, steps: Iterator[float]) -> None:
+def _rest(
+    directory: Directory, seen: Signs, least: float, steps: Iterator[float], deadline: float
+) -> None:
     """Sleep until the last job has ended, or the store has changed and `least` has passed."""
     began = time.monotonic()
-    while (slept := time.monotonic() - began) < max(CHECK_EVERY_S, least):
+    while (slept := time.monotonic() - began) < min(max(CHECK_EVERY_S, least), deadline - began):
         now = Signs.of(directory)
         if now != seen and (slept >= least or not now.is_at_work):
             return
         time.sleep(next(steps))
 
 
-def _await(directory: Directory, choice: "Choice") -> set[int]:
+def _await(directory: Directory, choice: "Choice", for_any: bool, deadline: float) -> set[int]:
     """Wait for jobs, and return the numbers of those that cannot end before this command."""
     from governor.batch import inside, views
     from governor.batch.store import store
@@ -82,10 +85,12 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
             # A runner that is at work stores the results, and must not have to wait for us.
             if is_check_due := time.monotonic() - checked_at >= CHECK_EVERY_S:
                 checked_at = time.monotonic()
-            with store.opened(directory, settles=is_check_due) as jobs:
+            is_late = time.monotonic() >= deadline
+            with store.opened(directory, settles=is_check_due or is_late) as jobs:
                 behind = inside.behind(jobs, own) - choice.by_id if own else set()
                 is_over = not jobs.has_pending(numbers, behind)
-                if show:
+                is_over |= for_any and jobs.first_ended(set(numbers) - behind) is not None
+                if show or is_late:
                     figures = views.progress(jobs, numbers, without=behind)
                 check_wait(jobs, numbers, behind)
             if show:
@@ -96,23 +101,38 @@ def _await(directory: Directory, choice: "Choice") -> set[int]:
             starts += directory.resume(message) if message or is_check_due else 0
             if starts > MOST_STARTS and directory.errors.stat().st_size > errors:
                 raise Problem(f"the runner of the queue keeps failing; see {directory.errors}")
+            if is_late:
+                raise Problem(f"the time is up: {views.summary(figures)}", EXIT_TIME_IS_UP)
             message = b""
-            _rest(directory, seen, (time.process_time() - began) / POLL_SHARE, steps)
+            _rest(directory, seen, (time.process_time() - began) / POLL_SHARE, steps, deadline)
             if (obstacle := directory.obstacle()) not in ("", told):
                 say(told := obstacle)
 
 
-def wait_for(ids: list[str]) -> None:
+def wait_for(ids: list[str], for_any: bool = False, timeout: float | None = None) -> None:
     from governor.batch.store import store
-    from governor.batch.store.job import FAILURES, UNSUCCESSFUL, State
+    from governor.batch.store.job import FAILURES, PENDING, UNSUCCESSFUL, State
 
     directory, began = Directory(), time.time()
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
     with store.opened(directory) as jobs:
         choice = jobs.groups.choose(ids)
-    behind = _await(directory, choice)
+        if for_any:
+            choice.by_name.update(() if ids else jobs.numbers_in(*PENDING))
+            choice.by_name.difference_update(jobs.numbers_in(State.REMOVED))
+    behind = (
+        _await(directory, choice, for_any, deadline) if choice.numbers or not for_any else set()
+    )
     with store.opened(directory) as jobs:
-        ended = jobs.in_state(*UNSUCCESSFUL) if not ids else jobs.named(choice.numbers)
-        if not ids:  # it only matters whether there are any
+        if for_any:
+            if (first := jobs.first_ended(set(choice.numbers) - behind)) is None:
+                raise Problem("there is no job to wait for")
+            print(first.id)
+            ended = [first]
+        elif ids:
+            ended = jobs.named(choice.numbers)
+        else:  # of those that have succeeded, it only matters whether there are any
+            ended = jobs.current(*UNSUCCESSFUL)
             ended += jobs.last_ended([State.FINISHED], 1 + len(behind), -math.inf)
     # A job that was removed before is no longer one of a name, or of "all of yours".
     results = {

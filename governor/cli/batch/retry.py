@@ -6,7 +6,17 @@ import typer
 
 from governor.batch.store.directory import Directory
 from governor.cli.batch import submit
-from governor.cli.batch.submit import Cpus, GpuMemory, Gpus, MaxMemory, Memory, Retries, TimeLimit
+from governor.cli.batch.submit import (
+    Cpus,
+    GpuMemory,
+    Gpus,
+    KillAfter,
+    MaxFails,
+    MaxMemory,
+    Memory,
+    Retries,
+    TimeLimit,
+)
 from governor.cli.common import BatchIds, Json
 from governor.cli.running import say
 from governor.cli.selection import Touched, print_touched
@@ -47,11 +57,13 @@ def retry(
     gpu_memory: GpuMemory = None,
     time_limit: TimeLimit = None,
     retries: Retries = None,
+    max_fails: MaxFails = None,
+    kill_after: KillAfter = None,
     as_json: Json = False,
 ) -> None:
     """Queue batch jobs again, under the same ids.
 
-    The jobs that were skipped because of them come back too.
+    The jobs that were skipped because of them, or by --max-fails, come back too.
 
     \b
     Examples:
