@@ -8,6 +8,7 @@ from functools import partial
 from benchmarks import (
     agents,
     batch,
+    commands,
     comparison,
     harm,
     idle,
@@ -47,6 +48,7 @@ BENCHMARKS = (
     running,
     batch,
     sweeps,
+    commands,
     scale,
     refusal,
 )

@@ -184,6 +184,11 @@ class Machine:
         path.chmod(0o755)
         return path
 
+    def add_to_path(self, name):
+        """Give the machine a program from the PATH of the tests."""
+        self.script(f"extra/{name}", f'exec {shlex.quote(shutil.which(name))} "$@"')
+        self.env["PATH"] += f":{self.directory}/extra"
+
     def wrap(self, *names):
         self.governor("wrap", *names, "--dir", self.shims)
         self.env["PATH"] = f"{self.shims}:{self.env['PATH']}"

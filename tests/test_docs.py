@@ -28,12 +28,13 @@ def examples(language):
     for page in PAGES:
         if page.name not in ("benchmarks.md", "vm.md"):  # their commands take minutes
             blocks = re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+            blocks = [block for block in blocks if "snakemake" not in block]  # it has its own tests
             yield from (pytest.param(b, id=f"{page.stem}-{n}") for n, b in enumerate(blocks, 1))
 
 
 @pytest.mark.parametrize("script", list(examples("sh")))
 def test_a_shell_example_runs(plain, script):
-    need_programs("cc", *re.findall(r"\b(make|cmake|ninja|cargo|ccache)\b", script))
+    need_programs("cc", *re.findall(r"\b(make|cmake|ninja|cargo|ccache|jq)\b", script))
     settings = {Path(plain.env["HOME"], ".config/governor/config.toml"): f"limit = {ROOMY}"}
     for name, content in (PROJECT | settings).items():
         (plain.work / name).parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from governor.batch.store import store
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import ENDED, UNSUCCESSFUL, Options, Result, State, Submission
 from tests.batch.conftest import GATE
-from tests.batch.test_store import CONTEXT, ready
+from tests.batch.test_store import CONTEXT, ready, steps_to
 from tests.machine import lines, until
 
 
@@ -160,3 +160,23 @@ def test_the_end_of_an_earlier_job_does_not_bring_back_what_max_fails_has_skippe
     queue.open_gate()
     queue("wait", status=1)
     assert lines(plain.log) == ["1"]
+
+
+def test_the_cost_of_an_end_does_not_grow_with_the_stages_after_it(tmp_path):
+    def end_two(jobs):
+        with jobs.transaction():
+            jobs.end(jobs.named([1]), Result(State.FINISHED, 1.0))
+            jobs.end(jobs.named([2]), Result(State.FAILED, 1.0))
+
+    steps = []
+    for count in (10, 1000):
+        directory = Directory(tmp_path / f"{count}/batch/host")
+        stage = Submission(
+            [[b"x"]] * count, b"/", Options(), [{b"": b"%d" % n} for n in range(count)]
+        )
+        with store.opened(directory, create=True) as jobs:
+            jobs.submit(stage._replace(options=Options("one")), CONTEXT)
+            jobs.submit(stage._replace(after_each=["one"]), CONTEXT)
+            jobs.submit(stage._replace(after_any=["one"]), CONTEXT)
+        steps.append(steps_to(end_two, directory))
+    assert steps[1] < 1.5 * steps[0]

@@ -199,9 +199,11 @@ def test_the_second_format_opens_and_is_then_closed_to_runners_that_know_no_gpus
     directory.create()
     with closing(sqlite3.connect(directory.database)) as connection:
         connection.executescript(VERSION_1.with_name("batch-2.sql").read_text())
+        connection.executescript("UPDATE jobs SET item = 'é=1' WHERE id = 2")
     with store.opened(directory) as jobs:
         failed, queued = jobs.named([1, 2])
         assert (failed.result.status, queued.lane[1:]) == (3, ("trial", "true", 2, None, ""))
+        assert (failed.values, queued.values) == ({}, {b"": "é=1".encode()})
         assert [job.number for job in ready(jobs)] == [2] and not queued.options.gpu_ask
     with closing(sqlite3.connect(directory.database)) as connection:
         assert connection.execute("PRAGMA user_version").fetchone()[0] > 2

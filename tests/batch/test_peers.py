@@ -1,4 +1,4 @@
-"""The manual's table of task-spooler's commands. Each test runs its cells, and then ours."""
+"""The manual's table of other tools' commands. Each test runs one tool's cells, and then ours."""
 
 import re
 import subprocess
@@ -11,12 +11,15 @@ from tests.conftest import need_programs
 from tests.installation import CHECKOUT
 from tests.machine import is_alive, lines, until
 
-TABLE = (CHECKOUT / "docs/batch.md").read_text().partition("## From task-spooler and pueue")[2]
+TABLE = (CHECKOUT / "docs/batch.md").read_text().partition("## From task-spooler, pueue")[2]
 ROWS = [line.strip("|").split("|") for line in TABLE.splitlines() if line.startswith("| ")][1:]
 CELLS = {
-    task.strip(): {"tsp": re.findall("`(.*?)`", tsp), "governor": re.findall("`(.*?)`", ours)}
-    for task, tsp, _, ours in ROWS
-    if tsp.strip()
+    task.strip(): {
+        name: re.findall("`(.*?)`", cell)
+        for name, cell in (("tsp", tsp), ("parallel", parallel), ("governor", ours))
+    }
+    for task, tsp, _, parallel, ours in ROWS
+    if (tsp + parallel).strip()
 }
 
 
@@ -29,11 +32,11 @@ class Tool:
     def commands(self, task, script="", **values):
         def fill(word):
             if word == "CMD":
-                return ["sh", "-c", script]
-            return [re.sub(r"(?<!^-)\b[A-Z]+\b", lambda found: str(values[found[0]]), word)]
+                return values.get("CMD") or ["sh", "-c", script]
+            return [re.sub(r"(?<!^-)\b[A-Z]+\b", lambda at: str(values.get(at[0], at[0])), word)]
 
         for cell in CELLS[task][self.name]:
-            words = cell.removeprefix("tsp").split()
+            words = cell.removeprefix(self.name).split()
             yield [self.name, *(each for word in words for each in fill(word))]
 
     def __call__(self, task, script="", status=0, **values):
@@ -134,3 +137,64 @@ def test_waiting_jobs_are_reordered_and_removed_and_a_running_one_is_ended(tool,
     tool("wait", ID=d)
     assert lines(plain.log) == [*"ebad"]
     assert not is_alive(int(*lines(plain.work / "pid")))
+
+
+@pytest.fixture(params=["parallel", "governor"])
+def sweep(request, plain):
+    """Run a cell to its end, one job at a time, and return the lines of the log."""
+    if request.param == "parallel":
+        need_programs("parallel")
+        plain.env["PARALLEL"] = "--will-cite -j1 --joblog LOG"
+    else:
+        plain.start_daemon()
+        plain.governor("ctl", "set", "--at-once", 1)
+    note = plain.script("note", 'printf "[%s]" "$@" >> log; echo >> log')
+
+    def sweep(task, content="", **values):
+        (plain.work / "FILE").write_text(content)
+        Tool(plain, request.param)(task, status=None, CMD=[note], **values)
+        if plain.daemon:
+            plain.governor("wait", status=None)
+        return plain.log.read_text().splitlines()
+
+    return sweep
+
+
+def test_a_job_runs_for_each_value(sweep):
+    assert sweep("run a job for each value") == ["[a]", "[b]"]
+    assert sweep("run every combination")[2:] == ["[a][1]", "[a][2]", "[b][1]", "[b][2]"]
+
+
+def test_values_come_from_a_file(sweep):
+    assert sweep("take values from a file", "in.d/a b.tar.gz\nit's\n") == [
+        "[in.d/a b.tar][a b.tar.gz][a b.tar][in.d]",
+        "[it's][it's][it's][.]",
+    ]
+    assert sweep("take them from `find -print0`", "a\nb\0$c\0")[2:] == ["[a", "b]", "[$c]"]
+
+
+def test_the_lines_of_a_file_run_side_by_side(sweep):
+    meet = "touch {0}; until [ -e {1} ]; do sleep 0.02; done; echo met >> log\n"
+    content = meet.format("a", "b") + meet.format("b", "a")
+    assert sweep("run a file of commands, N at once", content, N=2) == ["met", "met"]
+
+
+def test_failures_stop_a_sweep(sweep):
+    content = "".join(f"echo {n} >> log; test {n} = 2\n" for n in range(1, 6))
+    assert sweep("stop after N failures", content, N=2) == [*"123"]
+
+
+def test_a_failure_is_tried_again_at_once_and_later(sweep, plain):
+    content = "echo a >> log\necho b >> log; test -e fixed\n"
+    assert sweep("try three times", content) == [*"abbb"]
+    (plain.work / "fixed").touch()
+    assert sweep("run all failures again") == [*"abbbb"]
+
+
+def test_a_job_is_ended_at_its_time_limit(sweep):
+    assert sweep("limit the time", "echo a >> log; sleep 99; echo b >> log\n", N=1) == ["a"]
+
+
+def test_a_job_gets_time_for_a_checkpoint(sweep):
+    content = "trap 'sleep 6; echo saved >> log; exit' TERM; sleep 99 & wait\n"
+    assert sweep("give 8 s for a checkpoint", content, N=1) == ["saved"]
