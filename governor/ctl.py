@@ -185,8 +185,8 @@ def _set_time_limit(words: list[str], seconds: float) -> int:
 
     control = Control(Directory(), words)
     control.set_time_limit(seconds)
-    if control.problems:
-        raise Problem("\n".join(control.problems))
+    if control.problems or not control.done:
+        raise Problem("\n".join(control.problems) or "those jobs have ended already")
     return len(control.done)
 
 
@@ -224,7 +224,7 @@ def set_limits(
     if ids or time_limit:
         words = [*(ids or []), *filter(None, [name])]
         if not (words and time_limit) or given(context, "ids", "name", "time_limit", "as_json"):
-            raise Problem("give batch jobs with just --time-limit", status=2)
+            raise Problem("an ID goes with just --time-limit; for --at-once, use --name", status=2)
         print_count(_set_time_limit(words, time_limit), "changed", as_json)
         return
     is_for_daemon = not (limit is max_time is interval is None)

@@ -78,11 +78,12 @@ async def remove(jobs: Jobs, request: Request, viewer: int | None) -> Reply:
     return Reply(len(chosen), problems, list(map(id_of, chosen)))
 
 
-def note_ending(registry: Registry, request: Request, uid: int) -> None:
+def note_ending(registry: Registry, request: Request, uid: int, is_admin: bool) -> None:
     """Record why the owner's side is about to end a job, and let it run so that it can clean up."""
     for job in filter(None, map(registry.jobs.get, request.ids)):
         if uid in (0, job.uid):
-            if job.batch and job.has_run and not (job.ended_as or job.is_held_by_admin):
+            may_run = is_admin or not job.is_held_by_admin
+            if job.batch and job.has_run and may_run and not job.ended_as:
                 seconds = min(request.interval or 0, LONGEST_ENDING_S)
                 registry.spare(job, "it is being ended", seconds)
             registry.note_ending(job, request.outcome)

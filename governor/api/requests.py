@@ -102,7 +102,7 @@ class Requests:
             case "waiting":
                 return Reply(self._hear_wait(request, peer))
             case "ending":
-                actions.note_ending(self.registry, request, peer.uid)
+                actions.note_ending(self.registry, request, peer.uid, viewer is None)
                 return Reply()
             case "timing":
                 for job in filter(None, map(self.registry.jobs.get, request.ids)):

@@ -17,6 +17,11 @@ Array = tuple[bytes, list[bytes]]  # its name, which may be empty, and its value
 NUMBER = r"-?(?:[0-9]{1,18}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})(?:[eE][-+]?[0-9]{1,2}(?![0-9]))?"
 RANGE = rf"({NUMBER})(?:-|\.\.\.?)({NUMBER})(?:(?::|\.\.)({NUMBER}))?"
 MEANT_AS_RANGE = r"\{.*\.\..*\}|[a-zA-Z]\.\.[a-zA-Z]|[-0-9. ]*[0-9] *(?:\.\.| -|- ).*"
+# These could be words, but hardly the only one of a list.
+MEANT_AS_LIST = (
+    rf"{NUMBER}(?:[:\s\u2013]+{NUMBER})+|{RANGE}:|\[.*,.*\]"
+    r"|(?P<stem>[^\W\d]+)\d+(?:-|\.\.)(?P=stem)\d+"
+)
 NAMED = r"(?s)\s*([A-Za-z_][\w-]*)\s*=([^=]*)"  # `a=1,a=2` is two words
 
 
@@ -55,6 +60,8 @@ def values(given: str) -> list[str]:
     parts = [part.strip() for part in given.split(",")]
     if not all(part and part.isprintable() for part in parts):
         raise _refusal("give numbers or words, such as 1-100 or a,b,c")
+    if re.fullmatch(MEANT_AS_LIST, given.strip()):
+        raise _refusal(f"{given!r} is not a list; write 1-100, 0-1:0.25 or a,b,c")
     found = list(itertools.islice((v for part in parts for v in _expand(part)), MAX_LINES + 1))
     if len(found) > MAX_LINES:
         raise _refusal(f"give at most {MAX_LINES:,} values")

@@ -59,7 +59,7 @@ def lines(content: bytes, name: str) -> Iterator[tuple[int, bytes]]:
     for number, line in enumerate(text, 1):
         if number > MAX_LINES:
             raise Problem(f"{name} has more than {MAX_LINES:,} lines; split it")
-        if line.strip():
+        if (line := line.lstrip("\ufeff")).strip():  # `cat` may have joined two files
             yield number, line.rstrip("\r\n").encode(errors="surrogateescape")
 
 

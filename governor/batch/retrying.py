@@ -22,6 +22,9 @@ def candidates(
         # `--failed` picks from the names, or with no name from every job.
         pool = jobs.named(choice.by_name) if choice.by_name or not failed else jobs.current(*suits)
         chosen = [*jobs.named(choice.by_id), *(job for job in pool if job.state in suits)]
+        if failed:
+            is_all = not words
+            chosen += [job for job in jobs.stranded() if is_all or job.number in choice.by_name]
     return list({job.number: job for job in chosen}.values()), choice.by_id
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from governor.batch.run import variables
 from governor.batch.store.job import Values
 from governor.core.errors import Problem
 
-SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"fish")
+SHELLS = (b"sh", b"bash", b"rbash", b"dash", b"zsh", b"ksh", b"fish")
 TAKES_ARGUMENT = rb"[-+][a-zA-Z]*[oO][a-zA-Z]*|--rcfile|--init-file"  # as in -o pipefail
 PLAIN = re.compile(rb"[\w@%+=:,./\x80-\xff-]+")  # no shell makes anything of these
 # The parts of a script after which we know which quote is open, if any. They leave out comments,
@@ -48,28 +48,36 @@ class Slot(NamedTuple):
             return value
         if self.open_quote is None:
             braces = (b"{%s%s}" % (self.name, self.part)).decode()
-            cause = f"a shell could read {os.fsdecode(value)!r} as code there"
+            cause = (
+                f"{os.fsdecode(value)!r} cannot be quoted there so that no shell runs it as code"
+            )
             remedy = f"give {braces} after the script, as in sh -c 'echo \"$1\"' sh {braces}"
             raise Problem(f"--array: {cause}; {remedy}", status=2)
         return self.open_quote + os.fsencode(shlex.quote(os.fsdecode(value))) + self.open_quote
 
 
-def _script(argv: list[bytes]) -> tuple[int, bytes]:
-    """Return the index of the script of `sh -c` and the shell's name, or -1 if there is none."""
+def _scripts(argv: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield the index of the script of each `sh -c`, and the shell's name."""
     shell, has_script = b"", False
     for index, (before, word) in enumerate(pairwise([b"", *argv])):
         if shell and (word.startswith((b"-", b"+")) or re.fullmatch(TAKES_ARGUMENT, before)):
             has_script |= bool(re.fullmatch(rb"-[a-zA-Z]*c[a-zA-Z]*|--command", word))
-        elif has_script:
-            return index, shell
-        else:
-            shell = name if (name := _base(word)) in SHELLS else b""
-    return -1, b""
+            continue
+        if has_script:
+            yield index, shell
+        shell, has_script = name if (name := _base(word)) in SHELLS else b"", False
 
 
 def _open_quote(before: bytes, shell: bytes) -> bytes | None:
     found = re.fullmatch(UNDERSTOOD, before) if shell != b"fish" else None  # it quotes otherwise
-    return found and (found[1] or found[2] or b"")
+    if not (found and found.lastindex):
+        return found and b""
+    # Several words in one pair of quotes may be a script in turn, as for `trap`.
+    return (
+        None
+        if re.search(rb"[\s;&|<>]", before[found.end(found.lastindex) :])
+        else found[found.lastindex]
+    )
 
 
 class Template:
@@ -78,14 +86,14 @@ class Template:
     def __init__(self, argv: list[bytes], names: Collection[bytes]) -> None:
         named = b"|".join(rb"%s(?<!\$\{%s)" % (name, name) if name else b"" for name in names)
         braces = re.compile(rb"\{(%s)(\.|/|/\.|//|)\}" % named)  # but `${lr}` is a shell's own
-        script, shell = _script(argv)
+        scripts = dict(_scripts(argv))
         self.words: list[list[bytes | Slot]] = []
         self.used = {name for name in names if any(variables.index(name) in w for w in argv)}
         for index, word in enumerate(argv):
-            pieces, at = list[bytes | Slot](), 0
+            pieces, at, shell = list[bytes | Slot](), 0, scripts.get(index)
             for found in braces.finditer(word):
-                quote = _open_quote(word[: found.start()], shell) if index == script else None
-                pieces += word[at : found.start()], Slot(found[1], found[2], index == script, quote)
+                quote = _open_quote(word[: found.start()], shell) if shell else None
+                pieces += word[at : found.start()], Slot(found[1], found[2], bool(shell), quote)
                 at = found.end()
                 self.used.add(found[1])
             self.words.append([*pieces, word[at:]])

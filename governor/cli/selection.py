@@ -91,14 +91,16 @@ def _find_batch_jobs(chosen: Selection, directory: Directory) -> None:
     with suppress(Problem), store.opened(directory) as jobs:
         offered = jobs.offered() if request.operation == "rm" else {}
         words = {n: str(n) for n in request.ids if n not in labels and jobs.groups.members(str(n))}
-        words |= {n: f"b{offered[k]}" for n in request.ids if (k := labels.get(n) or "") in offered}
+        given = [*request.ids, *request.builds]  # a batch job is a build too
+        words |= {n: f"b{offered[k]}" for n in given if (k := labels.get(n) or "") in offered}
         chosen.batch.extend(words.values())
         request.ids = [pid for pid in request.ids if pid not in words]
+        request.builds = [pid for pid in request.builds if pid not in words or pid not in labels]
 
 
 def carry_out(chosen: Selection) -> Touched:
     request, directory = chosen.request, Directory()
-    if request.ids and directory.exists():
+    if (request.ids or request.builds) and directory.exists():
         _find_batch_jobs(chosen, directory)
     all_own = request.uid == os.geteuid() or (request.everything and request.uid is None)
     if not (chosen.batch or (all_own and directory.exists())):

@@ -3,6 +3,7 @@
 import io
 import os
 import subprocess
+from contextlib import suppress
 
 import pytest
 from hypothesis import example, given, settings
@@ -68,6 +69,7 @@ def test_what_is_nearly_a_range_is_refused_with_the_right_spelling(given):
     [
         b"a b\nc\n",
         b"a b\r\nc",
+        b"a b\n\xef\xbb\xbfc",
         b"\xef\xbb\xbfa b\r\n\r\n \r\nc\r\n\r\n",
         b" a b\t\nc \n",
         b"a b\0c\0\n",
@@ -140,8 +142,27 @@ def test_no_script_runs_a_value_as_code(shell, pieces):
 @pytest.mark.parametrize("shell", [("sh", "-c"), ("env", "bash", "-ceo", "pipefail", "--")])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_value_is_one_word_of_a_script_in_any_quotes(shell, name):
-    command = filled(*shell, """printf '[%s]' {} "x {}" 'x {}'""", _=name)
-    assert subprocess.check_output(command) == b"[%s][x %s][x %s]" % (name, name, name)
+    command = filled(*shell, """printf '[%s]' {} "x/{} y" 'x/{} y'""", _=name)
+    assert subprocess.check_output(command) == b"[%s][x/%s y][x/%s y]" % (name, name, name)
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ("bash", "-c", 'bash -c "echo {}"'),
+        ("bash", "-c", "trap 'echo {}' EXIT"),
+        ("sh", "-c", 'exec "$@"', "sh", "sh", "-c", "echo {}"),
+    ],
+)
+def test_a_script_inside_another_runs_no_value(argv):
+    with suppress(Problem):
+        assert subprocess.check_output(filled(*argv, _=b"x;echo ran")) == b"x;echo ran\n"
+
+
+@pytest.mark.parametrize("given", ["1:10", "0.1:0.5:0.1", "1 2 3", "1-3:", "chr1-chr22", "[1,2]"])
+def test_another_languages_list_is_not_taken_for_one_word(given):
+    with pytest.raises(Problem, match="write 1-100"):
+        array.values(given)
 
 
 def test_the_arguments_of_a_script_file_are_not_quoted():

@@ -96,7 +96,7 @@ def test_a_job_that_was_submitted_again_no_longer_counts(plain, queue):
     (plain.work / "fixed").touch()
     queue.submit("test -e fixed", "--name", "one")
     queue("wait", queue.submit("echo new >> log", "--after", "one"), "one")
-    assert "failed" not in queue("queue") and "queued 0 jobs" in queue("retry", "--failed")
+    assert "failed" not in queue("queue") and "queued 0 jobs" in queue("retry", "--failed", "one")
     assert queue.ended()["b1"]["replaced_by"] == "b3" and "replaced by b3" in queue(
         "history", "one"
     )
@@ -180,3 +180,38 @@ def test_the_cost_of_an_end_does_not_grow_with_the_stages_after_it(tmp_path):
             jobs.submit(stage._replace(after_any=["one"]), CONTEXT)
         steps.append(steps_to(end_two, directory))
     assert steps[1] < 1.5 * steps[0]
+
+
+def test_a_failure_counts_again_if_its_replacement_is_removed(queue):
+    queue("wait", queue.submit("false", "--name", "one"), status=1)
+    queue("rm", queue.submit("false", "--name", "one", "--at", "+1h"))
+    assert "b1 failed" in queue.refusal("wait", "one")
+
+
+def test_a_job_waits_for_every_job_of_the_group_that_has_its_values(plain, queue):
+    plain.start_daemon()
+    for script in (GATE, "true", "false"):
+        queue.submit(
+            script, "--name", "one", "--array", "a", *["--at", "+1h"] * (script == "false")
+        )
+    queue("rm", "b3")
+    queue("wait", "b2")
+    queue.submit("true", "--after-each", "one", "--array", "a")
+    assert queue.listed()["b4"]["reason"] == "it comes after b1"
+    queue.open_gate()
+    queue("wait", "b4")
+
+
+def test_retry_brings_back_what_a_replaced_job_had_skipped(plain, queue):
+    script, one = "test {} != 2 -o -e fixed", ("--name", "one", "--at-once", 1)
+    queue.submit(script, *one, "--array", "1-3", "--max-fails", 1)
+    queue.submit("echo {} >> log", "--after-each", "one", "--array", "1-3")
+    queue.submit("echo mail >> log", "--name", "one", "--after-any", "one")
+    queue("wait", status=1)
+    assert sorted(lines(plain.log)) == ["1", "mail"]
+    queue("wait", queue.submit(script, *one, "--array", "2"), status=1)
+    (plain.work / "fixed").touch()
+    queue("wait", queue.submit(script, *one, "--array", "2"))
+    queue("retry", "--failed")
+    queue("wait")
+    assert sorted(lines(plain.log)) == [*"123", "mail"]

@@ -104,13 +104,14 @@ def test_a_checkpoint_has_as_long_as_kill_after_says(plain, queue):
         "trap 'sleep 6; echo $GOVERNOR_JOB >> log; exit' TERM; echo $$ >> pids; sleep 99 & wait"
     )
     queue.submit(script, "--kill-after", "1m", "--time-limit", "1")
-    queue.submit(script, "--kill-after", "1m", "--array", "1-2")
+    queue.submit(script, "--kill-after", "1m", "--array", "1-3")
     queue.submit(script, "--kill-after", "0.2")
     queue.submit(script)
-    until(lambda: len(lines(plain.work / "pids")) == 5)
-    queue("rm", "b2", queue.pid("b3", "running"), "b4", "b5")
+    until(lambda: len(lines(plain.work / "pids")) == 6)
+    queue("ctl", "freeze", "b2")
+    queue("rm", "b2", queue.pid("b3", "running"), "--build", queue.pid("b4", "running"), "b5", "b6")
     queue("wait", "b1", status=124)
-    assert sorted(lines(plain.log)) == ["b1", "b2", "b3"]
+    assert sorted(lines(plain.log)) == ["b1", "b2", "b3", "b4"]
 
 
 def test_a_frozen_job_runs_while_it_is_being_ended(plain, queue):

@@ -47,20 +47,22 @@ def pairs(database: Database, wanted: Submission) -> set[tuple[int, int]]:
 
 def _partners(database: Database, word: str, new: Sequence[Values]) -> Iterator[list[int]]:
     """Yield for each new job those of a group that agree with it on the arrays that both have."""
-    stored = f"SELECT item, id FROM jobs WHERE id {AMONG} AND typeof(item) = 'blob' ORDER BY id"
-    latest = dict(database.run(stored, Groups(database).choose([word]).numbers))
-    group = [(decode_values(item), number) for item, number in latest.items()]
-    # The group's last submission decides, since an old one may have had other arrays.
-    arrays = max(group, key=lambda each: each[1])[0].keys() if group else {}.keys()
-    if not (common := sorted(arrays & new[0].keys())):
+    stored = (
+        f"SELECT id, item, state = 'removed' FROM jobs WHERE id {AMONG}"
+        " AND typeof(item) = 'blob' ORDER BY id"
+    )
+    rows = database.run(stored, Groups(database).choose([word]).numbers)
+    removed = {number for number, _, is_removed in rows if is_removed}
+    # The group's last job decides, since an old one may have had other arrays.
+    common = sorted(decode_values(rows[-1][1] if rows else None).keys() & new[0].keys())
+    if not common:
         cause = f"the jobs of {word!r} have no array with the same name as one of these"
         raise Problem(f"--after-each: {cause}; to wait for them all, use --after", 2)
-    by_values: defaultdict[tuple[bytes, ...], list[int]] = defaultdict(list)
-    for values, number in group:
-        if values.keys() == arrays:
-            by_values[tuple(values[name] for name in common)].append(number)
+    by_values: defaultdict[tuple[bytes | None, ...], list[int]] = defaultdict(list)
+    for number, item, _ in rows:
+        by_values[tuple(map(decode_values(item).get, common))].append(number)
     for values in new:
-        if not (partners := by_values.get(tuple(values[name] for name in common))):
+        if not (partners := by_values.get(tuple(map(values.get, common)))):
             missing = text.values(readable({name: values[name] for name in common}))
             raise Problem(f"--after-each: no job of {word!r} has {missing}", 2)
-        yield partners
+        yield [number for number in partners if number not in removed] or partners

@@ -124,13 +124,16 @@ def take_up_replacements(database: Database, numbers: list[int]) -> None:
     """Let jobs that are retried come after the replacements of the jobs that they came after."""
     later = list(with_dependents(database, numbers))  # they must not wait for one of these
     newer = (
-        "(SELECT newer FROM replaced JOIN jobs ON jobs.id = newer"
+        "(SELECT newer FROM replaced"
         " WHERE replaced.job = needs AND newer NOT IN (SELECT value FROM json_each(?1)))"
     )
     submissions = f"submission IN (SELECT submission FROM jobs WHERE id {AMONG})"
     for table, theirs in (("dependencies", submissions), ("pairs", f"job {AMONG}")):
-        change = f"UPDATE OR REPLACE {table} SET needs = {newer} WHERE {newer} AND {theirs}"
-        database.run(change, later, numbers)
+        outdated = f"WHERE {newer} AND {theirs}"
+        while database.value(f"SELECT 1 FROM {table} {outdated} LIMIT 1", later, numbers):
+            database.run(
+                f"UPDATE OR REPLACE {table} SET needs = {newer} {outdated}", later, numbers
+            )
 
 
 # Questions
@@ -148,6 +151,16 @@ def unmet(database: Database, jobs: Sequence[BatchJob]) -> dict[int, list[int]]:
     for number, needs in database.run(paired, [job.number for job in jobs]):
         own[number].append(needs)
     return {job.number: own.get(job.number) or lists[job.submission] for job in jobs}
+
+
+def stranded(database: Database) -> list[int]:
+    """Return the jobs that `--max-fails` has skipped, or a job that has since been replaced."""
+    old = "needs IN (SELECT job FROM replaced)"
+    return database.column(
+        f"SELECT id FROM jobs WHERE state = 'skipped' AND {IS_CURRENT} AND (halted"
+        f" OR submission IN (SELECT submission FROM dependencies WHERE {old})"
+        f" OR id IN (SELECT job FROM pairs WHERE {old}))"
+    )
 
 
 def _closure(numbers: Collection[int], step: Callable[[list[int]], list[int]]) -> set[int]:

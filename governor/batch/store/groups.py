@@ -66,12 +66,13 @@ class Groups:
     ) -> None:
         """Let new jobs, by their commands and values, stand for like ones that have not succeeded.
 
-        One that has yet to end is never replaced: its owner wants the command run twice.
+        One that has yet to end is never replaced: its owner wants the command run twice. If the
+        new job is removed or deleted, the old one counts again.
         """
         old = f"FROM jobs INDEXED BY jobs_to_replace WHERE {HAS_NOT_SUCCEEDED} AND name = ?"
         if self._database.value(f"SELECT 1 {old} LIMIT 1", name):
             self._database.run_for_each(
-                f"INSERT OR REPLACE INTO replaced SELECT id, ? {old} AND command = ? AND item IS ?"
+                f"INSERT OR IGNORE INTO replaced SELECT id, ? {old} AND command = ? AND item IS ?"
                 " AND (SELECT directory FROM submissions WHERE id = submission) = ?",
                 ((number, name, *key, directory) for key, number in newer.items()),
             )

@@ -76,11 +76,14 @@ FIFTH = (
     "CREATE TABLE pairs (job INTEGER, needs INTEGER, PRIMARY KEY (job, needs)) WITHOUT ROWID",
     "CREATE INDEX pairs_by_need ON pairs (needs)",
     "CREATE TABLE replaced (job INTEGER PRIMARY KEY, newer INTEGER NOT NULL)",
+    "CREATE INDEX replaced_by_newer ON replaced (newer)",
     f"CREATE INDEX jobs_to_replace ON jobs (name, command, item) WHERE {HAS_NOT_SUCCEEDED}",
     """CREATE TRIGGER job_deleted AFTER DELETE ON jobs BEGIN
         DELETE FROM pairs WHERE job = old.id;
-        DELETE FROM replaced WHERE job = old.id;
+        DELETE FROM replaced WHERE job = old.id OR newer = old.id;
     END""",
+    """CREATE TRIGGER job_removed AFTER UPDATE OF state ON jobs WHEN new.state = 'removed'
+        BEGIN DELETE FROM replaced WHERE newer = new.id; END""",
 )
 
 

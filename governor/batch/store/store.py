@@ -192,6 +192,9 @@ class Store:
     def unmet(self, jobs: Sequence[BatchJob]) -> dict[int, list[int]]:
         return dependencies.unmet(self._database, jobs)
 
+    def stranded(self) -> list[BatchJob]:
+        return self.named(dependencies.stranded(self._database))
+
     def with_dependents(self, numbers: Collection[int]) -> set[int]:
         return dependencies.with_dependents(self._database, numbers)
 
@@ -445,9 +448,16 @@ class Store:
         failed = f"SELECT count(*) FROM jobs WHERE {group} AND state {AMONG} AND +ended >= ?"
         if self._value(failed, key, OWN_FAULT, job.submitted) < job.options.max_fails:
             return
-        for offered in self._select(f"{group} AND state = 'offered'", key):
+        cleaning_up = (  # after the group itself
+            "SELECT dependencies.submission FROM dependencies JOIN jobs AS need"
+            " ON need.id = needs WHERE any_end AND need.name = ?2 AND need.name != ''"
+        )
+        group += f" AND submission NOT IN ({cleaning_up})"
+        for offered in self._select(f"{group} AND state = 'offered'", key, job.lane.name):
             self.withdraw(offered)
-        rest = self._database.column(f"SELECT id FROM jobs WHERE {group} AND state = 'queued'", key)
+        rest = self._database.column(
+            f"SELECT id FROM jobs WHERE {group} AND state = 'queued'", key, job.lane.name
+        )
         reason = f"--max-fails {job.options.max_fails} was reached"
         dependencies.skip(self._database, rest, reason, is_halted=True)
         dependencies.follow(self._database, rest)
@@ -455,7 +465,7 @@ class Store:
     def halted_with(self, jobs: list[BatchJob]) -> list[BatchJob]:
         """Return the jobs that `--max-fails` has skipped in the groups of these."""
         halted = f"state = 'skipped' AND halted AND {IS_CURRENT}"
-        groups = set(map(_group_of, jobs))
+        groups = {_group_of(job) for job in jobs if job.state is not State.FINISHED}
         return [job for each, key in groups for job in self._select(f"{each} AND {halted}", key)]
 
     def set_time_limit(self, jobs: list[BatchJob], seconds: float) -> None:
