@@ -1,5 +1,6 @@
 """`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -31,6 +32,7 @@ from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
 from governor.core import text
 from governor.core.errors import Problem
+from governor.core.gpu import Ask
 from governor.linux.polling import until
 
 GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
@@ -39,7 +41,12 @@ app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich
 
 
 @app.command(cls=Command)
-def status(as_json: Json = False) -> None:
+def status(
+    as_json: Json = False,
+    gpus: Annotated[
+        bool, typer.Option("--gpus", help="Read the GPUs, even if no job has one.")
+    ] = False,
+) -> None:
     """Show the limits, the load and the number of jobs.
 
     It fails when no daemon answers.
@@ -48,9 +55,10 @@ def status(as_json: Json = False) -> None:
     Example:
       governor status --json
     """
-    if (state := api.status()).get("gpus", []) is None:
-        until(lambda: api.status().get("gpus", []) is not None, GPU_READING_S)
-        state = api.status()
+    ask = partial(api.status, Ask() if gpus else None)
+    if (state := ask()).get("gpus", []) is None:
+        until(lambda: ask().get("gpus", []) is not None, GPU_READING_S)
+        state = ask()
     if as_json:
         print_json(dict(state))
         return
@@ -70,6 +78,7 @@ def status(as_json: Json = False) -> None:
             ),
             *((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or []),
             *([("GPUs", state["gpu_problem"])] if "gpu_problem" in state else []),
+            *(("your budget", text.budget(each)) for each in [state.get("budget")] if each),
             ("max time", text.duration(state["max_time"])),
             ("interval", f"{state['interval']:g}s"),
             ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),

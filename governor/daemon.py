@@ -47,6 +47,7 @@ from governor.report.history import History
 from governor.report.metrics import Metrics
 from governor.report.notices import Notices
 from governor.report.reports import Reports
+from governor.report.usage import Usage
 from governor.report.waits import Delays, WaitNotices
 from governor.service import own_code, startup
 from governor.service.configuration import Configuration
@@ -124,8 +125,11 @@ class Daemon:
         self.reports = reports = Reports(registry, tickets, scheduler, backlogs)
         self.delays, inner_waits = Delays(registry, scheduler), InnerWaits()
         self.wait_notices = WaitNotices(shells, notices, reports.reason)
+        self.usage = Usage(spool.path, registry, lambda job: scheduler.policy.queue.gpus.size(job))
         self.metrics = Metrics(
-            reports.jobs, lambda: reports.figures() | gpus.figures(however_old=True)
+            reports.jobs,
+            lambda: reports.figures() | gpus.figures(True, however_old=True),
+            self.usage,
         )
         self.upkeep = Upkeep(self.life, spool, registry, history, reports.listing, self._listen)
         self.answer_files = AnswerFiles(spool.path, reports, history, self._status)
@@ -150,7 +154,8 @@ class Daemon:
             WorkspaceRequests(listing, scheduler, self.trees, jobs),
             calls,
             jobs,
-            RunnerRequests(runners, backlogs, self.metrics),
+            RunnerRequests(runners, backlogs, self.metrics, self.usage),
+            self.usage,
         )
         self.control = Control(requests.handle, lambda: self.configuration.settings.admin_group)
 
@@ -158,6 +163,7 @@ class Daemon:
         registry.observers += [
             patrol,
             inner_waits,
+            self.usage,
             self.metrics,
             self.upkeep,
             workspaces,
@@ -200,6 +206,7 @@ class Daemon:
         self.priorities.follow(self.scheduler.policy)
         self.sensors.background = self.priorities.survey.background
         self.swapping.follow(self.scheduler.latest)
+        self.usage.follow(self.scheduler.latest.usage, self.scheduler.latest.now)
         self.census.sweep()
 
     def _after_round(self) -> None:
@@ -269,7 +276,7 @@ class Daemon:
             if count % RESTORED_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.swapping.lift(self.registry.jobs.values())
-        await self.gpus.start()
+        self.gpus.start()
         self.registry.is_open = True
         self._review()
         self.census.stir()  # an earlier daemon may have left heavy jobs
@@ -305,6 +312,7 @@ class Daemon:
             self.answer_files.write_own(queue=[])
             await self.upkeep.close()
         await self.estimates_file.close()
+        await self.usage.file.close()
         await self.metrics.close()
         self.spool.unlock()
         self.life.ended.set()

@@ -113,7 +113,7 @@ class Turn:
         self.request.gpus = int(options.get(b"--gpus", 0) or bool(self.request.gpu_memory))
         if self.request.gpus:
             self.request.visible = posix.environ.get(protocol.VISIBLE_GPUS)
-        self.gpus = b""  # the indices of those that it has been given
+        self.gpus = b""  # those that it has been given
         self.timeout = timeout
         self.deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         self.anchor: int | None = None  # a descriptor, which the exec closes
@@ -202,6 +202,8 @@ class Turn:
                 self.give_up(NO_GPUS)
             posix.putenv(protocol.VISIBLE_GPUS, self.gpus)
             posix.putenv(b"CUDA_DEVICE_ORDER", b"PCI_BUS_ID")
+        elif self.gpus == protocol.NO_GPU:
+            posix.putenv(protocol.VISIBLE_GPUS, b"")
 
     def overflow(self, terms: bytes) -> bytes:
         """Run the job through Slurm, and end as it does. Returns only if it has not started."""

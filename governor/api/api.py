@@ -21,7 +21,7 @@ SANDBOXED = "this sandbox forbids Unix sockets, so only `queue`, `status` and `e
 Operation = Literal[
     "status", "queue", "history", "rm", "freeze", "thaw", "move", "set", "reload", "stop", "shell",
     "adopt", "ending", "timing", "gpus", "waiting",
-    "ps", "process", "protect", "workspace", "hook",
+    "ps", "process", "protect", "workspace", "hook", "usage",
 ]  # fmt: skip
 Ending = Literal["removed", "timed out"]
 MAX_NAMES = 100
@@ -34,6 +34,7 @@ class Timing(msgspec.Struct):
 
     inner_waits: float = 0.0  # seconds in which it stood still for the jobs inside it
     time_limit: float | None = None  # from the rules
+    most_time: float | None = None  # from the budgets
 
 
 class Request(msgspec.Struct, omit_defaults=True):
@@ -61,9 +62,10 @@ class Request(msgspec.Struct, omit_defaults=True):
     outcome: Ending = "removed"
     workspace: Name | None = None  # an id, or "batch" for the caller's batch queue
     name: Name | None = None  # for a shell's workspace
-    budget: Budget | None = None
+    budget: Budget | None = None  # for a workspace, or what a job needs
     lifted: list[Name] = []  # the parts of a budget that are to have no limit
     weight: Weight | None = None
+    since: float = 0.0  # seconds since the epoch
     undo: bool = False
     duration: Amount | None = None  # of the tool call that a hook asks about
     has_failed: bool = False  # that call
@@ -225,5 +227,5 @@ def ask(request: Request, among: list[Path] | None = None) -> Any:
     return exchange(request, among).result
 
 
-def status() -> Status:
-    return Status(ask(Request("status")))
+def status(gpus: Ask | None = None) -> Status:
+    return Status(ask(Request("status", gpus=gpus)))

@@ -4,9 +4,12 @@ import asyncio
 import os
 import socket
 import time
+import types
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -19,7 +22,7 @@ from governor.linux import users
 SO_PEERGROUPS = 59
 FOR_EVERYONE = (
     *("status", "queue", "history", "rm", "shell", "freeze", "thaw", "move", "gpus", "waiting"),
-    *("ps", "process", "protect", "workspace", "hook"),
+    *("ps", "process", "protect", "workspace", "hook", "usage"),
     *("adopt", "ending", "timing"),  # from batch jobs' supervisors
 )
 MAX_REQUESTS_PER_USER = 128  # under way at once; an open shell counts as one
@@ -50,6 +53,26 @@ async def send(peer: Peer, reply: Reply) -> None:
         await asyncio.wait_for(sending, IDLE_S)
 
 
+@types.coroutine
+def _metered(work: Awaitable[Reply], charge: Callable[[float], None]) -> Generator[Any, Any, Reply]:
+    """Charge for the CPU time of each step of some work, and not for its waits in between."""
+    steps = work.__await__()
+    resume: Callable[[], Any] = steps.__next__
+    while True:
+        began = time.thread_time()
+        try:
+            awaited = resume()
+        except StopIteration as end:
+            reply: Reply = end.value
+            return reply
+        finally:
+            charge(time.thread_time() - began)
+        try:
+            resume = partial(steps.send, (yield awaited))
+        except (Exception, asyncio.CancelledError) as error:  # it is the awaited future's
+            resume = partial(steps.throw, error)
+
+
 class Control:
     def __init__(self, handle: Handler, admin_group: Callable[[], str | None]) -> None:
         self.handle = handle
@@ -57,6 +80,7 @@ class Control:
         self.tasks: set[asyncio.Task[None]] = set()
         self.under_way: Counter[int] = Counter()
         self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.rested_at: defaultdict[int, float] = defaultdict(float)
         self.listener = Listener(self._read)
 
     def _read(self, peer: Peer) -> None:
@@ -97,12 +121,9 @@ class Control:
             raise Problem(f"only an admin may {request.operation}; ask root{group}")
         if request.operation in ("rm", "shell", "adopt"):  # these wait for long, or are urgent
             return await self.handle(request, peer, peer.uid)
-        turn = self.turns[peer.uid]
-        await turn.acquire()
-        began = time.monotonic()
-        try:
-            return await self.handle(request, peer, peer.uid)
-        finally:
-            asyncio.get_running_loop().call_later(
-                REST_FACTOR * (time.monotonic() - began), turn.release
-            )
+        async with self.turns[peer.uid]:
+            await asyncio.sleep(self.rested_at[peer.uid] - time.monotonic())
+        return await _metered(self.handle(request, peer, peer.uid), partial(self._charge, peer.uid))
+
+    def _charge(self, uid: int, seconds: float) -> None:
+        self.rested_at[uid] = max(self.rested_at[uid], time.monotonic()) + REST_FACTOR * seconds

@@ -16,6 +16,7 @@ from governor.api.listener import Peer
 from governor.api.runner_requests import RunnerRequests
 from governor.api.workspace_requests import WorkspaceRequests
 from governor.core.errors import Problem
+from governor.core.workspace import Budget
 from governor.gpus.waits import FORGET_S
 from governor.gpus.watch import GpuWatch
 from governor.jobs import sensors
@@ -26,10 +27,15 @@ from governor.linux import proc
 from governor.report.calls import Calls
 from governor.report.history import History
 from governor.report.reports import Reports, as_seen_by
+from governor.report.usage import Usage
 from governor.service.configuration import Configuration
 from governor.service.life import Life
 from governor.systemd.mover import Mover
 from governor.workspaces.shells import Shell, Shells
+
+
+def _groups(peer: Peer) -> list[int]:
+    return who.groups if (who := proc.credentials(peer.pid)) else [peer.gid]
 
 
 @dataclass
@@ -50,6 +56,7 @@ class Requests:
     calls: Calls
     jobs: actions.Jobs
     runners: RunnerRequests
+    usage: Usage
 
     async def handle(self, request: Request, peer: Peer, viewer: int | None) -> Reply:
         await self.life.ready.wait()
@@ -58,7 +65,8 @@ class Requests:
         loop = asyncio.get_running_loop()
         match request.operation:
             case "status":
-                own = {"memory_left_over": self.workspaces.leftovers_of(peer.uid)}
+                own: dict[str, Any] = {"memory_left_over": self.workspaces.leftovers_of(peer.uid)}
+                own |= {"budget": self._budget(peer)} | self.gpus.figures(bool(request.gpus))
                 return Reply(self.status() | own | await self._terminal_status(peer.pid))
             case "ps":
                 return await self.workspaces.ps(peer, viewer)
@@ -81,6 +89,8 @@ class Requests:
             case "history":
                 entries = self.history.of(request.ids)[-(request.last or 0) :]
                 return Reply([as_seen_by(viewer, entry) for entry in entries])
+            case "usage":
+                return Reply(await self.usage.report(request.since, viewer))
             case "shell":
                 return await self._keep_shell(request, peer)
             case "stop":
@@ -98,7 +108,7 @@ class Requests:
                 self.runners.adopt(request, peer)
                 return Reply()
             case "gpus":
-                return Reply(self._gpu_refusal(request, peer))
+                return Reply(self._refusal(request, peer))
             case "waiting":
                 return Reply(self._hear_wait(request, peer))
             case "ending":
@@ -106,7 +116,9 @@ class Requests:
                 return Reply()
             case "timing":
                 for job in filter(None, map(self.registry.jobs.get, request.ids)):
-                    return Reply(Timing(self.inner_waits.count(job), job.terms.time_limit))
+                    limits = filter(None, (each.budget.time_limit for each in job.workspaces))
+                    waits, most = self.inner_waits.count(job), min(limits, default=None)
+                    return Reply(Timing(waits, job.terms.time_limit, most))
                 return Reply(Timing())
             case "move":
                 loop.call_soon(self.scheduler.decide)
@@ -118,20 +130,24 @@ class Requests:
     async def _terminal_status(self, pid: int) -> dict[str, Any]:
         """Say what a job would get if it started beside a process."""
         freezer, priority, notes = await self.mover.outlook(pid)
-        return self.gpus.figures() | {
+        return {
             "freezer": freezer,
             "priority": priority if self.configuration.settings.lowers_jobs else "off",
             "notes": [*sensors.missing().values(), *notes],
         }
 
-    def _gpu_refusal(self, request: Request, peer: Peer) -> str | None:
+    def _refusal(self, request: Request, peer: Peer) -> str | None:
         """Tell `submit` why its jobs could never start. None means that it should ask again."""
-        groups = who.groups if (who := proc.credentials(peer.pid)) else [peer.gid]
-        settings = self.configuration.settings
-        if not request.gpus or settings.may_overflow(request.names, peer.uid, groups):
+        if self.configuration.settings.may_overflow(request.names, peer.uid, _groups(peer)):
             return ""
+        cause = self._budget(peer).refusal(request.budget or Budget())
+        if cause or not request.gpus:
+            return cause
         reading = self.gpus.fresh_reading()
-        return reading.refusal(request.gpus) if reading else None
+        return reading.refusal(self.gpus.unhidden(request.gpus)) if reading else None
+
+    def _budget(self, peer: Peer) -> Budget:
+        return self.workspaces.table.most_for(peer.uid, _groups(peer))
 
     def _hear_wait(self, request: Request, peer: Peer) -> bool | None:
         """Take note that a command waits for batch jobs, and say whether that can never end.

@@ -12,6 +12,7 @@ MOST_TICKETS = 512  # of one runner
 
 Label = Annotated[str, Meta(pattern=r"^b[0-9]{1,18}\.[0-9a-f]{1,12}\Z")]  # a job and its attempt
 Labels = Annotated[list[Label], Meta(max_length=4 * MOST_TICKETS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
 
 
@@ -23,6 +24,15 @@ class Ticket(Struct, tag=True, omit_defaults=True):
     request: bytes  # as a shim would send it
     needs_process: bool = False  # it cannot be started in a place, and is to wait as a shim does
     is_held: bool = False  # by an admin, under an earlier daemon
+
+
+class Used(Struct, array_like=True):
+    """What the daemon cannot know of some jobs that have ended."""
+
+    program: Annotated[str, Meta(max_length=255)]
+    brief: Count  # how many were too brief for it to see
+    cpu: Seconds  # of those
+    waited: Seconds  # of all, since they were submitted
 
 
 class Report(Struct, tag=True, omit_defaults=True):
@@ -38,6 +48,7 @@ class Report(Struct, tag=True, omit_defaults=True):
     removed: Count | None = None  # as it was told to
     finished: Count = 0  # jobs that were too brief for the daemon to see
     failed: Count = 0
+    used: Annotated[list[Used], Meta(max_length=4 * MOST_TICKETS)] = []
 
 
 class Orders(Struct, omit_defaults=True):
@@ -48,5 +59,6 @@ class Orders(Struct, omit_defaults=True):
     remove: list[str] = []
     held: list[str] = []  # all of the runner's tickets that an admin holds
     is_held: bool = False
+    hides_gpus: bool = False  # from the jobs that have asked for none
     remove_before: float | None = None  # an admin has removed the jobs submitted until then
     stopped: bool | None = None  # in its last message: whether it was by `ctl stop`

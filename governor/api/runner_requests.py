@@ -16,6 +16,8 @@ from governor.api.runner_messages import Orders, Report, Ticket
 from governor.api.runners import Runner, Runners
 from governor.linux import proc
 from governor.report.metrics import Metrics
+from governor.report.usage import Usage
+from governor.report.usage_file import Amounts
 
 MAX_RUNNERS_PER_USER = 64
 
@@ -27,6 +29,7 @@ class RunnerRequests:
     runners: Runners
     backlogs: Backlogs
     metrics: Metrics
+    usage: Usage
 
     def adopt(self, request: api.Request, supervisor: Peer) -> None:
         process = proc.find(request.ids[0]) if request.ids else None
@@ -66,6 +69,9 @@ class RunnerRequests:
                 if isinstance(message, Report):
                     self.backlogs.hear(runner, message)
                     self.metrics.count_brief(runner.uid, message.finished, message.failed)
+                    for each in message.used:
+                        amounts = Amounts(each.brief, each.cpu, waited=each.waited)
+                        self.usage.add(runner.uid, each.program, amounts)
             self.runners.answer()
             factor = 0 if peer.uid in (0, os.geteuid()) else control.REST_FACTOR
             await asyncio.sleep(factor * (time.thread_time() - began))

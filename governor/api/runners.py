@@ -201,6 +201,7 @@ class Runners(Observer):
             if orders := runner.orders:
                 held = (e.job for e in runner.entries.values() if e.job and e.job.is_held_by_admin)
                 orders.held, runner.orders = [str(job.batch) for job in held], None
+                orders.hides_gpus = self.intake.settings.hide_gpus
                 self.complete(runner, orders)
                 runner.send(orders)
 

@@ -10,6 +10,7 @@ from cachetools import TTLCache
 from governor.api.listener import Listener, Peer
 from governor.core import programs
 from governor.core.job import Job, Origin, State
+from governor.core.workspace import Budget
 from governor.gpus.watch import GpuWatch
 from governor.jobs import intake
 from governor.jobs.intake import Intake
@@ -65,6 +66,8 @@ class ShimRequests:
         elif self.intake.is_over_quota(peer.uid):
             cause = f"you have reached the limit of {intake.MAX_JOBS_PER_USER:,} jobs for one user"
             self._answer(peer, protocol.TERMINATE, f"{cause}; start fewer at once".encode())
+        elif cause := self._over_budget(request, who):
+            self._answer(peer, protocol.TERMINATE, cause.encode())
         elif request.gpus and self.gpus.is_about_to_know():
             self._answer(peer, protocol.POLL)
         else:
@@ -72,6 +75,16 @@ class ShimRequests:
             job = self.intake.describe(process, who, request, origin)
             job.gpu_ask = self.gpus.ask_of(request, process)
             self._take(peer, job, request)
+
+    def _over_budget(self, request: protocol.Request, who: proc.Credentials) -> str:
+        """`submit` has checked a batch job. If its budget has shrunk since, it waits."""
+        settings, name = self.intake.settings, programs.name_of(request.argv)
+        if not settings.budgets or request.is_batch():
+            return ""
+        if settings.may_overflow([name], who.effective, who.groups):
+            return ""
+        needs = Budget.needed(request.memory, request.centi_cpus / 100, request.gpus)
+        return self.intake.workspaces.most_for(who.effective, who.groups).refusal(needs)
 
     def _take(self, peer: Peer, job: Job, request: protocol.Request) -> None:
         if job.terms.exempt and not job.gpu_ask:
@@ -102,7 +115,7 @@ class ShimRequests:
             self._answer(peer, protocol.OVERFLOW, self.overflow.terms(job), cgroup)
         elif job.launched or not (job.lacks_gpus or self.registry.freezer.stops(job)):
             self.registry.launch(job)
-            gpus = b",".join(b"%d" % each for each in job.gpus.indices) if job.gpus else b""
+            gpus = self.gpus.shown_to(job)
             self._answer(peer, protocol.RUN, b"%d" % job.nice, cgroup, bool(job.max_memory), gpus)
         else:
             notice = protocol.NOTICE if self._should_notify(job, request) else b""

@@ -92,7 +92,8 @@ class WorkspaceRequests:
     def _named(self, request: Request, peer: Peer, viewer: int | None) -> Workspace:
         if request.workspace == Kind.BATCH and (caller := self._caller(peer)):
             return self.table.open(Kind.BATCH, 0, caller[1])
-        if (workspace := self.table.by_id.get(request.workspace or "")) is None:
+        workspace = self.table.by_id.get(request.workspace or "")
+        if workspace is None or workspace.kind is Kind.USER:
             raise Problem(f"there is no workspace {request.workspace}; `governor ps` lists them")
         if viewer not in (None, workspace.uid):
             raise Problem(f"workspace {workspace.id} is not yours; ask its owner or an admin")
@@ -224,5 +225,5 @@ class WorkspaceRequests:
             if job.pid in pids or not passing.isdisjoint(pid for pid, _ in job.callers):
                 job.place = structs.replace(job.place, protected=protected)
                 self.registry.note_change(job)
-                if protected and job.state is State.FROZEN:
+                if protected and job.state is State.FROZEN and not self.scheduler.latest.is_shared:
                     self.registry.admit(job, "it is protected")

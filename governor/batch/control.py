@@ -7,10 +7,11 @@ import time
 from itertools import dropwhile
 
 from governor.api import api
+from governor.batch import needs
 from governor.batch.run import ending
 from governor.batch.store import attempt, database, store
 from governor.batch.store.directory import Directory
-from governor.batch.store.job import PENDING, BatchJob, Result, State
+from governor.batch.store.job import PENDING, BatchJob, Options, Result, State
 from governor.core.errors import Problem
 from governor.linux.polling import until
 from governor.report import view
@@ -75,6 +76,7 @@ class Control:
             until(lambda: self.withdrawn.isdisjoint(_at_daemon()), WITHDRAWAL_S)
 
     def set_time_limit(self, seconds: float) -> None:
+        needs.check(Options(time_limit=seconds), [b""])
         with store.opened(self.directory) as jobs, jobs.transaction():
             chosen = self._chosen(jobs)
             jobs.set_time_limit(chosen, seconds)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from governor.batch import gpu_check
+from governor.batch import needs
 from governor.batch.store import store
 from governor.batch.store.context import Context
 from governor.batch.store.directory import Directory
@@ -28,11 +28,11 @@ def candidates(
     return list({job.number: job for job in chosen}.values()), choice.by_id
 
 
-def check_gpus(jobs: list[BatchJob], changes: Mapping[str, float]) -> None:
-    """Refuse a change of GPUs with which a job could never start."""
-    if changes.keys() & {"gpus", "gpu_memory"}:
+def check_needs(jobs: list[BatchJob], changes: Mapping[str, float]) -> None:
+    """Refuse a change with which a job could never start."""
+    if changes.keys() & {"gpus", "gpu_memory", "cpus", "memory", "time_limit"}:
         for job in {job.lane: job for job in jobs}.values():
-            gpu_check.check(structs.replace(job.options, **changes), [job.command])
+            needs.check(structs.replace(job.options, **changes), [job.command])
 
 
 def retry(

@@ -25,6 +25,7 @@ from governor.cli import (
     shell,
     show,
     top,
+    usage,
     wrap,
 )
 from governor.cli.batch import clean, log, retry, submit, wait
@@ -108,7 +109,15 @@ for function in (
     *(log.log, show.show, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
     *(ps.ps, protect.protect, hook.hook),
-    *(top.top, explain.explain, history.history, doctor.doctor, install.install, install.uninstall),
+    *(
+        top.top,
+        explain.explain,
+        history.history,
+        usage.usage,
+        doctor.doctor,
+        install.install,
+        install.uninstall,
+    ),
 ):
     app.command(cls=Command)(function)
 app.command(cls=Command)(ctl.status)

@@ -10,7 +10,7 @@ from governor.core.errors import Problem
 GROUPS = {
     "Govern your own work": ("shell", "run", "wrap", "unwrap", "protect", "hook"),
     "Queue batch jobs": ("submit", "show", "log", "wait", "retry", "clean"),
-    "See and remove jobs": ("ps", "queue", "top", "status", "explain", "history", "rm"),
+    "See and remove jobs": ("ps", "queue", "top", "status", "explain", "history", "usage", "rm"),
     "Set up and administer": ("doctor", "completion", "install", "uninstall", "daemon", "ctl"),
 }
 MEANT = {

@@ -72,9 +72,12 @@ def _read_rule(content: dict[str, Any], number: int) -> Rule:
 def _read_budget(content: dict[str, Any], number: int) -> BudgetRule:
     budget = BudgetRule(**_read_table(content, "budget", f"`budget` #{number} "))
     if not budget.per:
-        raise ValueError(f'`budget` #{number}: say whom it is for, with per = "workspace"')
-    if not (budget.memory or budget.cpus):
-        raise ValueError(f"`budget` #{number}: it limits nothing; give `memory` or `cpus`")
+        raise ValueError(
+            f'`budget` #{number}: say whom it is for, with per = "user" or "workspace"'
+        )
+    if not budget.limits:
+        keys = "`memory`, `cpus`, `gpus` or `time_limit`"
+        raise ValueError(f"`budget` #{number}: it limits nothing; give {keys}")
     return budget
 
 

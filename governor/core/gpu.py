@@ -48,6 +48,7 @@ class Gpu(Struct):
     free: int
     processes: list[tuple[int, int | None]] = []  # those that compute: each pid, and its size
     unlisted: int = 0  # used by the driver itself, or by processes that it does not list
+    is_busy: bool = False  # it has been working for much of the last moment
     is_exclusive: bool = False  # the driver admits one process at a time
     unusable: str = ""  # why no job can have it
 

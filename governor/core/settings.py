@@ -36,11 +36,18 @@ class Rule:
 class BudgetRule:
     """A `[[budget]]` table. `user` and `group` select, as in a rule."""
 
-    per: Annotated[str, values.one_of("workspace")] = ""
+    per: Annotated[str, values.one_of("workspace", "user")] = ""
     user: Annotated[tuple[int, ...], values.names, values.not_empty] = ()
     group: Annotated[tuple[int, ...], values.names, values.not_empty] = ()
     memory: Annotated[Amount | None, values.memory_limit] = None
     cpus: Annotated[float | None, values.cpus] = None
+    gpus: Annotated[int | None, values.integer(0, 10**4)] = None
+    time_limit: Annotated[float | None, values.interval] = None
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        given = {key: getattr(self, key) for key in Budget.__struct_fields__}
+        return {key: value for key, value in given.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,7 @@ class Settings:
     memory_reserve: Annotated[Amount, values.reserve] = Amount(fraction=0.05)  # noqa: RUF009
     memory_limit: Annotated[Amount | None, values.memory_limit] = None
     end_runaway_after: Annotated[float | None, values.time_or_never] = None  # None: by its age
+    hide_gpus: Annotated[bool, values.boolean] = False
     admin_group: Annotated[str | None, values.line] = None
     watch: Annotated[tuple[str, ...], values.programs] = ()
     wrap: Annotated[tuple[str, ...], values.programs] = ()
@@ -116,14 +124,15 @@ class Settings:
     def may_overflow(self, names: Collection[str], user: int, groups: Collection[int]) -> bool:
         return all(self.terms(name, user, groups).overflow_after is not None for name in names)
 
-    def budget(self, user: int, groups: Collection[int], total_memory: int) -> Budget:
-        """Return each of a user's workspaces' budget. Where two set a key, the later one wins."""
-        memory = cpus = None
+    def budget(self, per: str, user: int, groups: Collection[int], total_memory: int) -> Budget:
+        """Return a user's budget, or their workspaces'. Where two set a key, the later one wins."""
+        keys: dict[str, Any] = {}
         for each in self.budgets:
-            if Rule(user=each.user, group=each.group).matches("", user, groups):
-                memory, cpus = each.memory or memory, each.cpus or cpus
-        size = max(memory.of(total_memory), values.LEAST_MEMORY_LIMIT) if memory else None
-        return Budget(size, cpus)
+            if each.per == per and Rule(user=each.user, group=each.group).matches("", user, groups):
+                keys |= each.limits
+        if memory := keys.get("memory"):
+            keys["memory"] = max(memory.of(total_memory), values.LEAST_MEMORY_LIMIT)
+        return Budget(**keys)
 
     def has_same_terms(self, other: "Settings") -> bool:
         return (self.rules, self._plain_terms) == (other.rules, other._plain_terms)

@@ -2,7 +2,7 @@
 
 import shlex
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 MAX_PATH = 400  # characters that are kept of a directory, from its end
@@ -88,3 +88,15 @@ def backlog(entry: Mapping[str, Any]) -> str:
 def values(named: dict[str, str]) -> str:
     """Write a batch job's values, as in `lr=0.1 seed=3`."""
     return " ".join(f"{name}={command([value])}" for name, value in named.items())
+
+
+def budget(limits: Mapping[str, Any]) -> str:
+    return ", ".join(BUDGET_PARTS[key](amount) for key, amount in limits.items())
+
+
+BUDGET_PARTS: dict[str, Callable[[Any], str]] = {
+    "memory": size,
+    "cpus": cpus,
+    "gpus": lambda number: count(number, "GPU"),
+    "time_limit": lambda seconds: f"{duration(seconds)} of running",
+}

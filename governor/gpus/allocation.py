@@ -12,11 +12,13 @@ from itertools import islice
 from governor.core import text
 from governor.core.gpu import FRESH_S, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job
+from governor.core.workspace import Workspace, whose
 from governor.gpus.fit import Card
-from governor.gpus.peaks import MARGIN, GpuPeaks
+from governor.memory.estimates import MARGIN, Estimates
 from governor.policy.ledger import Obstacle, Resource
 from governor.policy.line import Line
 from governor.policy.model import is_waiting
+from governor.policy.turns import Contender, Turns
 
 MAX_TRIED_PER_USER = 32  # bounds the cost of a decision
 UNREAD = "it waits for the GPU driver to answer"
@@ -33,14 +35,19 @@ class Gpus(Resource):
     offer. So a job never keeps one of the two from others while it waits for the other.
     """
 
-    def __init__(self, on_change: Callable[[Job], None], has_place: Callable[[Job], bool]) -> None:
+    def __init__(
+        self,
+        on_change: Callable[[Job], None],
+        has_place: Callable[[Job], bool],
+        estimates: Estimates,
+    ) -> None:
         self.on_change = on_change
         self.has_place = has_place
         self.reading = Reading(problem=UNREAD)
-        self.peaks = GpuPeaks()
+        self.share_of = estimates.gpu_share
         self.holders: dict[int, Job] = {}  # by pid
         self.waiting: defaultdict[int, Line[Job]] = defaultdict(Line)  # by user
-        self.served_at: dict[int, float] = {}  # when each user was last given a GPU
+        self.turns = Turns(self.size)
         self.fitting: set[Job] = set()
         self.offers: dict[Job, Grant] = {}
         self.kept: dict[str, Job] = {}  # by UUID: no later job is given it
@@ -54,21 +61,22 @@ class Gpus(Resource):
 
     # The account
 
-    def see(self, reading: Reading, peaks: GpuPeaks) -> None:
-        self.reading, self.peaks, self.has_changed = reading, peaks, True
+    def see(self, reading: Reading) -> None:
+        self.reading, self.has_changed = reading, True
 
     def update(self, job: Job, now: float) -> None:
         if ask := job.gpu_ask:
             self.remove(job, now)
             if job.gpus:
                 self.holders[job.pid] = job
-                self.served_at[job.uid] = max(self.served_at.get(job.uid, 0.0), job.gpus.since)
+                self.turns.hold(job, self.size(job), now)
             elif job.lacks_gpus and is_waiting(job):
                 self.waiting[job.uid].put(job, (not ask.lenders, _position(job), job.order))
 
     def remove(self, job: Job, now: float) -> None:
         if job.gpu_ask:
             self.holders.pop(job.pid, None)
+            self.turns.hold(job, 0, now)
             self.waiting[job.uid].discard(job)
             self.fitting.discard(job)
             self.offers.pop(job, None)
@@ -99,18 +107,22 @@ class Gpus(Resource):
         self.has_changed = False
         cards, offered_before, untried = self.cards(), set(self.offers), set(self.fitting)
         self.offers, self.kept = {}, {}
-        for job, ask in self._in_fair_order(cards) if is_fresh else ():
+        contending = set()
+        for job in list(self.order(MAX_TRIED_PER_USER)) if is_fresh else ():
+            ask = job.gpu_ask or Ask()
             untried.discard(job)
             chosen = self._choose(job, ask, cards)
             self._set_fitting(job, bool(chosen))
-            if not chosen:
+            if not (chosen or self._exceeded(job, ask, cards)):
+                contending.add(job.uid)
                 self._keep_for(job, ask, cards)
-            elif self.has_place(job):
+            elif chosen and self.has_place(job):
                 gpus = sorted((card.gpu.index, card.gpu.uuid) for card in chosen)
                 indices, uuids = zip(*gpus, strict=True)
-                self.offers[job] = Grant(uuids, indices, self.peaks.share(job), now)
+                self.offers[job] = Grant(uuids, indices, self.share_of(job), now)
                 for card in chosen:
                     card.grants[job.pid] = self.offers[job]
+        self.turns.set_waiting(contending, now)
         for job in untried:
             self._set_fitting(job, False)
         for job in offered_before ^ self.offers.keys():
@@ -121,34 +133,25 @@ class Gpus(Resource):
             self.fitting ^= {job}
             self.on_change(job)
 
-    def _in_fair_order(self, cards: dict[str, Card]) -> Iterator[tuple[Job, Ask]]:
-        """The user with the least goes next, and among equals the one served longest ago."""
-        held: defaultdict[int, float] = defaultdict(float)
+    def size(self, job: Job) -> float:
+        """Return the GPUs that a job counts for. What it borrows counts for its lender."""
+        ask, share = job.gpu_ask or Ask(), job.gpus.share if job.gpus else self.share_of(job)
+        total = max((gpu.total for gpu in self.reading.gpus), default=0)
+        return 0 if ask.lenders else ask.count * (min(share / total, 1) if share and total else 1)
 
-        def count(job: Job, grant: Grant | None) -> None:
-            for uuid in cards.keys() & grant.uuids if grant else ():
-                total = cards[uuid].gpu.total  # 0 once it has been put in MIG mode
-                part = grant.share / total if grant and grant.share and total else 1.0
-                held[job.uid] += part / job.terms.weight
-
-        def turn(uid: int) -> tuple[float, ...]:
-            job = lines[uid][-1]
-            return _position(job), held[uid], self.served_at.get(uid, 0.0), *job.order
-
-        for job in self.holders.values():
-            count(job, job.gpus)
-        lines = {
-            uid: list(islice(line, MAX_TRIED_PER_USER))[::-1]
-            for uid, line in self.waiting.items()
-            if line
-        }
-        while lines:
-            job = lines[min(lines, key=turn)].pop()
-            if not lines[job.uid]:
-                del lines[job.uid]
-            assert job.gpu_ask
-            yield job, job.gpu_ask
-            count(job, self.offers.get(job))
+    def order(self, most_per_user: int | None = None) -> Iterator[Job]:
+        """Yield the waiting jobs as they are to be served. `ctl move` goes before fairness."""
+        lines = {uid: list(islice(line, most_per_user)) for uid, line in self.waiting.items()}
+        moved = (job for line in lines.values() for job in line if job.slot.position is not None)
+        yield from sorted(moved, key=_position)
+        lines = {uid: [j for j in line if j.slot.position is None] for uid, line in lines.items()}
+        yield from self.turns.order(
+            {
+                uid: Contender(line[0], iter(line), line[0].order)
+                for uid, line in lines.items()
+                if line
+            }
+        )
 
     def _suitable(self, ask: Ask, share: int) -> list[Gpu]:
         """Leave out the GPUs that an estimate's peak would not fit on, unless it fits too few."""
@@ -163,19 +166,44 @@ class Gpus(Resource):
 
     def _choose(self, job: Job, ask: Ask, cards: dict[str, Card]) -> list[Card]:
         """A share goes on the fullest GPU that it fits, which leaves others whole."""
-        share = self.peaks.share(job)
+        share = self.share_of(job)
         fitting = [card for card in self._open_to(ask, share, cards) if card.fits(ask, share)]
         fitting.sort(key=lambda card: card.spare(ask), reverse=share == WHOLE)
         if share != WHOLE:  # an estimate may be too large for an idle GPU, and still be tried there
             fitting.sort(key=lambda card: card.spare(ask) < share)
-        return fitting[: ask.count] if len(fitting) >= ask.count else []
+        return self._within_budgets(job, ask, fitting, cards)
+
+    def _budgets(self, job: Job, cards: dict[str, Card]) -> Iterator[tuple[Workspace, set[str]]]:
+        """Yield each budget of GPUs around a job, with the UUIDs of those that its jobs are on."""
+        for each in (each for each in job.workspaces if each.budget.gpus is not None):
+            pids = {j.pid for j in (*self.holders.values(), *self.offers) if each in j.workspaces}
+            yield each, {uuid for uuid, card in cards.items() if not pids.isdisjoint(card.grants)}
+
+    def _within_budgets(
+        self, job: Job, ask: Ask, fitting: list[Card], cards: dict[str, Card]
+    ) -> list[Card]:
+        """Return as many of these GPUs as a job needs, or none."""
+        budgets, chosen = list(self._budgets(job, cards)), dict[str, Card]()
+        for card in fitting:
+            more = {*chosen, card.gpu.uuid}
+            if all(more <= has or len(has | more) <= (w.budget.gpus or 0) for w, has in budgets):
+                chosen[card.gpu.uuid] = card
+            if len(chosen) == ask.count:
+                return list(chosen.values())
+        return []
+
+    def _exceeded(self, job: Job, ask: Ask, cards: dict[str, Card]) -> Workspace | None:
+        """Return what has a budget that would be passed if a job got further GPUs."""
+        budgets = self._budgets(job, cards)
+        return next((w for w, has in budgets if len(has) + ask.count > (w.budget.gpus or 0)), None)
 
     def could_start(self, job: Job, cards: dict[str, Card]) -> bool:
         """Whether a job would fit in these cards, if none were kept for another."""
         assert job.gpu_ask
-        ask, share = job.gpu_ask, self.peaks.share(job)
-        suitable = self._suitable(ask, share)
-        return sum(cards[gpu.uuid].fits(ask, share) for gpu in suitable) >= ask.count
+        ask, share = job.gpu_ask, self.share_of(job)
+        suitable = (cards[gpu.uuid] for gpu in self._suitable(ask, share))
+        fitting = [card for card in suitable if card.fits(ask, share)]
+        return bool(self._within_budgets(job, ask, fitting, cards))
 
     def _keep_for(self, job: Job, ask: Ask, cards: dict[str, Card]) -> None:
         """Keep GPUs for a job once only jobs that have passed it are in its way.
@@ -186,7 +214,7 @@ class Gpus(Resource):
         def passers(card: Card) -> list[int]:
             return [pid for pid, grant in card.grants.items() if grant.since >= job.waiting_since]
 
-        share = self.peaks.share(job)
+        share = self.share_of(job)
         candidates = self._open_to(ask, share, cards)
         wanted = [card for card in candidates if card.fits(ask, share, passers(card))]
         if len(wanted) >= ask.count:
@@ -203,7 +231,10 @@ class Gpus(Resource):
             UNREAD if now - self.reading.at > FRESH_S else ""
         ):
             return Obstacle(self, cause)
-        every, share = self.cards(), self.peaks.share(job)
+        every, share = self.cards(), self.share_of(job)
+        if over := self._exceeded(job, ask, every):
+            most = text.count(over.budget.gpus or 0, "GPU")
+            return Obstacle(self, f"its {whose(over.id)} has a budget of {most}")
         cards = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
         free = [card for card in cards if card.fits(ask, share)]
         if len(free) >= ask.count:

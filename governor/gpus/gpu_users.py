@@ -5,14 +5,16 @@ from collections.abc import Callable
 from governor.core.gpu import Gpu
 from governor.linux import proc
 
-# This much may belong to no listed process on an idle GPU: the driver's own, or Windows' under WSL.
+# This much may belong to no listed process on any GPU, and be the driver's own.
 UNLISTED_SIZE = 2 * 2**30
 UNLISTED_SHARE = 1 / 8
+IDLE_UNLISTED_SHARE = 1 / 2  # the same while the GPU is idle; under WSL, Windows holds a good part
 
 
 def attribute(gpu: Gpu, owner_of: Callable[[proc.Process], int | None]) -> None:
     """Fill in what each job uses. A process that we cannot be sure of is a stranger."""
-    gpu.has_strangers = gpu.unlisted > max(UNLISTED_SIZE, UNLISTED_SHARE * gpu.total)
+    share = UNLISTED_SHARE if gpu.is_busy else IDLE_UNLISTED_SHARE
+    gpu.has_strangers = gpu.unlisted > max(UNLISTED_SIZE, share * gpu.total)
     for pid, size in gpu.processes:
         # In a container the driver may give the host's pids, which here are other processes.
         process = proc.find(pid) if proc.is_in_first_pid_namespace() else None

@@ -14,6 +14,7 @@ import pynvml
 from governor.core.gpu import NO_DRIVER, NO_MIG, Gpu, Reading
 
 HANG_S = 60  # by then the daemon has killed us, unless it has died
+BUSY_PERCENT = 25
 DESKTOP_SIZE = 2**29  # bytes; a desktop's programs may compute a little, as to encode video
 
 
@@ -52,6 +53,8 @@ def _describe(index: int, handle: Any) -> Gpu:
         return gpu
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         gpu.unusable = "is in the compute mode `prohibited`"
+    with suppress(pynvml.NVMLError):  # not every driver under WSL has this
+        gpu.is_busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu >= BUSY_PERCENT
     gpu.total, gpu.free = memory.total, memory.free
     gpu.processes = [
         (pid, size)

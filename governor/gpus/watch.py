@@ -6,26 +6,22 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from governor.config import paths
-from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, WHOLE, Ask, Gpu, Grant, Reading
+from governor.core.gpu import AUTO, FRESH_S, NO_DRIVER, NO_MIG, WHOLE, Ask, Gpu, Grant, Reading
 from governor.core.job import Job, State
 from governor.gpus import gpu_driver, gpu_users
 from governor.gpus.allocation import UNREAD, Gpus
 from governor.gpus.fit import Card
 from governor.gpus.gpu_marks import Marks
 from governor.gpus.leases import Lease, Leases
-from governor.gpus.peaks import GpuPeaks
 from governor.gpus.waits import GpuWaits, Wait
-from governor.jobs.background_file import BackgroundFile
 from governor.jobs.registry import Observer, Registry
 from governor.jobs.scheduler import Scheduler
-from governor.jobs.spool import Spool, complain, read_json, save_state
+from governor.jobs.spool import Spool, complain
 from governor.linux import proc
 from governor.shim import protocol
 
@@ -48,11 +44,7 @@ class GpuWatch(Observer):
         self._driver, self._marks, self._leases = gpu_driver.Driver(), Marks(), Leases(spool)
         self._reading = Reading(problem=UNREAD, at=-math.inf)
         self._promised: dict[str, int] = {}  # by other daemons, as of that reading
-        self._peaks, self._peaks_path = GpuPeaks(), paths.state_for(spool.path) / "gpu-peaks"
-        self._peaks_file = BackgroundFile(
-            lambda: partial(save_state, self._peaks_path, dict(self._peaks.runs)),
-            "GPU peaks will not be kept",
-        )
+        self._unlisted: dict[Job, dict[str, int]] = {}  # on each GPU, when a job was given it
         self._waits = GpuWaits()
         self._jobs: set[Job] = set()  # that have asked for GPUs
         self._accepted: set[Job] = set()  # those that could once have had them, and so may wait
@@ -68,9 +60,7 @@ class GpuWatch(Observer):
     def _resource(self) -> Gpus:
         return self._scheduler.policy.queue.gpus
 
-    async def start(self) -> None:
-        stored = await asyncio.to_thread(read_json, self._peaks_path, dict[str, list[int]], {})
-        self._peaks.runs = stored | self._peaks.runs
+    def start(self) -> None:
         self._is_active = True
         self._leases.drop_ended()
         self._publish()
@@ -82,7 +72,6 @@ class GpuWatch(Observer):
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        await self._peaks_file.close()
 
     # Questions
 
@@ -138,7 +127,7 @@ class GpuWatch(Observer):
         """
         if not (around := self._around(process)):
             return None
-        stranded = self._stranded(uid)
+        stranded, ask = self._stranded(uid), ask and self.unhidden(ask)
         asks = ((job, job.gpu_ask) for job in stranded if job.batch)
         alike = (job for job, its in asks if its and msgspec.structs.replace(its, group=0) == ask)
         running = (job for job in map(self._registry.jobs.get, started) if job and job.uid == uid)
@@ -156,7 +145,7 @@ class GpuWatch(Observer):
         lenders, memory = self._lenders(request, process), request.gpu_memory
         if lenders and memory == AUTO:
             memory = self._leases.by_pid[lenders[0]].grant.share or AUTO
-        return Ask(request.gpus, memory, visible, request.gpu_group, lenders)
+        return self.unhidden(Ask(request.gpus, memory, visible, request.gpu_group, lenders))
 
     def inner_refusal(self, request: protocol.Request, process: proc.Process) -> str:
         """Say why a job cannot ask for these GPUs from inside another.
@@ -171,9 +160,27 @@ class GpuWatch(Observer):
         job = self._registry.jobs.get(process.pid)
         return ASK_OUTSIDE if job and job.start == process.start and job.launched else ""
 
-    def figures(self, however_old: bool = False) -> dict[str, Any]:
-        """Return what `status` and the metrics show. `gpus` is None until they have been read."""
-        if not (self._reading.gpus or gpu_driver.is_installed()):
+    def shown_to(self, job: Job) -> bytes:
+        """Return what a job's shim is to put in CUDA_VISIBLE_DEVICES, if anything."""
+        if job.gpus:
+            # CUDA counts a GPU in MIG mode in a way of its own, so an index would be unsafe.
+            has_mig = any(NO_MIG in gpu.unusable for gpu in self._reading.gpus)
+            return ",".join(job.gpus.uuids if has_mig else map(str, job.gpus.indices)).encode()
+        process = proc.find(job.pid) if self._scheduler.settings.hide_gpus else None
+        return protocol.NO_GPU if process and not self._holders_around(process) else b""
+
+    def unhidden(self, ask: Ask) -> Ask:
+        """A job from which we have hidden the GPUs may still ask for some for another."""
+        is_hidden = ask.visible == "" and self._scheduler.settings.hide_gpus
+        return msgspec.structs.replace(ask, visible=None) if is_hidden else ask
+
+    def figures(self, is_asked: bool, however_old: bool = False) -> dict[str, Any]:
+        """Return what `status` and the metrics show. `gpus` is None until they have been read.
+
+        A reading wakes a sleeping GPU, so it needs a job that has one or wants one, or `is_asked`.
+        """
+        is_wanted = is_asked or self._jobs or self._leases.by_pid
+        if not (is_wanted and (self._reading.gpus or gpu_driver.is_installed())):
             return {}
         if not (self.fresh_reading() or however_old):
             return {"gpus": None}
@@ -197,8 +204,9 @@ class GpuWatch(Observer):
             self._jobs.discard(job)
             self._accepted.discard(job)
         if job.gpus:
-            self._peaks.learn(job, time.monotonic())
-            self._peaks_file.changed()
+            seconds = job.time_in(State.RUNNING, time.monotonic())
+            self._scheduler.estimates.learn_gpu_peak(job, seconds)
+            self._unlisted.pop(job, None)
             self._look_now()
 
     def _vet(self, job: Job) -> None:
@@ -234,6 +242,7 @@ class GpuWatch(Observer):
             complain(f"cannot write to the spool: {error.strerror}; jobs get no GPUs")
             self._publish()
             return None
+        self._unlisted[job] = {gpu.uuid: gpu.unlisted for gpu in self._reading.gpus}
         return grant
 
     def _publish(self, also: dict[int, Grant] | None = None) -> None:
@@ -286,7 +295,7 @@ class GpuWatch(Observer):
         self._publish()
         for job in list(self._jobs):
             self._vet(job)
-        self._resource.see(reading, self._peaks)
+        self._resource.see(reading)
         self._scheduler.decide()
         if is_news:
             self.after_change()
@@ -300,7 +309,8 @@ class GpuWatch(Observer):
     def _note_peaks(self, gpu: Gpu) -> None:
         """A job's use includes that of the jobs inside it.
 
-        Strangers on a GPU that it has to itself may be its own processes, as in a container.
+        Strangers on a GPU that it has to itself may be its own processes, as in a container. The
+        driver lists managed memory under no process, so what has appeared unlisted counts too.
         """
         holders = [job for job in self._jobs if job.gpus and gpu.uuid in job.gpus.uuids]
         used = Counter(gpu.used)
@@ -309,7 +319,9 @@ class GpuWatch(Observer):
                 used[lender] += gpu.used.get(job.pid, 0)
         for job in holders:
             is_all = gpu.has_strangers and job.gpus and job.gpus.share == WHOLE
-            if (size := gpu.total - gpu.free if is_all else used[job.pid]) > job.peak_gpu_memory:
+            before = self._unlisted.setdefault(job, {}).setdefault(gpu.uuid, gpu.unlisted)
+            size = used[job.pid] + max(gpu.unlisted - before, 0)
+            if (size := gpu.total - gpu.free if is_all else size) > job.peak_gpu_memory:
                 job.peak_gpu_memory = size
                 self._registry.record(job)
 

@@ -39,8 +39,11 @@ class BackgroundFile:
             complain(f"{self._loss} ({error})")
 
     async def close(self) -> None:
-        """Write the last change, if there is one."""
         self._is_closed = True
+        await self.flush()
+
+    async def flush(self) -> None:
+        """Write the last change, if there is one."""
         has_changed = self._timer.is_set
         self._timer.cancel()
         if self._writing:

@@ -56,7 +56,7 @@ class Intake:
         mover: Mover,
         workspaces: Workspaces,
     ) -> None:
-        self._workspaces = workspaces
+        self.workspaces = workspaces
         self._mover = mover
         self._placements = placements
         self._prefix = job_cgroups.prefix(spool.path).encode()
@@ -160,10 +160,10 @@ class Intake:
         # A batch job has nothing to do with the job that happened to start its runner.
         outer = around if around and around.uid == who.effective and not is_batch else None
         if is_batch:
-            place, session = self._workspaces.batch_place(who), BATCH_TERMINAL
+            place, session = self.workspaces.batch_place(who), BATCH_TERMINAL
         else:
-            place = self._workspaces.place(process, who, ancestors)
-            workspace = self._workspaces.by_id[place.workspace]
+            place = self.workspaces.place(process, who, ancestors)
+            workspace = self.workspaces.by_id[place.workspace]
             # An agent gives each command a session of its own, which must not multiply its share.
             is_shared = place.agent or workspace.kind is Kind.SHELL
             session = workspace.leader if is_shared else process.session
@@ -213,7 +213,7 @@ class Intake:
             seniority=(ticks, proc.newest_pid()),  # it ranks as a process that starts now would
             session=BATCH_TERMINAL,
             since=time.monotonic(),
-            place=self._workspaces.batch_place(who),
+            place=self.workspaces.batch_place(who),
             batch=request.shell[:32].decode(errors="replace"),
             pools=cgroups.memory_pools,
             cpu_pool=self._placements.cpu_pool(runner.pid, cgroups.quota),
@@ -256,7 +256,7 @@ class Intake:
     def link(self, job: Job, ancestors: Iterable[proc.Process]) -> None:
         """Fill in what a job's record leaves out."""
         job.callers = tuple((each.pid, each.start) for each in ancestors)
-        job.workspaces = self._workspaces.of(job.place)
+        job.workspaces = self.workspaces.of(job.place)
 
     def unasked(
         self, process: proc.Process, argv: list[bytes], shell: str, origin: Origin
@@ -334,7 +334,7 @@ class Intake:
     def restore(self, job: Job) -> None:
         """Take over a job from an earlier daemon. An earlier release has given it no place."""
         if (process := proc.find(job.pid, job.start)) and (who := proc.credentials(job.pid)):
-            ancestors, workspaces = self.ancestors(process), self._workspaces
+            ancestors, workspaces = self.ancestors(process), self.workspaces
             if not workspaces.of(job.place):
                 is_batch, place = bool(job.batch), workspaces.place
                 job.place = (

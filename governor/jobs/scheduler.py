@@ -34,7 +34,7 @@ class Scheduler(Observer):
         limits = settings.limits(self.sensors.cpus)
         if settings.policy != self.settings.policy:
             is_classic = settings.policy == "classic"
-            self.policy = Classic(limits) if is_classic else Adaptive(limits, self.estimates)
+            self.policy = (Classic if is_classic else Adaptive)(limits, self.estimates)
         self.settings = self.sensors.settings = settings
         self.policy.set_limits(limits)
         self.runaways.delay = settings.end_runaway_after

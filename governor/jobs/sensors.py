@@ -12,7 +12,7 @@ import psutil
 
 from governor.core.job import CpuPool, Job, State
 from governor.core.settings import Settings
-from governor.core.workspace import Workspace
+from governor.core.workspace import Workspace, is_user
 from governor.jobs.job_processes import JobProcesses
 from governor.jobs.job_usage import JobUsage
 from governor.jobs.placement import Placements
@@ -216,6 +216,8 @@ class Sensors:
             memory_pressure=memory_pressure,
             io_pressure=self.io_pressure.read(now),
         )
+        pools = {*self.jobs.commands.total, *(each.id for each in self.workspaces)}
+        sample.is_shared = sum(map(is_user, pools)) > 1
         self._measure_memory(sample)
         sample.cost = time.thread_time() - began
         return sample

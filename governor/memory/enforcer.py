@@ -205,7 +205,10 @@ class Enforcer:
         With `may_wait`, it stays frozen until that has been said.
         """
         target = self.targets.pop(job)
-        is_spared = (lambda _: False) if job.place.protected else self.suspects.is_protected
+        is_protected = (
+            job.place.protected or target.part.facts.is_protected
+        )  # and pays all the same
+        is_spared = (lambda _: False) if is_protected else self.suspects.is_protected
         ending = Ending(job.uid, relatives.with_descendants, is_spared)
         is_whole = any(root.pid == job.pid for root in target.part.roots)
         ending.found += target.part.processes

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from governor.core import roles
+from governor.core.gpu import AUTO, WHOLE
 from governor.core.job import Job
 
 COMMANDS_KEPT = 20_000
@@ -16,6 +17,9 @@ RUNS_KEPT = 20  # for each program
 MARGIN = 1.1  # a peak can fall between two readings
 BIG = 100 * 2**20  # bytes; a command that has needed this much waits for memory as it next starts
 TINY = 2**25  # bytes; a first run that fails at this size has shown nothing
+GPU_RUNS_KEPT = 10
+LEAST_GPU_SHARE = 2**28  # bytes; a CUDA context alone takes about this much
+LONG_RUN_S = 30.0  # a run whose exit status is not known may have failed, if it was shorter
 
 Program = tuple[int, str]  # by user, so that nobody can teach us lies about another's programs
 
@@ -46,12 +50,18 @@ def similar_key(job: Job) -> str:
     return command_key(job.uid, job.directory, [b"", *words])  # no real command starts with ""
 
 
+def _gpu_keys(job: Job) -> list[str]:
+    group = job.gpu_ask and job.gpu_ask.group
+    return [job.command, f"{job.uid}/{group}"] if group else [job.command]
+
+
 class Estimates:
-    """Both tables have their most recently used entries last, and drop the first when full."""
+    """The tables have their most recently used entries last, and drop the first when full."""
 
     def __init__(self) -> None:
         self.commands: OrderedDict[str, Run] = OrderedDict()
         self.programs: OrderedDict[Program, list[int]] = OrderedDict()  # their recent sizes
+        self.gpus: OrderedDict[str, list[int]] = OrderedDict()  # recent peaks of GPU memory
         self.after_change: Callable[[], None] = lambda: None
 
     def of(self, job: Job) -> Run | None:
@@ -68,6 +78,33 @@ class Estimates:
 
     def is_big(self, command: str) -> bool:
         return command in self.commands and self.commands[command].memory >= BIG
+
+    def gpu_share(self, job: Job) -> int:
+        """Return the bytes that a job is to have on each of its GPUs, or WHOLE."""
+        asked = job.gpu_ask.memory if job.gpu_ask else WHOLE
+        if asked == AUTO:
+            peaks = next(filter(None, map(self.gpus.get, _gpu_keys(job))), [WHOLE])
+            asked = round(max(peaks) * MARGIN)
+        return asked and max(asked, LEAST_GPU_SHARE)
+
+    def learn_gpu_peak(self, job: Job, seconds: float) -> None:
+        """Note a run that has ended. One that was cut short can only raise an estimate.
+
+        If it failed on a share, that may have been too small, and the next run gets a whole GPU.
+        """
+        is_cut_short = bool(job.removed or job.ended_as)
+        is_good = seconds >= LONG_RUN_S if job.exit_status is None else not job.exit_status
+        was_guessed = job.gpu_ask and job.gpu_ask.memory == AUTO and job.gpus and job.gpus.share
+        for key in _gpu_keys(job):
+            peaks = self.gpus.pop(key, [])
+            least = 0 if is_good and not is_cut_short else max(peaks, default=2**63)
+            if job.peak_gpu_memory > least:
+                peaks = [*peaks, job.peak_gpu_memory][-GPU_RUNS_KEPT:]
+            if peaks and not (was_guessed and job.exit_status and not is_cut_short):
+                self.gpus[key] = peaks
+        while len(self.gpus) > COMMANDS_KEPT:
+            self.gpus.popitem(last=False)
+        self.after_change()
 
     def set_sizes(self, program: Program, sizes: list[int]) -> None:
         self.programs.pop(program, None)

@@ -18,6 +18,7 @@ class Stored(msgspec.Struct):
     version: int
     programs: Programs
     commands: dict[str, Run]
+    gpus: dict[str, list[int]] = {}
 
 
 class EstimatesFile(BackgroundFile):
@@ -25,22 +26,27 @@ class EstimatesFile(BackgroundFile):
         super().__init__(self._snapshot, "estimates will end with the daemon")
         self.estimates, self.path = estimates, state / "estimates"
         self.first_format = spool / "peaks"  # it has only the programs
+        self.gpu_peaks = state / "gpu-peaks"  # where an earlier release kept `gpus`
 
     async def load(self) -> None:
         """What is lost is soon learnt afresh."""
         first = read_json(self.first_format, Programs, [])
         stored = await asyncio.to_thread(read_json, self.path, Stored, Stored(1, [], {}))
+        gpus = await asyncio.to_thread(read_json, self.gpu_peaks, dict[str, list[int]], {})
         self.estimates.commands.update(stored.commands)
+        self.estimates.gpus.update(gpus | stored.gpus)
         for program, sizes in first + stored.programs:
             self.estimates.set_sizes(program, sizes)
         self.estimates.after_change = self.changed
-        if first:
+        if first or gpus:
             self.changed()
 
     def _snapshot(self) -> Callable[[], None]:
         stored = Stored(1, list(self.estimates.programs.items()), dict(self.estimates.commands))
+        stored.gpus = dict(self.estimates.gpus)
         return partial(self._save, stored)
 
     def _save(self, stored: Stored) -> None:
         save_state(self.path, stored)
         self.first_format.unlink(missing_ok=True)
+        self.gpu_peaks.unlink(missing_ok=True)

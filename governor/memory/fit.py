@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from governor.core import text
 from governor.core.job import Job, State
 from governor.core.roles import SERVER, Freeze
+from governor.core.workspace import whose
 from governor.memory.claims import NO_CLAIM, Claim, Claims, Pool
 from governor.policy.ledger import Obstacle
 from governor.policy.model import FASTEST_GROWTH, pools_of
@@ -26,7 +27,7 @@ class Memory(Claims):
             if shortage := self._shortage(job, pool):
                 need, spare = map(text.size, shortage)
                 guess = " (a guess)" if self.known_peak(job) is None else ""
-                where = " in its workspace's budget" * (pool.name in job.place.within)
+                where = f" in its {whose(pool.name)}'s budget" * (pool.name in job.place.within)
                 return Obstacle(self, f"needs {need} of memory{guess}, {spare} free{where}")
         return None
 

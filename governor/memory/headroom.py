@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from governor.core import text
+from governor.core.workspace import whose
 from governor.linux import cgroup_limits, pressure, proc
 from governor.policy.model import MACHINE, SHORT_SHARE, Headroom
 from governor.shim import files
@@ -106,7 +107,7 @@ def of_cgroup(directory: str, inside: cgroup_limits.Memory, swap: int) -> Headro
 
 
 def of_limit(pool: str, limit: int, held: int) -> Headroom:
-    """Describe `memory_limit`, or a workspace's budget."""
-    what = "the memory_limit" if pool == MACHINE else "its workspace's budget"
+    """Describe `memory_limit`, or a budget."""
+    what = "the memory_limit" if pool == MACHINE else f"its {whose(pool)}'s budget"
     name, left = f"{what} of {text.size(limit)}", limit - held
     return Headroom(pool, name, limit, held, left, left, int(limit * OVER_LIMIT_SHARE), False)

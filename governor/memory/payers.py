@@ -75,17 +75,20 @@ class Payers:
         last = min(late, key=lambda job: trends[job].clock - trends[job].times[-1], default=None)
         return {last: trends[last].gain(BURST_S)} if last else {}
 
-    def choose(self, room: Headroom, growth: dict[Job, int]) -> Job | None:
+    def choose(self, room: Headroom, growth: dict[Job, int], protects: bool) -> Job | None:
         """Return the job with the largest present growth, of those that are not within their word.
 
         If all the growers are, a job pays that is over what it has stated. If more goes to what is
         in no job, none pays, and the kernel makes its own choice. For a protected job, the same
-        user's next one pays.
+        user's next one pays. If there is none, it pays itself unless the pool `protects` it.
         """
         pool = self.pools[room.pool, room.name]
 
         def is_within_its_word(job: Job) -> bool:
             return job.memory <= self.estimates.word_of(job) <= room.size
+
+        def may_pay(job: Job) -> bool:
+            return not (protects and job.place.protected)
 
         def excess(job: Job) -> int:
             return job.memory - (job.stated_memory or job.memory)
@@ -99,11 +102,11 @@ class Payers:
             pool.payer = None
         elif suspects:
             uid = min(suspects, key=standing).uid
-            own = (job for job in suspects if job.uid == uid and not job.place.protected)
-            pool.payer = min(own, key=standing, default=None)
-        else:
-            jobs = (
-                j for j in self.jobs_in(room) if j.state is not State.HELD and not j.place.protected
+            own = (job for job in suspects if job.uid == uid and may_pay(job))
+            pool.payer = min(
+                own, key=lambda job: (job.place.protected, standing(job)), default=None
             )
+        else:
+            jobs = (j for j in self.jobs_in(room) if j.state is not State.HELD and may_pay(j))
             pool.payer = max(filter(lambda job: excess(job) > 0, jobs), key=excess, default=None)
         return pool.payer

@@ -196,16 +196,16 @@ class Runaways:
 
     def _share_out(self, room: Headroom) -> Iterator[Verdict]:
         growth = self.payers.growth(room)
-        payer = self.payers.choose(room, growth)
+        payer = self.payers.choose(room, growth, self.sample.honours_protection(room))
         # The smallest come first, so that the biggest is the one that is left running.
         others = sorted(growth.keys() - {payer}, key=lambda job: (growth[job], job.order))
         if payer is None:
             for job in filter(lambda job: self._is_at_the_end(job, room), others):
-                if self._may_stop(job) and self._may_get_room(job, room):
+                if self._may_stop(job, room) and self._may_get_room(job, room):
                     yield from self._stop(job, room)
             return
         suspect = self.inspect(payer)
-        if not suspect.is_ours:
+        if not self._is_ours(payer, room):
             if room.left <= 0 and not payer.in_use and self._wants_more(payer, room):
                 yield Verdict(Verb.WARN, payer, self._cause(payer, room))
             return
@@ -220,7 +220,7 @@ class Runaways:
             yield Verdict(Verb.SPARE, payer)
         is_pushed, bent = False, self._bent(payer, room, growth)
         for job in filter(lambda job: self._is_at_the_end(job, bent), others):
-            if self._may_stop(job) and self._must_wait(job, payer, others, room):
+            if self._may_stop(job, room) and self._must_wait(job, payer, others, room):
                 yield from self._stop(job, room)
             else:
                 is_pushed = True
@@ -229,9 +229,13 @@ class Runaways:
     def _is_at_the_end(self, job: Job, room: Headroom) -> bool:
         return room.left <= self._ahead(job) and self._wants_more(job, room)
 
-    def _may_stop(self, job: Job) -> bool:
+    def _is_ours(self, job: Job, room: Headroom) -> bool:
         suspect = self.inspect(job)
-        return suspect.is_ours and suspect.may_stop and not (job.removed or job.place.protected)
+        is_protected = job.place.protected or suspect.is_protected
+        return suspect.is_ours and not (is_protected and self.sample.honours_protection(room))
+
+    def _may_stop(self, job: Job, room: Headroom) -> bool:
+        return self._is_ours(job, room) and self.inspect(job).may_stop and not job.removed
 
     def _must_wait(self, job: Job, payer: Job, others: list[Job], room: Headroom) -> bool:
         """Whether a job that does not pay is frozen too. If not, the payer may be ended for it."""

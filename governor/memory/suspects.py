@@ -74,8 +74,8 @@ class Suspects:
         processes = [each for each in processes if not self.is_protected(each)] or [grower]
         facts = Suspect(
             age=max(proc.age(roots[0].start) - job.time_in(State.FROZEN, now), 0),
-            is_ours=(role.gives_way or role is roles.OWN)
-            and not (job.terms.exempt or is_protected),
+            is_ours=(role.gives_way or role is roles.OWN) and not job.terms.exempt,
+            is_protected=is_protected,
             may_stop=self.registry.freezer.may_stop(job),
             dies_with_others=self._pools_with_shared_fate(job, grower, processes),
         )

@@ -35,3 +35,4 @@ class Suspect(NamedTuple):
     is_ours: bool = True  # nobody is using it, and nobody has asked us to leave it alone
     may_stop: bool = True  # no shell would see it stop
     dies_with_others: frozenset[str] = frozenset()  # if the kernel kills it for one of these pools
+    is_protected: bool = False

@@ -72,6 +72,7 @@ class Activity(Part):
         self.running: dict[Job, Demand] = {}
         self.awake: set[Job] = set()  # the running jobs that want a CPU or a disk
         self.active: set[Job] = set()  # those that have made progress lately, and so may end
+        self.is_shared = False  # between users, so that nobody's protection counts
         # When a job last started, fell asleep, and was seen awake.
         self.started_at = self.slept_at = self.awake_at = -math.inf
 
@@ -100,7 +101,7 @@ class Activity(Part):
         self.active.discard(job)
 
     def observe(self, sample: Sample) -> None:
-        now = sample.now
+        now, self.is_shared = sample.now, sample.is_shared
         for job, demand in self.read_in(sample):
             usage = sample.usage[job]
             if demand.busy and not usage.runnable:
@@ -119,7 +120,8 @@ class Activity(Part):
         return [(job, self.running[job]) for job in sample.usage if job in self.running]
 
     def may_freeze(self, job: Job, now: float) -> bool:
-        is_in_use = job.in_use or job.place.protected or self.running[job].usage.typed_at
+        is_protected = job.place.protected and not self.is_shared
+        is_in_use = job.in_use or is_protected or self.running[job].usage.typed_at
         return job.preemptible and not (is_in_use or job.pinned or job.spared_until > now)
 
     def family(self, job: Job) -> set[Job]:

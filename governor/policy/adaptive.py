@@ -50,11 +50,11 @@ class Adaptive(Policy):
         self.cpus = Cpus(activity, self.shares, self.loans)
         self.memory = Memory(activity, estimates, self.loans)
         self.extras = Extras(activity, self.shares, self.cpus)
-        queue = Queue(self.shares)
+        self.budgets, queue = Budgets(self.cpus), Queue(self.shares, estimates)
         resources = (
             queue.gpus,
             queue.places,
-            Budgets(self.cpus),
+            self.budgets,
             self.cpus,
             self.memory,
             Pressure(activity),
@@ -73,6 +73,9 @@ class Adaptive(Policy):
         self.has_new_sample = True
         self.refused.clear()
         self.extras.review()
+        firsts = (user.first for user in self.shares.users())
+        waiting = {job.uid for job in firsts if not self.budgets.obstacle(job, sample.now)}
+        self.shares.turns.set_waiting(waiting, sample.now)
 
     def reason(self, job: Job, now: float) -> str:
         """Say why a job waits."""
@@ -167,7 +170,10 @@ class Adaptive(Policy):
         if (job, obstacle.resource) not in self.refused:
             self.refused.add((job, obstacle.resource))
             waited = now - job.waiting_since
-            obstacle.resource.keep_for(job, now - waited / 2 if waited >= OVERTAKE_S else math.inf)
+            since = now - waited / 2 if waited >= OVERTAKE_S else math.inf
+            if obstacle.resource is self.cpus and self.shares.turns.is_owed(job.uid):
+                since = job.waiting_since
+            obstacle.resource.keep_for(job, since)
 
     def _fits_without_a_cpu(self, job: Job, now: float) -> bool:
         if obstacle := self.obstacle(job, now, ignored=self.cpus):
@@ -238,6 +244,8 @@ class Adaptive(Policy):
                     reason = "it is an extra job"
                 else:
                     job, reason = terminal.waiting.first(), "its user has nothing running"
+                    if job and job.batch and self.shares.turns.owes(user.uid):
+                        break  # nobody sits waiting for it, and a weight would otherwise do little
                 if job and self._fits_without_a_cpu(job, now):
                     yield Action(job, Event.ADMIT, reason)
 

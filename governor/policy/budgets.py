@@ -1,7 +1,8 @@
-"""Workspaces' budgets of CPUs, which limit what starts. The job tree also limits what runs."""
+"""Users' and workspaces' budgets of CPUs, which limit what starts."""
 
 from governor.core import text
 from governor.core.job import Job
+from governor.core.workspace import is_user, whose
 from governor.policy.activity import BUSY_ABOVE
 from governor.policy.cpus import SLACK, Cpus
 from governor.policy.ledger import Obstacle, Resource
@@ -14,8 +15,10 @@ class Budgets(Resource):
     def obstacle(self, job: Job, now: float) -> Obstacle | None:
         for workspace in () if job.heavy else job.workspaces:
             if (most := workspace.budget.cpus) and not self._fits(job, workspace.id, most):
-                reason = f"its workspace has a budget of {text.cpus(most)}"
-                return Obstacle(self, reason, holds_up_terminal=workspace is job.workspaces[0])
+                reason = f"its {whose(workspace.id)} has a budget of {text.cpus(most)}"
+                return Obstacle(
+                    self, reason, workspace is job.workspaces[0] or is_user(workspace.id)
+                )
         return None
 
     def _fits(self, job: Job, workspace: str, most: float) -> bool:

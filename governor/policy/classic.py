@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from governor.core.job import Event, Job
 from governor.core.settings import Limits
+from governor.memory.estimates import Estimates
 from governor.policy.activity import Activity
 from governor.policy.base import Policy
 from governor.policy.model import PAUSED, Action
@@ -16,8 +17,8 @@ ACCOUNTING_S = 1.0  # running jobs are measured for the history; no decision dep
 class Classic(Policy):
     """Its methods are described in `Adaptive`."""
 
-    def __init__(self, limits: Limits) -> None:
-        queue = Queue(ByArrival())
+    def __init__(self, limits: Limits, estimates: Estimates) -> None:
+        queue = Queue(ByArrival(), estimates)
         super().__init__(limits, Activity(), queue, queue.gpus, queue.places)
         self.checked_at = math.inf  # the timer runs from here, and only while jobs wait
 

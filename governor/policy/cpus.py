@@ -153,7 +153,7 @@ class Cpus(Resource):
         if job in self.counts:
             self._set(job, NOTHING, now)
             del self.counts[job]
-            self.shares.set_share(job, 0)
+            self.shares.set_share(job, 0, now)
             used = job.time_in(State.RUNNING, now) if job.is_ticket else job.cpu
             self.shares.charge(job, used, now, at_least=LEAST_TURN_S)
 
@@ -179,7 +179,7 @@ class Cpus(Resource):
         if keeper:
             kept = min(self.loans.cpus_kept_by(job, now), self.limits.load) - keeper.inner_cpus
         self._set(job, Count(max(used, kept), max(kept - used, 0.0), demand.usage.cpu_pool), now)
-        self.shares.set_share(job, min(max(share, kept), max(self.limits.load, 1)))
+        self.shares.set_share(job, min(max(share, kept), max(self.limits.load, 1)), now)
 
     def _set(self, job: Job, count: Count, now: float) -> None:
         old, self.counts[job] = self.counts.get(job, NOTHING), count

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from governor.core.job import CpuPool, Event, Job, State
 from governor.core.trend import Trend
+from governor.core.workspace import is_user
 
 MACHINE = ""  # the memory pool that every job is in; the others are cgroups and workspaces
 PAUSED = "the limit is 0"
@@ -76,6 +77,11 @@ class Sample:
     available_memory: int = 0
     free_swap: int = 0
     is_exact_for: Job | None = None  # the sizes that decide on this job were just read exactly
+    is_shared: bool = False  # several users have jobs, or commands that hold memory
+
+    def honours_protection(self, room: Headroom) -> bool:
+        """A user's protection must cost no other user anything, nor lift the user's own budget."""
+        return not (is_user(room.pool) if room.is_budget else self.is_shared)
 
 
 @dataclass(frozen=True, slots=True)

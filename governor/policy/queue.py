@@ -4,6 +4,7 @@ import math
 
 from governor.core.job import Event, Job, State
 from governor.gpus.allocation import Gpus
+from governor.memory.estimates import Estimates
 from governor.policy.ledger import Part
 from governor.policy.line import Line
 from governor.policy.model import Action, is_waiting
@@ -19,8 +20,8 @@ class ByArrival(Line[Job]):
 class Queue(Part):
     """The policy puts `gpus` and `places` among its parts."""
 
-    def __init__(self, line: Shares | ByArrival) -> None:
-        self.gpus: Gpus = Gpus(self._review_gpus, lambda job: self.places.allows(job))
+    def __init__(self, line: Shares | ByArrival, estimates: Estimates) -> None:
+        self.gpus: Gpus = Gpus(self._review_gpus, lambda job: self.places.allows(job), estimates)
         self.places: Places = Places(self._review_place, self.gpus.fits)
         self.waiting: Line[Job] = Line()  # all of them, by the end of their longest wait
         self.ready: set[Job] = set()  # those that have the place and the GPUs that they need
@@ -84,5 +85,5 @@ class Queue(Part):
 
     def order(self) -> list[Job]:
         """List the waiting jobs, as they would start if nothing changed."""
-        rest = sorted(self.waiting.keys.keys() - self.ready, key=lambda job: job.order)
-        return [*self.moved, *self.line, *rest]
+        listed = dict.fromkeys([*self.moved, *self.line, *self.gpus.order()])
+        return [*listed, *sorted(self.waiting.keys.keys() - listed, key=lambda job: job.order)]

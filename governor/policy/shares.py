@@ -1,6 +1,6 @@
-"""The order of the queue: users share equally, then a user's terminals, then first come first.
+"""The order of the queue: users take `turns`, then a user's terminals share, then first come first.
 
-At each level the account with the fewest CPUs goes next. Among equals, it is the one that has used
+Of the terminals, the one with the fewest CPUs goes next. Among equals, it is the one that has used
 the least CPU time lately. A favoured terminal's CPUs and time count for less among its user's.
 """
 
@@ -13,6 +13,7 @@ from governor.core.job import Job
 from governor.core.workspace import weight_of
 from governor.policy.ledger import Part
 from governor.policy.line import Line
+from governor.policy.turns import Contender, Turns
 
 FADE_S = 60.0  # CPU time that was used this long ago counts for about a third
 LEAST_TURN_S = 0.01  # of CPU time, so that a job which ends before it is read has still had a turn
@@ -22,6 +23,7 @@ LEAST_TURN_S = 0.01  # of CPU time, so that a job which ends before it is read h
 class Account:
     """A user or a terminal."""
 
+    uid: int
     jobs: int = 0
     cpus: float = 0.0  # that its running jobs count for, each over its weight
     favour: float = 1.0  # the weight of a terminal's workspace
@@ -34,6 +36,11 @@ class Account:
     @property
     def share(self) -> float:
         return self.share_of(self.cpus)
+
+    @property
+    def first(self) -> Job:
+        """The next job of a user who has some waiting."""
+        return self.terminals.items[0].waiting.items[0]
 
     def share_of(self, cpus: float) -> float:
         """Rounding down leaves it to the CPU time used, where there are too few CPUs to share."""
@@ -80,6 +87,7 @@ class Shares(Part):
         self.may_be_brief = may_be_brief
         self.accounts: dict[tuple[int, ...], Account] = {}
         self.members: dict[Job, Member] = {}
+        self.turns = Turns(lambda job: job.stated_cpus or 1.0)
         self._users: Line[Account] = Line()
         self._unsorted: dict[tuple[Account, Account], None] = {}  # changed since they were sorted
 
@@ -100,13 +108,13 @@ class Shares(Part):
 
     def remove(self, job: Job, now: float) -> None:
         self.discard(job)
-        self.set_share(job, 0)
+        self.set_share(job, 0, now)
         self._count(job.uid, self.members.pop(job).terminal, -1)
 
     def _count(self, uid: int, terminal: int, change: int) -> tuple[Account, Account]:
         accounts = []
         for name in ((uid,), (uid, terminal)):
-            accounts.append(account := self.accounts.pop(name, None) or Account())
+            accounts.append(account := self.accounts.pop(name, None) or Account(uid))
             account.jobs += change
             if account.jobs:
                 self.accounts[name] = account
@@ -114,7 +122,8 @@ class Shares(Part):
 
     # What running jobs have
 
-    def set_share(self, job: Job, cpus: float) -> None:
+    def set_share(self, job: Job, cpus: float, now: float) -> None:
+        self.turns.hold(job, cpus, now)
         member, share = self.members[job], round(cpus / job.terms.weight, 6)
         if share != member.share:
             for account in member.accounts:
@@ -178,7 +187,13 @@ class Shares(Part):
 
     def in_order(self, skipped: Container[Account]) -> Iterator[Job]:
         """Yield the waiting jobs, except those of terminals that the caller adds to `skipped`."""
-        return _merge(self.users(), skipped)
+        users = self.users()
+        return self.turns.order(
+            {
+                user.uid: Contender(user.first, user.in_order(skipped), users.keys[user])
+                for user in users
+            }
+        )
 
     def __iter__(self) -> Iterator[Job]:
         return self.in_order(())

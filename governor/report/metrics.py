@@ -16,6 +16,7 @@ from governor.jobs.registry import Observer
 from governor.jobs.spool import replace
 from governor.linux import users
 from governor.report import history
+from governor.report.usage import Usage
 
 WRITE_AFTER_S = 2.0
 GAUGES = {
@@ -31,6 +32,10 @@ GPU_GAUGES = {
     "memory_reserved": ("gpu_memory_reserved_bytes", "Given to jobs, and not yet used."),
     "jobs": ("gpu_jobs", "Jobs that have the GPU, or a share of it."),
 }
+USAGE = {
+    "memory": ("user_memory_byte_seconds_total", "Jobs' memory, times how long they held it."),
+    "gpu": ("user_gpu_seconds_total", "Jobs' time on GPUs. A share counts for its part."),
+}
 
 
 def _remove(path: str) -> None:
@@ -40,8 +45,10 @@ def _remove(path: str) -> None:
 
 
 class Metrics(Observer):
-    def __init__(self, jobs: Callable[[], list[Job]], status: Callable[[], dict[str, Any]]) -> None:
-        self.jobs = jobs
+    def __init__(
+        self, jobs: Callable[[], list[Job]], status: Callable[[], dict[str, Any]], usage: Usage
+    ) -> None:
+        self.jobs, self.usage = jobs, usage
         self.status = status
         self.path: str | None = None
         self.file = BackgroundFile(self._prepare, "no metrics; check `metrics_file`", WRITE_AFTER_S)
@@ -116,4 +123,15 @@ class Metrics(Observer):
         add("jobs_ended_total", "Jobs that have ended.", ["user", "outcome"], self.outcomes)
         add("job_seconds_total", "Ended jobs' time in each state.", ["user", "state"], self.seconds)
         add("job_cpu_seconds_total", "Ended jobs' CPU time.", ["user"], self.cpu)
+        held: defaultdict[tuple[int], int] = defaultdict(int)
+        for job in jobs:
+            held[(job.uid,)] += job.memory
+        add("user_memory_bytes", "The memory of each user's jobs.", ["user"], held)
+        self.usage.settle_all()
+        for key, about in USAGE.items():
+            add(
+                *about,
+                ["user"],
+                {(u,): getattr(each, key) for u, each in self.usage.by_user.items()},
+            )
         return generate_latest(collected)

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from governor.core import programs, roles, text
 from governor.core.job import Job, State
-from governor.core.workspace import Kind, Place, Workspace
+from governor.core.workspace import Kind, Place, Workspace, is_user
 from governor.jobs.job_usage import JobUsage
 from governor.linux import proc, users
 from governor.linux.polling import Paced
@@ -287,7 +287,7 @@ class Listing:
             kind=workspace.kind.value,
             terminal=terminal,
             folder=workspace.directory,
-            outer=workspace.outer or None,
+            outer=None if is_user(workspace.outer) else workspace.outer or None,
             ended=has_ended,
             memory=sum(each.memory for each in commands),
             load=round(sum(each.load for each in commands), 2),
@@ -308,7 +308,7 @@ class Listing:
             elif head.command:  # a zombie, which nothing has told us of
                 self.census.wake_all([head.command])
         views = []
-        for workspace in self.table.by_id.values():
+        for workspace in (each for each in self.table.by_id.values() if not is_user(each.id)):
             view = self.workspace_view(workspace, commands[workspace.id])
             view.here = workspace.id == here
             if view.commands or view.is_set or (workspace.start and not view.ended):

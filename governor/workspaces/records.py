@@ -6,7 +6,7 @@ A process that has detached shows no sign of where it came from, so its command 
 import msgspec
 
 from governor.core.job import Job, State
-from governor.core.workspace import Place, Workspace
+from governor.core.workspace import Place, Workspace, is_user
 from governor.jobs.spool import Spool, complain, read_json, replace
 from governor.linux import proc
 from governor.linux.timer import Timer
@@ -52,7 +52,7 @@ class Records:
             workspace.held_by = workspace.held_by if workspace.id in held else ""
             self.workspaces.add(workspace)
         # The file may be lost, or lag behind a job's record.
-        used = (int(id_[1:]) + 1 for job in jobs for id_ in job.place.within)
+        used = (int(id_[1:]) + 1 for job in jobs for id_ in job.place.within if not is_user(id_))
         self.workspaces.next_number = max([stored.next_number, *used])
         self.unmet = {each.pid: each for each in stored.commands if proc.find(each.pid, each.start)}
         self.is_open = True

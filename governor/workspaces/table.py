@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from governor.core.job import Job
 from governor.core.settings import Settings
-from governor.core.workspace import Agent, Budget, Kind, Place, Workspace
+from governor.core.workspace import Agent, Budget, Kind, Place, Workspace, user_id, whose
 from governor.jobs.registry import Observer
 from governor.linux import proc
 from governor.workspaces import environments, terminals
@@ -14,6 +14,7 @@ from governor.workspaces.commands import Commands
 
 FRESH_S = 2.0  # an orphan of this age was started by a program that is still there
 LEAST_LIKENESS = 0.5  # the share of its variables that a shell passes on unchanged
+NO_LEADER = -1
 CHANGING = (b"PWD=", b"OLDPWD=", b"SHLVL=", b"_=")
 
 
@@ -24,7 +25,7 @@ class Workspaces(Observer):
         self.by_leader: dict[tuple[int, int], Workspace] = {}  # by uid and pid
         self.jobs: dict[int, Job] = {}  # by pid
         self.next_number = 1
-        self.allowance: Callable[[Workspace], Budget] = lambda workspace: Budget()  # the config's
+        self.settings, self.total_memory = Settings(), 0
         self.after_change: Callable[[], None] = lambda: None
 
     def changed(self, job: Job) -> None:
@@ -44,6 +45,15 @@ class Workspaces(Observer):
     def lineage(self, workspace: Workspace) -> tuple[str, ...]:
         outer = self.by_id.get(workspace.outer)
         return (workspace.id, *(self.lineage(outer) if outer else ()))
+
+    def _allowance(self, per: str, uid: int, groups: list[int]) -> Budget:
+        return self.settings.budget(per, uid, groups, self.total_memory)
+
+    def most_for(self, uid: int, groups: list[int]) -> Budget:
+        """Return the most that the config lets one of a user's jobs ask for."""
+        return self._allowance("user", uid, groups).within(
+            self._allowance("workspace", uid, groups)
+        )
 
     def has_ended(self, workspace: Workspace) -> bool:
         """Whether its shell has. We cannot say that of a session whose leader we never saw."""
@@ -73,11 +83,12 @@ class Workspaces(Observer):
 
     def set_budget(self, workspace: Workspace, asked: Budget) -> None:
         workspace.asked = asked
-        workspace.budget = asked.within(workspace.imposed).within(self.allowance(workspace))
+        allowed = self._allowance(whose(workspace.id), workspace.uid, workspace.groups)
+        workspace.budget = asked.within(workspace.imposed).within(allowed)
         self.after_change()
 
     def configure(self, settings: Settings, total_memory: int) -> None:
-        self.allowance = lambda each: settings.budget(each.uid, each.groups, total_memory)
+        self.settings, self.total_memory = settings, total_memory
         for workspace in self.by_id.values():
             self.set_budget(workspace, workspace.asked)
 
@@ -96,22 +107,31 @@ class Workspaces(Observer):
             kind=kind,
             leader=leader,
             start=process.start if process else 0,
-            outer=outer if self._may_nest_in(outer) else "",
+            outer=outer if self._may_nest_in(outer) else self._user(who).id,
             directory=proc.working_directory(leader),
         )
         self.next_number += 1
         self.add(workspace)
         return workspace
 
+    def _user(self, who: proc.Credentials) -> Workspace:
+        """Its groups are those of the latest workspace."""
+        id_, uid = user_id(who.effective), who.effective
+        user = self.by_id.get(id_) or Workspace(id=id_, uid=uid, kind=Kind.USER, leader=NO_LEADER)
+        user.groups = who.groups
+        self.add(user)
+        return user
+
     def _may_nest_in(self, outer: str) -> bool:
         return outer in self.by_id and len(self.lineage(self.by_id[outer])) < proc.MAX_DEPTH
 
     def tidy(self, also_used: Iterable[Place]) -> None:
-        """Forget those that have nothing left. A batch queue stays."""
+        """Forget those that have nothing left. A user and a batch queue stay."""
         places = (each.place for each in (*self.commands, *self.jobs.values()))
         used = Counter(id_ for place in (*places, *also_used) for id_ in place.within)
         for each in reversed(list(self.by_id.values())):  # inner ones first
-            if used[each.id] or each.kind is Kind.BATCH or proc.find(each.leader, each.start):
+            stays = each.kind in (Kind.BATCH, Kind.USER)
+            if used[each.id] or stays or proc.find(each.leader, each.start):
                 used[each.outer] += 1
             else:
                 del self.by_id[each.id]
@@ -121,7 +141,7 @@ class Workspaces(Observer):
     # Placing a process
 
     def batch_place(self, who: proc.Credentials) -> Place:
-        return Place((self.open(Kind.BATCH, 0, who).id,))
+        return Place(self.lineage(self.open(Kind.BATCH, 0, who)))
 
     def place(
         self,

@@ -79,7 +79,7 @@ def test_values_read_as_meant(load, line, expected):
         ("[[rule]]\nweight = nan", "greater than or equal to 0.01"),
         ("[[rule]]\nweight = true", "true is not a number"),
         ("[[rule]]\nat_once_rule = 1", "did you mean `at_once`?"),
-        ('[[budget]]\nmemory = "4G"', 'with per = "workspace"'),
+        ('[[budget]]\nmemory = "4G"', 'with per = "user" or "workspace"'),
         ('[[budget]]\nper = "workspace"', "it limits nothing"),
         ('[[budget]]\nper = "workspace"\nmax_memory = "4G"', "did you mean `memory`?"),
         ("[[slurm]]", "single brackets"),

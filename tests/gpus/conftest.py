@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from governor.core.gpu import Ask
 from tests.batch.conftest import queue  # noqa: F401
 from tests.conftest import need_programs
 from tests.machine import lines, until
@@ -26,12 +27,14 @@ class Card:
     mig: int = 0
     mode: int = 0
     error: int = 0
+    busy: int = 0
     compute: dict = field(default_factory=dict)  # bytes by pid
     graphics: dict = field(default_factory=dict)
 
     def describe(self):
         used = self.unlisted + sum(size or 0 for size in (self.graphics | self.compute).values())
-        yield f"gpu {self.bus} {self.uuid} {self.total} {used} {self.mig} {self.mode} {self.error}"
+        state = f"{self.mig} {self.mode} {self.error} {self.busy}"
+        yield f"gpu {self.bus} {self.uuid} {self.total} {used} {state}"
         for kind in ("compute", "graphics"):
             for pid, size in getattr(self, kind).items():
                 yield f"{kind} {pid} {-1 if size is None else size}"
@@ -85,7 +88,7 @@ class Lab:
         assert self.machine.finish(job) == [0]
 
     def status(self):
-        return until(lambda: self.machine.ask("status").get("gpus"), "a reading")
+        return until(lambda: self.machine.ask("status", gpus=Ask()).get("gpus"), "a reading")
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,12 @@
  *   init ERROR                             nvmlInitWithFlags fails with this code
  *   hang                                   calls do not return while this line is there
  *   crash                                  calls abort
- *   gpu BUS UUID TOTAL USED MIG MODE ERROR  ERROR is what asking for its handle returns; on bus 99 its
- *                                          name is not UTF-8
+ *   gpu BUS UUID TOTAL USED MIG MODE ERROR BUSY
+ *                                          ERROR is what asking for its handle returns; BUSY is a
+ *                                          percentage; on bus 99 its name is not UTF-8
  *   compute PID BYTES, graphics PID BYTES  processes of the last GPU; -1 bytes is "not available"
  */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,7 +22,7 @@ struct list { unsigned count; struct process items[MOST]; };
 struct pci { char old_id[16]; unsigned domain, bus, device, ids[2]; char id[32]; };
 
 static struct gpu {
-    unsigned bus, mig, mode, error;
+    unsigned bus, mig, mode, error, busy;
     char uuid[96];
     unsigned long long total, used;
     struct list compute, graphics;
@@ -41,8 +43,8 @@ static void load(void) {
             if (!strcmp(line, "crash\n")) _exit(139);
             hangs |= !strcmp(line, "hang\n");
             sscanf(line, "init %d", &init_error);
-            if (sscanf(line, "gpu %u %95s %llu %llu %u %u %u", &g->bus, g->uuid, &g->total,
-                       &g->used, &g->mig, &g->mode, &g->error) == 7) {
+            if (sscanf(line, "gpu %u %95s %llu %llu %u %u %u %u", &g->bus, g->uuid, &g->total,
+                       &g->used, &g->mig, &g->mode, &g->error, &g->busy) == 8) {
                 count++;
             } else if (sscanf(line, "%15s %u %lld", kind, &pid, &bytes) == 3) {
                 struct list *list = *kind == 'c' ? &g[-1].compute : &g[-1].graphics;
@@ -55,7 +57,15 @@ static void load(void) {
 
 #define ENTER() if (!is_initialized) return UNINITIALIZED; load()
 
-int nvmlInitWithFlags(unsigned flags) { load(); is_initialized = !init_error; return init_error; }
+int nvmlInitWithFlags(unsigned flags) {
+    char woken[4096];
+    snprintf(woken, sizeof woken, "%s.woken", getenv("TEST_GPUS"));
+    close(open(woken, O_WRONLY | O_CREAT, 0666));
+    load();
+    is_initialized = !init_error;
+    return init_error;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *result) { ENTER(); *result = count; return OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct gpu **handle) {
@@ -92,6 +102,12 @@ int nvmlDeviceGetMemoryInfo(struct gpu *gpu, unsigned long long memory[3]) {
     ENTER();
     memory[0] = gpu->total, memory[1] = gpu->total - gpu->used, memory[2] = gpu->used;
     return gpu->mig ? NO_PERMISSION : gpu->total ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetUtilizationRates(struct gpu *gpu, unsigned rates[2]) {
+    ENTER();
+    rates[0] = rates[1] = gpu->busy;
+    return OK;
 }
 
 static int copy(struct list *list, unsigned *room, struct process *result) {

@@ -51,8 +51,18 @@ def test_shares_are_reserved_from_the_start_and_not_counted_twice(lab, plain, ho
 
 @pytest.mark.parametrize(
     "busy",
-    [{"compute": {STRANGER: GIB}}, {"compute": {STRANGER: None}}, {"unlisted": 5 * GIB}],
-    ids=["a stranger", "no figure, as under WSL", "not listed, as in some containers"],
+    [
+        {"compute": {STRANGER: GIB}},
+        {"compute": {STRANGER: None}},
+        {"unlisted": 5 * GIB, "busy": 90},
+        {"unlisted": 9 * GIB},
+    ],
+    ids=[
+        "a stranger",
+        "no figure, as under WSL",
+        "not listed, as in some containers",
+        "not listed, and idle",
+    ],
 )
 def test_other_work_takes_a_whole_gpu_but_leaves_a_share_and_a_display_does_neither(
     lab, plain, busy

@@ -15,7 +15,10 @@ def test_status_queue_top_and_the_metrics_show_gpus(lab, plain, monkeypatch):
     lab.change(1, compute={1: 2 * GIB})
     path = plain.directory / "governor.prom"
     plain.start_daemon(config=f'metrics_file = "{path}"')
-    assert "Stand-in, 2.2 GiB of 16.0 GiB used, other work" in plain.governor("status").stdout
+    assert (
+        "Stand-in, 2.2 GiB of 16.0 GiB used, other work"
+        in plain.governor("status", "--gpus").stdout
+    )
     lab.holder("--gpu-memory 4G")
     lab.waits(lab.start("--gpus 2"))
     heading, running, waiting = plain.governor("queue").stdout.splitlines()

@@ -237,7 +237,8 @@ def test_batch_jobs_that_wait_before_they_compute_do_not_all_start():
 
 def test_such_jobs_leave_another_user_their_share():
     sweep, other = Build(works(40, 5, sleep=4), batch=True), Build(works(99, 1), jobs=2, uid=2)
-    assert Simulation(2, [sweep, other]).run(until=30).served[other] > 0.9 * 30
+    served = Simulation(2, [sweep, other]).run(until=30).served
+    assert served[other] > max(served[sweep], 0.85 * 30)
 
 
 def test_batch_jobs_that_stay_asleep_give_up_their_cpus_after_half_a_minute():

@@ -1,6 +1,7 @@
 import pytest
 
 from governor.core.settings import Settings
+from governor.memory.estimates import Estimates
 from governor.policy.classic import Classic
 from tests.policy.simulator import Build, Simulation, Work
 
@@ -11,7 +12,7 @@ class Averaged(Simulation):
     """With a load average that the test dictates."""
 
     def __init__(self, builds, average):
-        super().__init__(100, builds, policy=Classic(LIMITS))
+        super().__init__(100, builds, policy=Classic(LIMITS, Estimates()))
         self.dictated = average
 
     def observe(self):

@@ -22,6 +22,7 @@ class Clock:
     def __init__(self, pid: int, spools: list[Path] | None, limit: float | None) -> None:
         self.limit = limit
         self.knows_limit = limit is not None  # else a rule may have one
+        self.changed_to = 0.0
         self.pid = pid
         self.spools = spools
         self.inner_waits = 0.0  # the daemon's last figure
@@ -40,12 +41,13 @@ class Clock:
 
     def change(self, limit: float | None) -> None:
         """Take a new limit, if there is one. A job that had none has not been timed."""
-        if limit and not self.is_needed:
+        if not limit or limit == self.changed_to:
+            return
+        if not self.is_needed:
             now = time.monotonic()
             self.ran, self.looked = self.ran + now - self.looked, now
             self.catch_up()
-        if limit:
-            self.limit, self.knows_limit = limit, True
+        self.limit, self.changed_to, self.knows_limit = limit, limit, True
 
     def reason(self) -> str:
         return f"its limit was {text.duration(self.limit or 0)}"
@@ -75,4 +77,5 @@ class Clock:
         total = timing.inner_waits
         new = total - self.inner_waits if total >= self.inner_waits else total
         self.ran, self.inner_waits = max(self.ran - new, 0.0), total
-        self.limit, self.knows_limit = self.limit or timing.time_limit, True
+        limits = filter(None, (self.limit or timing.time_limit, timing.most_time))
+        self.limit, self.knows_limit = min(limits, default=None), True

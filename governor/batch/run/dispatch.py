@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 
-from governor.api.runner_messages import Orders, Report, Ticket
+from governor.api.runner_messages import MOST_TICKETS, Orders, Report, Ticket, Used
 from governor.batch.run import ending, task
 from governor.batch.run.crew import Crew
 from governor.batch.run.daemon_line import DaemonLine
@@ -35,7 +35,7 @@ class Dispatch:
         self.described: list[dict[str, Offered]] = [{}, {}]
         self.brief: dict[Kind, float] = {}  # when a job of each kind last turned out to be
         self.held: set[int] = set()  # by an admin, as the whole backlog may be too
-        self.is_held = False
+        self.is_held = self.hides_gpus = False
         self.remove_before: float | None = None
         self.knows_failures = False  # the store has counted every job that may have failed
         self.news = Report()
@@ -57,6 +57,7 @@ class Dispatch:
         before = self.is_held, self.held
         if orders.stopped is not False:  # a daemon that hands over to another ends no hold
             self.is_held, self.held = orders.is_held, set(map(_number, orders.held))
+        self.hides_gpus = orders.hides_gpus
         self.remove_before = orders.remove_before or self.remove_before
         for label in orders.remove:
             ending.remove(attempt.of(self.stock.directory, label))
@@ -84,6 +85,14 @@ class Dispatch:
             self.brief[first.lane.kind] = time.monotonic()
         self.news.finished += answer.finished
         self.news.failed += answer.failed
+        program, brief = (
+            first.program.decode(errors="replace")[:255],
+            answer.finished + answer.failed,
+        )
+        self.news.used = [
+            *self.news.used[-MOST_TICKETS:],
+            Used(program, brief, answer.cpu, answer.waited),
+        ]
         self.has_news = True
 
     # The store
@@ -161,7 +170,9 @@ class Dispatch:
             jobs += stock.run_like(job, self.held)
         if jobs:
             has_place = job.lane.name in stock.places
-            self.crew.give(Task(jobs, offer.context, self.line.spool, has_place, place))
+            self.crew.give(
+                Task(jobs, offer.context, self.line.spool, has_place, place, self.hides_gpus)
+            )
 
     # Telling the daemon
 

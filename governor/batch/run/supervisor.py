@@ -28,6 +28,7 @@ from governor.batch.store.job import BatchJob, Result, State
 from governor.core.errors import Problem
 from governor.linux import children, polling, proc
 from governor.report import view
+from governor.shim import protocol
 from governor.systemd import systemd
 
 STOPS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
@@ -64,6 +65,8 @@ class Supervisor:
                 with closing(
                     Spawner(given.jobs, context, self.identity, str(self.trigger))
                 ) as spawner:
+                    if given.hides_gpus:
+                        spawner.variables[protocol.VISIBLE_GPUS] = b""
                     answer = self._do(given, spawner)
                 self.turn_ends = math.inf
                 task.send(self.runner, answer)
@@ -86,12 +89,15 @@ class Supervisor:
             if each.last_seen or not each.take_over():
                 continue
             try:
-                state = (supervision := Supervision(self, given, job, each, spawner)).run()
+                result = (supervision := Supervision(self, given, job, each, spawner)).run()
             finally:
                 each.let_go()
-            if state and supervision.is_brief:
-                answer.finished += state is State.FINISHED
-                answer.failed += state is not State.FINISHED
+            if result and result.began and not job.failed_tries:
+                answer.waited += max(result.began - job.submitted, 0)
+            if result and supervision.is_brief:
+                answer.finished += result.state is State.FINISHED
+                answer.failed += result.state is not State.FINISHED
+                answer.cpu += result.cpu
             answer.is_stuck = supervision.is_stuck
             is_alone = os.pread(self.children, 64, 0) == b"%d " % self.output.understudy.pid
             answer.is_leaving = self.output.is_open or not is_alone or self.told_to_stop > -math.inf
@@ -152,7 +158,7 @@ class Supervision:
     def spools(self) -> list[Path]:
         return [Path(os.fsdecode(self.task.spool))]
 
-    def run(self) -> State | None:
+    def run(self) -> Result | None:
         """Return how it has ended, or None if it has not been started here."""
         try:
             self.pid = self._start()
@@ -172,7 +178,7 @@ class Supervision:
                 self._give_back()
                 return None
         self._record(result)
-        return result.state
+        return result
 
     def _give_back(self) -> None:
         self.is_stuck = self.attempt.exists()

@@ -25,6 +25,7 @@ class Task(msgspec.Struct):
     spool: bytes
     has_place: bool  # their owner has said how many such jobs may run at once
     place: str | None  # the label of the ticket that was granted; None if it is to wait as a shim
+    hides_gpus: bool = False
 
 
 class Answer(msgspec.Struct):
@@ -32,6 +33,8 @@ class Answer(msgspec.Struct):
 
     finished: int = 0
     failed: int = 0
+    cpu: float = 0.0
+    waited: float = 0.0  # this is for all the jobs
     is_stuck: bool = (
         False  # a job may have been unable to start, and the next should not try at once
     )

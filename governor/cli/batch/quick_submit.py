@@ -100,7 +100,8 @@ def queue_jobs(
     **needs: Any,
 ) -> range:
     """Queue jobs, see that they get started, and return their numbers. `needs` are `Options`."""
-    from governor.batch import gpu_check, job_file, submission
+    from governor.batch import job_file, submission
+    from governor.batch.needs import check
     from governor.batch.store.directory import Directory
     from governor.batch.store.job import Options, Submission
 
@@ -123,7 +124,7 @@ def queue_jobs(
         options.has_lines = True
     if (visible := os.environb.get(protocol.VISIBLE_GPUS)) is not None:
         options.visible_gpus = visible[: protocol.MAX_VISIBLE].decode(errors="replace")
-    gpu_check.check(options, map(b"\0".join, commands))
+    check(options, map(b"\0".join, commands))
     conditions = after, after_any, after_each, at, at_once
     wanted = Submission(commands, submission.working_directory(), options, items, *conditions)
     numbers = submission.submit(directory := Directory(), wanted)

@@ -80,7 +80,7 @@ def retry(
     if not ids:
         _confirm(jobs)
     changes = submit.given(context, "ids", "failed", "as_json")
-    retrying.check_gpus(jobs, changes)
+    retrying.check_needs(jobs, changes)
     numbers = retrying.retry(directory, [job.number for job in jobs], insisted, changes)
     for note in submission.start(directory) if numbers else []:
         say(note)

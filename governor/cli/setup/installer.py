@@ -23,7 +23,7 @@ from governor.jobs import recovery
 from governor.jobs.spool import replace
 from governor.linux import proc
 from governor.linux.polling import until
-from governor.report import history
+from governor.report import history, usage_file
 from governor.shim import locate
 
 SERVICE = "governor.service"
@@ -277,6 +277,7 @@ class Installer:
         self._remove(state / "estimates")
         self._remove(state / "gpu-peaks")
         self._remove(history.copy_of(spool))
+        self._remove(usage_file.path_for(spool))
         if not (state / "batch").exists():  # it says which queue is this machine's
             self._remove(state / "machines")
         if state.is_dir() and not any(state.iterdir()):

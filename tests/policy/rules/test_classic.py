@@ -8,7 +8,7 @@ from tests.policy.rules.desk import Desk, running
 
 def classic(limit, load):
     desk = Desk(load_average=load)
-    desk.policy = Classic(Limits(limit, max_time=100, interval=60))
+    desk.policy = Classic(Limits(limit, max_time=100, interval=60), desk.estimates)
     desk.read(0)
     return desk
 

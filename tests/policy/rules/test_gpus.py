@@ -4,7 +4,6 @@ import pytest
 
 from governor.core.gpu import AUTO, FRESH_S, WHOLE, Ask, Gpu, Reading
 from governor.core.job import Event, State
-from governor.gpus.peaks import GpuPeaks
 from governor.policy.adaptive import MAX_JOBS_PASSED
 from tests.policy.rules.desk import ASLEEP, Desk, running
 from tests.policy.simulator import GIB
@@ -15,7 +14,6 @@ class Lab(Desk):
 
     def __init__(self, count, **options):
         self.cards = [Gpu(n, f"GPU-{n}", "", 16 * GIB, 16 * GIB) for n in range(count)]
-        self.peaks = GpuPeaks()
         self.is_driver_hung = False
         super().__init__(**options)
 
@@ -30,7 +28,7 @@ class Lab(Desk):
 
     def decide(self):
         if not self.is_driver_hung:
-            self.policy.queue.gpus.see(Reading(self.cards, at=self.now), self.peaks)
+            self.policy.queue.gpus.see(Reading(self.cards, at=self.now))
         super().decide()
 
     def apply(self, job, event):
@@ -59,14 +57,14 @@ def test_a_share_of_a_cards_full_size_starts_though_the_driver_keeps_some():
 
 def test_an_estimate_that_no_gpu_has_is_tried_on_an_idle_one():
     lab = Lab(1)
-    lab.peaks.runs["big"] = [16 * GIB]
+    lab.estimates.gpus["big"] = [16 * GIB]
     assert running(lab.want(memory=AUTO, command="big"), lab.want(memory=1)) == [True, False]
 
 
 def test_an_estimate_waits_for_a_gpu_that_its_peak_fits_on():
     lab = Lab(2)
     lab.cards[1].total = lab.cards[1].free = 80 * GIB
-    lab.peaks.runs["big"] = [40 * GIB]
+    lab.estimates.gpus["big"] = [40 * GIB]
     first, big = lab.want(), lab.want(memory=AUTO, command="big")
     assert "needs 44.0 GiB on 1 GPU" in lab.reason(big)
     lab.end(first)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from governor.core.job import Event, Origin, State
 from governor.core.trend import Trend
+from governor.core.workspace import Place
 from governor.memory.estimates import Estimates, Run
 from governor.memory.runaways import Runaways
 from governor.memory.verdicts import Suspect, Verb
@@ -429,3 +430,13 @@ def test_in_a_pool_of_the_kernels_nothing_is_ended_and_some_job_soon_runs(jobs):
             ran_at = desk.now
         assert desk.now - ran_at < 2
     assert not {Verb.END, Verb.KILL} & {verb for verb, _ in desk.verdicts}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_protected_leak_pays_rather_than_leave_the_kernel_to_choose_among_users(is_shared):
+    brink = Brink()
+    brink.machine["is_shared"] = is_shared
+    other = brink.start(500, uid=2 if is_shared else 1)
+    leak = brink.start(10, rate=100, place=Place(protected=True))
+    brink.wait(10)
+    assert ("ACCUSE" in brink.said(leak)) == is_shared and not brink.said(other)

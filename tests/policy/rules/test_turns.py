@@ -1,6 +1,7 @@
 import pytest
 
 from governor.core.job import Event, Origin
+from governor.core.workspace import Place
 from tests.policy.rules.desk import ASLEEP, Desk, running
 
 
@@ -157,3 +158,12 @@ def test_a_job_that_was_frozen_only_for_memory_goes_on_whatever_the_load(limit, 
     desk.change(job, held_by_owner="held_by_owner" in fields)
     desk.decide()
     assert running(job) == [thawed]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_protection_keeps_no_cpu_from_another_user(is_shared):
+    desk = Desk(limit=2, strict=True, is_shared=is_shared)
+    jobs = [desk.run(freeze_after=1, place=Place(protected=True)) for _ in range(2)]
+    waiting = desk.ask(uid=2 if is_shared else 1, terminal=2)
+    desk.read(1, times=3)
+    assert waiting.has_run == is_shared and sum(running(*jobs, waiting)) == 2

@@ -1,4 +1,4 @@
-"""Refusing a batch job that could never have its GPUs."""
+"""Refusing a batch job that could never have its GPUs, or is over its owner's budget."""
 
 import atexit
 import time
@@ -7,13 +7,16 @@ from collections.abc import Iterable
 from governor.api import api
 from governor.batch.store.job import Options
 from governor.core.errors import Problem
+from governor.core.workspace import Budget
 
 POLL_S = 0.02
 
 
 def check(options: Options, commands: Iterable[bytes]) -> None:
     """Each command is given with its NULs."""
-    if not (ask := options.gpu_ask):
+    ask = options.gpu_ask
+    needs = Budget.needed(options.memory, options.cpus, ask.count if ask else 0, options.time_limit)
+    if needs == Budget() or not (ask or api.answers()):  # a later daemon keeps it to its budget
         return
     names = {options.program(command).decode(errors="replace")[:255] for command in commands}
     programs = sorted(names)[: api.MAX_NAMES]
@@ -23,7 +26,7 @@ def check(options: Options, commands: Iterable[bytes]) -> None:
         (link := Link(api.Request("shell"))).connect()
         atexit.register(link.close)  # by then the runner is on its way to the daemon
     # The daemon answers with nothing until it has read the driver, or has given up on it.
-    while (cause := api.ask(api.Request("gpus", names=programs, gpus=ask))) is None:
+    while (cause := api.ask(api.Request("gpus", names=programs, gpus=ask, budget=needs))) is None:
         time.sleep(POLL_S)
     if cause:
         raise Problem(cause)
