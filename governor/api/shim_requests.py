@@ -77,7 +77,7 @@ class ShimRequests:
             self._take(peer, job, request)
 
     def _over_budget(self, request: protocol.Request, who: proc.Credentials) -> str:
-        """`submit` has checked a batch job. If its budget has shrunk since, it waits."""
+        """`submit` has checked a batch job, which is not to be lost if a budget shrinks."""
         settings, name = self.intake.settings, programs.name_of(request.argv)
         if not settings.budgets or request.is_batch():
             return ""

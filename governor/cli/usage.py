@@ -3,7 +3,7 @@ import time
 from typing import Annotated, Any
 
 from governor.api import api
-from governor.cli.common import Json, clock_time, parsed, print_json, print_table
+from governor.cli.common import Json, parsed, print_json, print_table
 from governor.cli.explain import PAST
 from governor.core.errors import Problem
 
@@ -57,7 +57,8 @@ def usage(
         print_json(report)
         return
     users, programs = report["users"], report["programs"]
-    print(f"{'Jobs' if users else 'No job has run'} since {clock_time(report['since'])}")
+    since_text = time.strftime("%Y-%m-%d %H:%M", time.localtime(report["since"]))
+    print(f"{'Jobs' if users else 'No job has run'} since {since_text}")
     if users:
         print_table(("JOBS", *COLUMNS, "USER"), ((*_figures(row), row["user"]) for row in users))
     if programs:

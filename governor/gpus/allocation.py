@@ -51,7 +51,11 @@ class Gpus(Resource):
         self.fitting: set[Job] = set()
         self.offers: dict[Job, Grant] = {}
         self.kept: dict[str, Job] = {}  # by UUID: no later job is given it
+        self.kept_budgets: set[Workspace] = set()  # the same for the room in these
         self.has_changed = False
+        # A job that its own budget of CPUs or memory holds back must keep no GPU from others.
+        self.is_held_back: Callable[[Job, float], bool] = lambda job, now: False
+        self.held_back: set[Job] = set()
 
     def fits(self, job: Job) -> bool:
         return not job.lacks_gpus or job in self.fitting
@@ -79,6 +83,7 @@ class Gpus(Resource):
             self.turns.hold(job, 0, now)
             self.waiting[job.uid].discard(job)
             self.fitting.discard(job)
+            self.held_back.discard(job)
             self.offers.pop(job, None)
             self.has_changed = True
 
@@ -102,21 +107,26 @@ class Gpus(Resource):
     def hand_out(self, now: float) -> None:
         """Make the offers afresh, if anything has changed. Each decision begins with this."""
         is_fresh = now - self.reading.at <= FRESH_S
-        if not (self.has_changed or (self.fitting and not is_fresh)):
+        if not (self.has_changed or self.held_back or (self.fitting and not is_fresh)):
             return
         self.has_changed = False
         cards, offered_before, untried = self.cards(), set(self.offers), set(self.fitting)
         self.offers, self.kept = {}, {}
-        contending = set()
+        self.held_back, self.kept_budgets, contending = set(), set(), set()
         for job in list(self.order(MAX_TRIED_PER_USER)) if is_fresh else ():
             ask = job.gpu_ask or Ask()
             untried.discard(job)
             chosen = self._choose(job, ask, cards)
             self._set_fitting(job, bool(chosen))
-            if not (chosen or self._exceeded(job, ask, cards)):
-                contending.add(job.uid)
-                self._keep_for(job, ask, cards)
-            elif chosen and self.has_place(job):
+            if self.is_held_back(job, now):
+                self.held_back.add(job)
+            elif not chosen:
+                if self.kept_budgets.isdisjoint(job.workspaces) and not self._exceeded(
+                    job, ask, cards
+                ):
+                    contending.add(job.uid)
+                self._keep_for(job, ask, cards, now)
+            elif self.has_place(job):
                 gpus = sorted((card.gpu.index, card.gpu.uuid) for card in chosen)
                 indices, uuids = zip(*gpus, strict=True)
                 self.offers[job] = Grant(uuids, indices, self.share_of(job), now)
@@ -167,6 +177,8 @@ class Gpus(Resource):
     def _choose(self, job: Job, ask: Ask, cards: dict[str, Card]) -> list[Card]:
         """A share goes on the fullest GPU that it fits, which leaves others whole."""
         share = self.share_of(job)
+        if not (ask.lenders or self.kept_budgets.isdisjoint(job.workspaces)):
+            return []
         fitting = [card for card in self._open_to(ask, share, cards) if card.fits(ask, share)]
         fitting.sort(key=lambda card: card.spare(ask), reverse=share == WHOLE)
         if share != WHOLE:  # an estimate may be too large for an idle GPU, and still be tried there
@@ -205,15 +217,30 @@ class Gpus(Resource):
         fitting = [card for card in suitable if card.fits(ask, share)]
         return bool(self._within_budgets(job, ask, fitting, cards))
 
-    def _keep_for(self, job: Job, ask: Ask, cards: dict[str, Card]) -> None:
+    def _keep_for(self, job: Job, ask: Ask, cards: dict[str, Card], now: float) -> None:
         """Keep GPUs for a job once only jobs that have passed it are in its way.
 
-        Until then they could stand idle for as long as an older job or a stranger runs.
+        Until then they could stand idle for as long as an older job or a stranger runs. A job
+        that waits for batch jobs may be waiting for one that they would be kept from.
         """
 
-        def passers(card: Card) -> list[int]:
-            return [pid for pid, grant in card.grants.items() if grant.since >= job.waiting_since]
+        waiters = {pid for pid, holder in self.holders.items() if holder.waits_until > now}
 
+        def passers(card: Card) -> set[int]:
+            later = {pid for pid, grant in card.grants.items() if grant.since >= job.waiting_since}
+            return later - waiters
+
+        if over := self._exceeded(job, ask, cards):
+            older = {
+                uuid: Card(
+                    card.gpu, {p: g for p, g in card.grants.items() if p not in passers(card)}
+                )
+                for uuid, card in cards.items()
+            }
+            self.kept_budgets |= set() if self._exceeded(job, ask, older) else {over}
+            return
+        if not self.kept_budgets.isdisjoint(job.workspaces):
+            return
         share = self.share_of(job)
         candidates = self._open_to(ask, share, cards)
         wanted = [card for card in candidates if card.fits(ask, share, passers(card))]
@@ -227,6 +254,8 @@ class Gpus(Resource):
         ask = job.gpu_ask
         if not ask or self.allows(job) or (job in self.fitting and not self.has_place(job)):
             return None
+        if job in self.held_back:  # that budget gives the reason
+            return None
         if cause := self.reading.refusal(ask) or (
             UNREAD if now - self.reading.at > FRESH_S else ""
         ):
@@ -234,7 +263,8 @@ class Gpus(Resource):
         every, share = self.cards(), self.share_of(job)
         if over := self._exceeded(job, ask, every):
             most = text.count(over.budget.gpus or 0, "GPU")
-            return Obstacle(self, f"its {whose(over.id)} has a budget of {most}")
+            needs = f"needs {ask.count} GPUs, and " * (ask.count > (over.budget.gpus or 0) > 0)
+            return Obstacle(self, f"{needs}its {whose(over.id)} has a budget of {most}")
         cards = [every[gpu.uuid] for gpu in self._suitable(ask, share)]
         free = [card for card in cards if card.fits(ask, share)]
         if len(free) >= ask.count:

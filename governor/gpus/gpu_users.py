@@ -8,13 +8,15 @@ from governor.linux import proc
 # This much may belong to no listed process on any GPU, and be the driver's own.
 UNLISTED_SIZE = 2 * 2**30
 UNLISTED_SHARE = 1 / 8
-IDLE_UNLISTED_SHARE = 1 / 2  # the same while the GPU is idle; under WSL, Windows holds a good part
+WINDOWS_SIZE = (
+    8 * 2**30
+)  # bytes, or half of the GPU, that Windows may hold of an idle one under WSL
 
 
 def attribute(gpu: Gpu, owner_of: Callable[[proc.Process], int | None]) -> None:
     """Fill in what each job uses. A process that we cannot be sure of is a stranger."""
-    share = UNLISTED_SHARE if gpu.is_busy else IDLE_UNLISTED_SHARE
-    gpu.has_strangers = gpu.unlisted > max(UNLISTED_SIZE, share * gpu.total)
+    windows = 0 if gpu.is_busy else min(WINDOWS_SIZE, gpu.total / 2)
+    gpu.has_strangers = gpu.unlisted > max(UNLISTED_SIZE, UNLISTED_SHARE * gpu.total, windows)
     for pid, size in gpu.processes:
         # In a container the driver may give the host's pids, which here are other processes.
         process = proc.find(pid) if proc.is_in_first_pid_namespace() else None

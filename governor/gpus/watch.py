@@ -310,7 +310,8 @@ class GpuWatch(Observer):
         """A job's use includes that of the jobs inside it.
 
         Strangers on a GPU that it has to itself may be its own processes, as in a container. The
-        driver lists managed memory under no process, so what has appeared unlisted counts too.
+        driver lists managed memory under no process, so what has appeared unlisted counts too,
+        unless it may be another user's.
         """
         holders = [job for job in self._jobs if job.gpus and gpu.uuid in job.gpus.uuids]
         used = Counter(gpu.used)
@@ -320,7 +321,8 @@ class GpuWatch(Observer):
         for job in holders:
             is_all = gpu.has_strangers and job.gpus and job.gpus.share == WHOLE
             before = self._unlisted.setdefault(job, {}).setdefault(gpu.uuid, gpu.unlisted)
-            size = used[job.pid] + max(gpu.unlisted - before, 0)
+            is_alone = all(each.uid == job.uid for each in holders)
+            size = used[job.pid] + max(gpu.unlisted - before, 0) * is_alone
             if (size := gpu.total - gpu.free if is_all else size) > job.peak_gpu_memory:
                 job.peak_gpu_memory = size
                 self._registry.record(job)

@@ -31,6 +31,10 @@ class Memory(Claims):
                 return Obstacle(self, f"needs {need} of memory{guess}, {spare} free{where}")
         return None
 
+    def is_short_in_a_budget(self, job: Job) -> bool:
+        budgets = (pool for pool in self.pools_around(job) if pool.name in job.place.within)
+        return any(self._shortage(job, pool) for pool in budgets)
+
     def _shortage(self, job: Job, pool: Pool) -> tuple[float, float] | None:
         """Return what a job needs and what is free, if it must wait."""
         claim, family = self.claim(job, pool), self.activity.family(job)

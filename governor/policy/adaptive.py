@@ -60,6 +60,7 @@ class Adaptive(Policy):
             Pressure(activity),
         )
         super().__init__(limits, activity, queue, self.shares, self.extras, self.loans, *resources)
+        queue.gpus.is_held_back = self._is_held_back
         self.refused: set[tuple[Job, Resource]] = set()  # since the last sample
         self.has_new_sample = False
         self.overdue_at = -math.inf  # when a job last started for having waited the longest time
@@ -68,13 +69,17 @@ class Adaptive(Policy):
         known = self.estimates.of(job)
         return not (job.has_run or job.batch or (known and known.cpu >= LONG_CPU_S))
 
+    def _is_held_back(self, job: Job, now: float) -> bool:
+        """Whether a job waits for a budget, and so for no other user."""
+        return bool(self.budgets.obstacle(job, now)) or self.memory.is_short_in_a_budget(job)
+
     def observe(self, sample: Sample) -> None:
         super().observe(sample)
         self.has_new_sample = True
         self.refused.clear()
         self.extras.review()
         firsts = (user.first for user in self.shares.users())
-        waiting = {job.uid for job in firsts if not self.budgets.obstacle(job, sample.now)}
+        waiting = {job.uid for job in firsts if not self._is_held_back(job, sample.now)}
         self.shares.turns.set_waiting(waiting, sample.now)
 
     def reason(self, job: Job, now: float) -> str:

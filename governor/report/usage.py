@@ -16,7 +16,7 @@ from governor.jobs.registry import Observer, Registry
 from governor.report import history, usage_file
 from governor.report.usage_file import OTHER, Amounts
 
-WRITE_AFTER_S = 60.0  # a daemon that is killed loses this much
+WRITE_AFTER_S = 15.0  # a daemon that is killed loses this much
 MOST_UNWRITTEN = 10_000  # pairs of a user and a program
 
 

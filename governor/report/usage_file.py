@@ -118,7 +118,7 @@ def add(path: Path, used: Mapping[tuple[int, str], Amounts], now: float) -> None
 def report(path: Path, since: float, viewer: int | None, now: float) -> dict[str, Any]:
     """Return the totals. `viewer` sees only their own programs, and is None for an admin."""
     length = HOUR_S if since >= _first_hourly(now) else DAY_S
-    since = min(max(since, 0), now) // length * length
+    since = max(since, now - KEPT_DAYS * DAY_S) // length * length
     with _opened(path) as database:
         sums = f"SELECT uid, program, {SUMS} FROM usage WHERE period >= ? GROUP BY 1, 2"
         rows = [(row[0], row[1], Amounts(*row[2:])) for row in database.execute(sums, (since,))]

@@ -78,8 +78,10 @@ class Workspaces(Observer):
     # Opening and closing
 
     def add(self, workspace: Workspace) -> None:
-        self.by_id[workspace.id] = self.by_leader[workspace.uid, workspace.leader] = workspace
-        self.set_budget(workspace, workspace.asked)
+        self._enter(workspace)
+        if workspace.kind is not Kind.USER:
+            user = self._user(workspace.uid)
+            workspace.outer = workspace.outer or user.id
 
     def set_budget(self, workspace: Workspace, asked: Budget) -> None:
         workspace.asked = asked
@@ -97,6 +99,9 @@ class Workspaces(Observer):
         process = proc.find(leader) if leader else None
         known = self.by_leader.get((who.effective, leader))
         if known and (process is None or process.start == known.start):
+            if kind is Kind.BATCH and known.groups != who.groups:  # it lasts until a reboot
+                known.groups = who.groups
+                self.add(known)
             if kind is Kind.SHELL:  # it may have led a terminal or a session before it joined us
                 known.kind = kind
             return known
@@ -107,19 +112,24 @@ class Workspaces(Observer):
             kind=kind,
             leader=leader,
             start=process.start if process else 0,
-            outer=outer if self._may_nest_in(outer) else self._user(who).id,
+            outer=outer if self._may_nest_in(outer) else "",
             directory=proc.working_directory(leader),
         )
         self.next_number += 1
         self.add(workspace)
         return workspace
 
-    def _user(self, who: proc.Credentials) -> Workspace:
-        """Its groups are those of the latest workspace."""
-        id_, uid = user_id(who.effective), who.effective
+    def _enter(self, workspace: Workspace) -> None:
+        self.by_id[workspace.id] = self.by_leader[workspace.uid, workspace.leader] = workspace
+        self.set_budget(workspace, workspace.asked)
+
+    def _user(self, uid: int) -> Workspace:
+        """It has the groups of all their workspaces, since an old terminal may lack a new group."""
+        id_ = user_id(uid)
         user = self.by_id.get(id_) or Workspace(id=id_, uid=uid, kind=Kind.USER, leader=NO_LEADER)
-        user.groups = who.groups
-        self.add(user)
+        theirs = (each for each in self.by_id.values() if each.uid == uid and each is not user)
+        user.groups = sorted({group for each in theirs for group in each.groups})
+        self._enter(user)
         return user
 
     def _may_nest_in(self, outer: str) -> bool:

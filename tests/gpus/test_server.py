@@ -1,12 +1,14 @@
 """GPUs on a shared server, and what real drivers do."""
 
+import grp
 import json
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.batch.conftest import Queue
 from tests.gpus.conftest import GIB, STAY
-from tests.machine import until
+from tests.machine import BURN, until
 
 SEEN = 'echo "[${CUDA_VISIBLE_DEVICES-unset}]"'
 
@@ -104,3 +106,28 @@ def test_the_peaks_of_an_earlier_release_are_kept(lab, plain):
         lab.end(job)
         plain.governor("ctl", "stop")
         assert not old.exists()
+
+
+@pytest.mark.parametrize(
+    ("budget", "needs"), [("cpus = 2", "--cpus 2"), ('memory = "200M"', "--memory 150M")]
+)
+def test_a_job_that_its_budget_holds_back_keeps_no_gpu_from_others(
+    lab, plain, users, budget, needs
+):
+    plain.start_daemon(config=f'[[budget]]\nper = "user"\n{budget}')
+    ann = Queue(plain, users[0])
+    ann.submit(BURN, *needs.split())
+    ann.pid("b1", "running")
+    ann.submit("true", "--gpus", 1, *needs.split())
+    until(lambda: "budget" in ann.listed()["b2"]["reason"])
+    lab.end(lab.holder(uid=users[1]))
+    ann("rm", "b1")
+    ann("wait", "b2")
+
+
+def test_a_session_that_lacks_a_group_does_not_lift_its_budget(lab, plain, users):
+    lab.install(2)
+    plain.start_daemon(config='[[budget]]\nper = "user"\ngroup = "games"\ngpus = 1')
+    member = {"uid": users[0], "groups": [grp.getgrnam("games").gr_gid]}
+    lab.holder(**member)
+    lab.waits(lab.start("--gpus 1", uid=users[0]), "budget of 1 GPU")

@@ -87,6 +87,16 @@ def test_a_user_whom_a_budget_holds_back_leaves_no_gpu_idle():
     assert set(held[0]) == {1} and set(held[1]) == {3}
 
 
+def test_a_users_small_jobs_do_not_starve_their_big_one_within_a_budget():
+    lab, user = Lab(4), (Workspace(id="u1", uid=1, kind=Kind.USER, budget=Budget(gpus=2)),)
+    small = [lab.want(workspaces=user) for _ in range(2)]
+    big = lab.want(2, workspaces=user)
+    for _ in range(4):
+        small.append(lab.want(workspaces=user))
+        lab.end(*[job for job in small if job in lab.policy.running][:1])
+    assert big.has_run
+
+
 def test_the_queue_lists_gpu_jobs_in_the_order_in_which_they_start():
     lab = Lab(1)
     running = lab.want(uid=1)

@@ -61,7 +61,7 @@ def test_a_call_is_not_told_of_another_that_runs_beside_it(plain):
     plain.start_daemon(limit=0)
     agent = """
 import subprocess, sys
-subprocess.Popen(sys.argv[1], shell=True, start_new_session=True)
+subprocess.Popen(sys.argv[1], shell=True, start_new_session=True, stdout=subprocess.DEVNULL)
 input()
 subprocess.run(["governor", "hook"], input=b'{"hook_event_name": "AfterTool"}')
 """

@@ -87,6 +87,17 @@ def test_no_batch_job_runs_for_longer_than_the_budget_allows(plain, ann):
         assert "its limit was 1.0s" in ann.refusal("wait", id_, status=124)
 
 
+def test_a_budget_that_is_raised_in_time_saves_a_running_job(plain, ann):
+    plain.start_daemon(config='[[budget]]\nper = "user"\ntime_limit = 4')
+    ann.submit(GATE)
+    until(lambda: ann.listed()["b1"]["ran"] > 1)
+    plain.config.write_text(BUDGET)
+    plain.ask("reload")
+    until(lambda: ann.listed()["b1"]["ran"] > 5)
+    ann.open_gate()
+    ann("wait")
+
+
 def test_usage_has_every_users_totals_and_only_your_own_programs(plain, ann, bob, users):
     plain.start_daemon()
     python = plain.prefix / "bin/python"

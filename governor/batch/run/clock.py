@@ -20,9 +20,8 @@ ASK_EVERY_S = 5.0  # a new daemon does not know how long inner jobs waited under
 
 class Clock:
     def __init__(self, pid: int, spools: list[Path] | None, limit: float | None) -> None:
-        self.limit = limit
+        self.limit = self.asked_for = limit
         self.knows_limit = limit is not None  # else a rule may have one
-        self.changed_to = 0.0
         self.pid = pid
         self.spools = spools
         self.inner_waits = 0.0  # the daemon's last figure
@@ -41,13 +40,13 @@ class Clock:
 
     def change(self, limit: float | None) -> None:
         """Take a new limit, if there is one. A job that had none has not been timed."""
-        if not limit or limit == self.changed_to:
+        if not limit or limit == self.asked_for:
             return
         if not self.is_needed:
             now = time.monotonic()
             self.ran, self.looked = self.ran + now - self.looked, now
             self.catch_up()
-        self.limit, self.changed_to, self.knows_limit = limit, limit, True
+        self.limit, self.asked_for, self.knows_limit = limit, limit, True
 
     def reason(self) -> str:
         return f"its limit was {text.duration(self.limit or 0)}"
@@ -77,5 +76,5 @@ class Clock:
         total = timing.inner_waits
         new = total - self.inner_waits if total >= self.inner_waits else total
         self.ran, self.inner_waits = max(self.ran - new, 0.0), total
-        limits = filter(None, (self.limit or timing.time_limit, timing.most_time))
+        limits = filter(None, (self.asked_for or timing.time_limit, timing.most_time))
         self.limit, self.knows_limit = min(limits, default=None), True
