@@ -94,7 +94,7 @@ class Supervisor:
                 each.let_go()
             if result and result.began and not job.failed_tries:
                 answer.waited += max(result.began - job.submitted, 0)
-            if result and supervision.is_brief:
+            if result and not supervision.was_seen:
                 answer.finished += result.state is State.FINISHED
                 answer.failed += result.state is not State.FINISHED
                 answer.cpu += result.cpu
@@ -152,6 +152,7 @@ class Supervision:
         self.is_brief = given.place is not None
         self.is_at_daemon = given.place is None
         self.is_stuck = False
+        self.was_seen = given.place is None  # by the daemon, which has then counted it
         self.ended_as: State | None = None  # if we have ended the job
 
     @property
@@ -330,7 +331,7 @@ class Supervision:
         if entry := None if self.is_brief else self._daemons_entry():
             result.frozen, result.slurm_id = entry.frozen, entry.slurm_id
             result.cpu, result.peak_memory = entry.cpu, entry.peak_memory
-            result.gpu = entry.gpu
+            result.gpu, self.was_seen = entry.gpu, True
         result.cpu = round(max(usage.ru_utime + usage.ru_stime, result.cpu), 3)
         # The kernel's figure is exact, but is for one process, and includes what that was before.
         largest = usage.ru_maxrss * 1024
