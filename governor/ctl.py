@@ -1,5 +1,6 @@
 """`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated
 
@@ -11,7 +12,9 @@ from governor.batch.store.directory import Directory
 from governor.cli import workspaces
 from governor.cli.batch.submit import AtOnce, TimeLimit, given
 from governor.cli.common import (
+    FREEZERS,
     PRIORITIES,
+    WATCHES,
     BatchIds,
     Builds,
     Command,
@@ -22,6 +25,7 @@ from governor.cli.common import (
     Limit,
     MaxTime,
     User,
+    Verbose,
     describe_gpu,
     describe_memory,
     print_count,
@@ -43,11 +47,12 @@ app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich
 @app.command(cls=Command)
 def status(
     as_json: Json = False,
+    verbose: Verbose = False,
     gpus: Annotated[
         bool, typer.Option("--gpus", help="Read the GPUs, even if no job has one.")
     ] = False,
 ) -> None:
-    """Show the limits, the load and the number of jobs.
+    """Show what is governed, the jobs, the load and the memory.
 
     It fails when no daemon answers.
 
@@ -62,32 +67,36 @@ def status(
     if as_json:
         print_json(dict(state))
         return
-    dry_run = ", a dry run" if state["dry_run"] else ""
-    print_table(
-        ("daemon", f"pid {state['pid']} at {state['spool']}{dry_run}"),
-        [
-            ("policy", state["policy"]),
-            ("freezer", state["freezer"]),
-            ("priority", PRIORITIES[state["priority"]]),
-            ("load", f"{state['load']:g}, limit {state['limit']:g}"),
-            ("memory", describe_memory(state)),
-            *(
-                ("leftovers", text.leftovers(held))
-                for held in [state.get("memory_left_over")]
-                if held
-            ),
-            *((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or []),
-            *([("GPUs", state["gpu_problem"])] if "gpu_problem" in state else []),
-            *(("your budget", text.budget(each)) for each in [state.get("budget")] if each),
-            ("max time", text.duration(state["max_time"])),
-            ("interval", f"{state['interval']:g}s"),
-            ("jobs", ", ".join(f"{count} {name}" for name, count in state["jobs"].items())),
-            *(("backlog", text.backlog(each)) for each in state["backlogs"]),
-            *([("watch", state["watch"])] if state["watch"] else []),
-            *(("note", note) for note in state["notes"]),
-        ],
-        cut=False,
-    )
+    first, *rest = [row for row in _status_rows(state, verbose) if row[1]]
+    print_table(first, rest, cut=False)
+
+
+def _status_rows(state: api.Status, verbose: bool) -> Iterator[tuple[str, str]]:
+    """Say first what the user gets. The mechanisms are for `--verbose`."""
+    governed = "all your terminals" if state.get("terminals") else "what you start through governor"
+    yield "governing", "nothing: this is a dry run" if state["dry_run"] else governed
+    yield "jobs", ", ".join(f"{n} {name}" for name, n in state["jobs"].items() if n) or "none"
+    yield from (("backlog", text.backlog(each)) for each in state["backlogs"])
+    yield "load", f"{state['load']:g}, limit {state['limit']:g}"
+    yield "memory", describe_memory(state)
+    if held := state.get("memory_left_over"):
+        yield "leftovers", text.leftovers(held)
+    yield from ((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or [])
+    yield "GPUs", state.get("gpu_problem", "")
+    yield "your budget", text.budget(state.get("budget", {}))
+    for label, key, meanings in (
+        ("priority", "priority", PRIORITIES),
+        ("pausing", "freezer", FREEZERS),
+        ("catching", "watch", WATCHES),
+    ):
+        if mechanism := state[key]:
+            yield label, meanings[mechanism] + f" ({mechanism})" * verbose
+    yield from (("note", note) for note in state["notes"])
+    if verbose:
+        yield "daemon", f"pid {state['pid']} at {state['spool']}"
+        yield "policy", state["policy"]
+        yield "max time", text.duration(state["max_time"])
+        yield "interval", f"{state['interval']:g}s"
 
 
 def _check_alone(*jobs: object) -> None:

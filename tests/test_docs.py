@@ -66,3 +66,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_changelog_begins_with_this_version(plain):
+    [first, *_] = re.findall(r"(?m)^## (.*)", (CHECKOUT / "CHANGELOG.md").read_text())
+    assert plain.governor("--version").stdout == f"governor {first}\n"

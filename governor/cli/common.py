@@ -16,12 +16,23 @@ from governor.core.errors import Problem
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
 RARE_COLUMNS = ("GPU", "TRIES", "VALUES")  # left out while they are empty
+# What the user gets from each mechanism.
 PRIORITIES = {
-    "autogroup": "autogroup: jobs give way to other terminals",
-    "cgroup": "cgroup: jobs give way to their user's other programs",
-    "nice": "nice: jobs give way only inside their own login or container",
-    "off": "off",
-    "unknown": "unknown",
+    "autogroup": "jobs give way to other terminals",
+    "cgroup": "jobs give way to your other programs",
+    "nice": "jobs give way only inside their own login or container",
+    "off": "jobs compete with other programs as equals",
+    "unknown": "not known from inside this sandbox",
+}
+FREEZERS = {
+    "cgroup": "any job can be paused",
+    "signal": "a job can be paused, unless it was typed at a prompt",
+    "unknown": "not known from inside this sandbox",
+}
+WATCHES = {
+    "connector": "compilers are caught as they start",
+    "inotify": "compilers are caught as they start, but static programs within a second",
+    "polling": "compilers are caught within a second of their start",
 }
 
 
@@ -59,6 +70,7 @@ Interval = Annotated[
     parsed(values.interval, "TIME", "-T", "--interval", help="The time between checks."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Verbose = Annotated[bool, typer.Option("-v", "--verbose", help="Also say how it works here.")]
 Ids = Annotated[
     list[str] | None,
     typer.Argument(

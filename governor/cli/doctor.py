@@ -1,10 +1,10 @@
 import typer
 
-from governor.cli.common import Json, print_json
+from governor.cli.common import Json, Verbose, print_json
 from governor.core import text
 
 
-def doctor(as_json: Json = False) -> None:
+def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     """Check this machine, and say how to fix what fails.
 
     \b
@@ -18,10 +18,9 @@ def doctor(as_json: Json = False) -> None:
         findings.append(finding)
         if not as_json:
             remedy = f"; {finding.remedy}" if finding.remedy else ""
-            print(
-                text.printable(f"{finding.verdict:4}  {finding.subject}: {finding.fact}{remedy}"),
-                flush=True,
-            )
+            how = f" ({finding.mechanism})" if verbose and finding.mechanism else ""
+            line = f"{finding.verdict:4}  {finding.subject}: {finding.fact}{how}{remedy}"
+            print(text.printable(line), flush=True)
     if as_json:
         print_json([finding._asdict() for finding in findings])
     raise typer.Exit(any(finding.verdict == "FAIL" for finding in findings))

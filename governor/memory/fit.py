@@ -28,6 +28,8 @@ class Memory(Claims):
                 need, spare = map(text.size, shortage)
                 guess = " (a guess)" if self.known_peak(job) is None else ""
                 where = f" in its {whose(pool.name)}'s budget" * (pool.name in job.place.within)
+                if shortage[0] < 2**20:
+                    return Obstacle(self, f"the jobs that run may need all the memory{where}")
                 return Obstacle(self, f"needs {need} of memory{guess}, {spare} free{where}")
         return None
 

@@ -15,9 +15,10 @@ ROOT = "/sys/fs/cgroup"
 USER_SLICE = rf"(?P<slice>{ROOT}/user\.slice/user-(?P<uid>\d{{1,10}})\.slice)"
 LOGIN = re.compile(rf"{USER_SLICE}/(?P<unit>session-\w+\.scope)")
 # KDE starts an application as a service, and Konsole gives each tab a cgroup below its own.
+# Ghostty before 1.3 does that inside `surfaces`.
 APPLICATION = re.compile(
     rf"{USER_SLICE}/user@(?P=uid)\.service(/(?!governor\.slice)[^/]+\.slice)*"
-    r"/(?P<unit>(?!init\.scope)[^/]+\.scope|app-[^/]+\.service)(/[^/]+\.scope)?"
+    r"/(?P<unit>(?!init\.scope)[^/]+\.scope|app-[^/]+\.service)((/surfaces)?/[^/]+\.scope)?"
 )
 CONTAINERS = ("app-flatpak-", "libpod-", "docker-", "nerdctl-", "crun-", "runc-", "apptainer-")
 # Each of these files is missing or empty, or begins with `max`, unless a limit is set.

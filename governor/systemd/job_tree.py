@@ -34,6 +34,7 @@ SCOPE = re.compile(
     rf"(?(manager)/{re.escape(SLICE)})/{scope_prefix('jobs', HOME)}\w+\.scope"
 )
 RELEASED = re.compile(rf"{scope_prefix('released', HOME)}\w+\.scope")
+HOME_NAMES = ("*.s*", "surfaces/*.scope")  # units, and the tabs of `homes.APPLICATION`
 MAX_SLICE_DEPTH = 6  # to which a desktop nests its units, with room to spare
 # A user's manager must be able to signal it. With no exec after setuid, the user cannot trace it.
 KEEPER_CODE = "import os, sys; os.setuid(int(sys.argv[1])); os.write(1, b'.'); os.read(0, 1)"
@@ -192,7 +193,8 @@ def _find_home(scope: re.Match[str]) -> str | None:
     """Look only where the scope's owner may move processes too, since a name can be forged."""
     level = [scope["base"]]
     for _ in range(MAX_SLICE_DEPTH if scope["manager"] else 1):
-        level = [each for above in level for each in glob.glob(f"{glob.escape(above)}/*.s*")]
+        patterns = (f"{glob.escape(above)}/{name}" for above in level for name in HOME_NAMES)
+        level = [each for pattern in patterns for each in glob.glob(pattern)]
         for directory in level:
             released = RELEASED.fullmatch(os.path.basename(directory))
             with suppress(OSError):

@@ -1,3 +1,6 @@
+import re
+
+
 def findings(machine, status=0, **options):
     return {f["subject"]: f for f in machine.json("doctor", status=status, **options)}
 
@@ -9,7 +12,7 @@ def test_doctor_passes_a_sound_machine_and_leaves_nothing_behind(plain):
     assert {found[subject]["verdict"] for subject in ("daemon", "spool", "PATH", "trial job")} == {
         "ok"
     }
-    assert "netlink" in found
+    assert "catching" in found
     assert all(finding["remedy"] for finding in found.values() if finding["verdict"] != "ok")
     plain.ask("stop")
     plain.finish(plain.daemon)
@@ -31,8 +34,17 @@ def test_doctor_gives_a_remedy_for_each_failure(plain):
 
 def test_doctor_tells_a_plain_user_what_they_lack(plain, users):
     found = findings(plain, uid=users[0], env={"GOVERNOR_SPOOL": str(plain.work / "spool")})
-    assert "signal freezer" in found["trial job"]["fact"]
-    assert found["cgroups"]["verdict"] == found["netlink"]["verdict"] == "note"
+    assert "signal freezer" in found["trial job"]["mechanism"]
+    assert found["pausing"]["verdict"] == found["catching"]["verdict"] == "note"
+
+
+def test_the_mechanisms_are_named_only_on_request(plain):
+    plain.start_daemon(config='watch = ["no-such-program"]')
+    for command in ("status", "doctor"):
+        brief, full = (plain.governor(command, *flags).stdout for flags in ([], ["--verbose"]))
+        mechanisms = r"freezer|inotify|connector|netlink|autogroup|PSI|adaptive"
+        assert "caught" in brief and not re.search(mechanisms, brief)
+        assert re.search(mechanisms, full)
 
 
 def test_queue_and_status_import_nothing_slow(plain):

@@ -288,6 +288,18 @@ def test_a_manager_that_fails_is_not_asked_again_for_each_job(plain, desktop):
     assert plain.errors().count("stay there") == 1
 
 
+@pytest.mark.parametrize("tab", ["tab(7).scope", "surfaces/7F3A.scope"], ids=["Konsole", "Ghostty"])
+def test_a_tabs_job_goes_to_the_tree_and_what_it_leaves_comes_back(plain, desktop, tab):
+    home = desktop.terminal("tabs", "Delegate=yes") / tab
+    plain.run("mkdir", "-p", home, uid=desktop.uid)
+    desktop.start_daemon()
+    plain.start("sleep", "infinity", **desktop.at(home))
+    job = plain.burner("sleep 999 & echo $! > log", **desktop.at(home))
+    assert_is_in_the_tree(desktop, job)
+    plain.kill(job)
+    until(lambda: cgroup_of(int(*lines(plain.log))) == home)
+
+
 def test_from_a_pid_namespace_the_manager_is_given_no_pid(plain, desktop):
     terminal = desktop.terminal()
     user = f"setpriv --reuid {desktop.uid} --regid {desktop.uid} --clear-groups"

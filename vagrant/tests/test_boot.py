@@ -59,7 +59,7 @@ def cgroup_v1(guest):
 def test_with_cgroup_v1_only_it_falls_back_to_signals_and_says_so(guest, cgroup_v1):
     assert "cgroup2" not in guest.run("cat /proc/mounts")
     assert guest.status()["freezer"] == "signal"
-    assert "signal" in guest.attempt("governor doctor").stdout.decode()
+    assert "signal" in guest.attempt("governor doctor --verbose").stdout.decode()
 
     guest.configure(limit=0)
     login = guest.log_in()

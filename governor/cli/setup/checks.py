@@ -12,7 +12,7 @@ from subprocess import DEVNULL
 from typing import Any, Literal, NamedTuple
 
 from governor.api import api
-from governor.cli.common import PRIORITIES
+from governor.cli.common import FREEZERS, PRIORITIES, WATCHES
 from governor.cli.setup import shims
 from governor.config import loading, paths
 from governor.core.errors import Problem
@@ -28,11 +28,15 @@ PATIENCE_S = 20.0  # for each step of the trial job
 STILL_S = 0.2  # for how long a frozen job must use no CPU
 
 
+Verdict = Literal["ok", "note", "FAIL"]  # a note: it works, with less
+
+
 class Finding(NamedTuple):
-    verdict: Literal["ok", "note", "FAIL"]  # a note: it works, with less
+    verdict: Verdict
     subject: str
     fact: str
     remedy: str = ""
+    mechanism: str = ""  # for `--verbose`
 
 
 def _failure(subject: str, problem: Exception) -> Finding:
@@ -54,9 +58,8 @@ def daemon() -> Iterator[Finding]:
     except Problem as problem:
         yield _failure("daemon", problem)
     else:
-        yield Finding(
-            "ok", "daemon", f"pid {status['pid']}, {status['policy']}, limit {status['limit']:g}"
-        )
+        fact = f"it runs, and keeps the load to {status['limit']:g}"
+        yield Finding("ok", "daemon", fact, mechanism=f"pid {status['pid']}, {status['policy']}")
         if status.get("terminals"):
             yield Finding("ok", "terminals", "all yours are governed")
         else:
@@ -217,7 +220,12 @@ def trial_job() -> Iterator[Finding]:
             "Linux 5.3 or later is needed; try `--freezer signal`",
         )
         return
-    yield Finding("ok", "trial job", f"queued, run, frozen and thawed by the {freezer} freezer")
+    yield Finding(
+        "ok",
+        "trial job",
+        "it was queued, run, frozen and thawed",
+        mechanism=f"the {freezer} freezer",
+    )
     with suppress(Problem):  # a running daemon may have other rights and settings than the trial's
         status = api.ask(api.Request("status"))
     yield from _this_terminal(status)
@@ -226,15 +234,18 @@ def trial_job() -> Iterator[Finding]:
 def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
     """Say what a job gets that starts here."""
     if status["freezer"] == "cgroup":
-        yield Finding("ok", "cgroups", "each job from this terminal gets one")
+        yield Finding("ok", "pausing", FREEZERS["cgroup"], mechanism="cgroups")
     else:
-        fact = "jobs from this terminal get signals, so fewer started jobs can be frozen"
-        yield Finding("note", "cgroups", fact, "see `governor status` and `freezer` in the config")
+        remedy = "to have that paused too, put `governor shell --` in front of it"
+        yield Finding("note", "pausing", FREEZERS["signal"], remedy, "signals")
     mechanism = status["priority"]
     if mechanism == "off":
-        yield Finding("note", "priority", "off", "see `low_priority` and `policy` in the config")
+        yield Finding(
+            "note", "priority", PRIORITIES["off"], "see `low_priority` and `policy` in the config"
+        )
     else:
-        yield Finding("note" if mechanism == "nice" else "ok", "priority", PRIORITIES[mechanism])
+        verdict: Verdict = "note" if mechanism == "nice" else "ok"
+        yield Finding(verdict, "priority", PRIORITIES[mechanism], mechanism=mechanism)
     of_the_kernel = sensors.missing().values()  # `measurements` reports those
     for note in status["notes"]:
         if note not in of_the_kernel:
@@ -245,7 +256,9 @@ def _this_terminal(status: dict[str, Any]) -> Iterator[Finding]:
 def measurements() -> Iterator[Finding]:
     missing = sensors.missing()
     if "psi=1" not in missing:
-        yield Finding("ok", "PSI", "memory and I/O pressure are measured")
+        yield Finding(
+            "ok", "pressure", "no job starts while memory or a disk is overloaded", mechanism="PSI"
+        )
     for option, note in missing.items():
         yield Finding("note", "kernel", note, f"boot with {option}")
 
@@ -253,12 +266,12 @@ def measurements() -> Iterator[Finding]:
 def connector() -> Iterator[Finding]:
     if events := exec_events.subscribe() if os.geteuid() == 0 else None:
         events.close()
-        yield Finding("ok", "netlink", "the process connector reports each exec")
+        yield Finding("ok", "catching", WATCHES["connector"], mechanism="the process connector")
     else:
         with closing(exec_events.FileOpens()) as loader:
             method = "inotify" if loader.watch() else "polling"
-        fact = f"the process connector is not available here, so programs are caught by {method}"
-        yield Finding("note", "netlink", fact, "a root daemon outside a container has it")
+        remedy = "a shim or a root daemon leaves no delay"
+        yield Finding("note", "catching", WATCHES[method], remedy, method)
 
 
 def slurm() -> Iterator[Finding]:

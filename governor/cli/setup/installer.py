@@ -310,7 +310,8 @@ class Installer:
             self._remove(self.config)
         if purge:
             self._remove(self.config.with_suffix(".d"))
-        for shim in shims.in_directory(self.at(self.shims)):
+        wrapped = shims.in_directory(self.at(self.shims))
+        for shim in wrapped:
             self._remove(self.bin / shim.name)
             self._remove(self.shims / shim.name)
         self._remove(self.shims / shims.SUPPORT)
@@ -324,4 +325,5 @@ class Installer:
         if not self.dry_run:
             if self.at(self.config.parent).exists():
                 print(f"kept your settings in {self.at(self.config.parent)}")
-            print("a CMake directory that recorded a shim must be configured again: cmake --fresh")
+            if any(COMPILER.fullmatch(shim.name) for shim in wrapped):
+                print("a CMake directory that used a compiler's shim now needs `cmake --fresh`")
