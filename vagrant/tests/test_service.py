@@ -51,3 +51,14 @@ def test_ctl_stop_lets_every_job_go_and_systemd_leaves_it_stopped(guest, backlog
     backlog.assert_each_runs_once()
     until(lambda: guest.service("ActiveState") == "inactive", "the service to end")
     assert guest.service("NRestarts") == "0"
+
+
+def test_usage_outlasts_the_service(guest):
+    def jobs():
+        return sum(each["jobs"] for each in guest.governor("usage")["users"])
+
+    before = jobs()
+    guest.run("governor run true")
+    until(lambda: jobs() > before, "the job to be counted")
+    guest.run("systemctl restart governor")
+    assert jobs() > before
