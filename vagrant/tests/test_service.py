@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from guest import GRACE_S, WAIT_S, until
 
@@ -55,7 +57,7 @@ def test_ctl_stop_lets_every_job_go_and_systemd_leaves_it_stopped(guest, backlog
 
 def test_usage_outlasts_the_service(guest):
     def jobs():
-        return sum(each["jobs"] for each in guest.governor("usage")["users"])
+        return sum(each["jobs"] for each in json.loads(guest.run("governor usage --json"))["users"])
 
     before = jobs()
     guest.run("governor run true")
