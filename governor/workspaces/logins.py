@@ -13,11 +13,16 @@ from governor.workspaces import environments
 TERMINAL_VARIABLE = re.compile(rb"TERM=(?!(dumb|linux|unknown)$).+")
 # The cgroup of a service or a container. KDE starts applications as services too.
 BACKGROUND = re.compile(rb"/((?!app-|user@)[^/\n]+\.service|(docker|libpod)-[^/\n]+\.scope)\b")
+# A user's systemd manager is one. It begins with the variables of pid 1, which may have a TERM, and
+# fails to start if it is moved to a job's cgroup.
+SYSTEM_SERVICE = re.compile(
+    rb"(?m):/system\.slice/|^(0:|\d+:name=systemd):.*/user@\d+\.service(/init\.scope)?$"
+)
 PACKAGE_MANAGERS = re.compile(r"apt(-get|itude)?|dpkg|dnf[-\d]*|yum|rpm|zypper|pacman|apk")
 
 
 def is_system_service(pid: int) -> bool:
-    return b":/system.slice/" in proc.cgroups(pid)
+    return SYSTEM_SERVICE.search(proc.cgroups(pid)) is not None
 
 
 def _is_root(process: proc.Process) -> bool:

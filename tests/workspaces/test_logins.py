@@ -313,6 +313,7 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
         "service": ("system.slice/a.service", 'script -qc "$0" /dev/null'),
         "su": ("system.slice/b.service", 'GOVERNOR_SHELL=login sh -c "$0"'),
         "container": ("lxc", 'unshare --pid --fork script -qc "$0" /dev/null'),
+        "manager": ("user.slice/user-1.slice/user@1.service", f'{user} sh -c "$0"'),
         "cron": ("cron", 'sh -c "$0"'),
         "ssh": ("system.slice/ssh.service", 'GOVERNOR_SHELL=login script -qc "$0" /dev/null'),
         "wsl2": ("init.scope", 'script -qc "$0" /dev/null'),
@@ -324,8 +325,8 @@ def test_the_systems_daemon_governs_everybodys_terminals_but_no_service(plain, u
         command = f"{cc} -c ': > began.$0; {WAIT}' {name}; :"
         options = {"cgroups": [plain.cgroup / cgroup], "stdin": subprocess.PIPE}
         plain.start(*system, "sh", "-c", start, command, **options)
-        if name == "cron":  # these four are there before any that is caught
-            until(lambda: len(list(plain.work.glob("began.*"))) == 4)
+        if name == "cron":  # these five are there before any that is caught
+            until(lambda: len(list(plain.work.glob("began.*"))) == 5)
     until(lambda: len(queued(plain)) >= 4)
     caught = sorted(job["argv"][-1] for job in plain.jobs().values())
     assert caught == ["ide", "ssh", "wsl2", "zsh"]

@@ -64,3 +64,15 @@ def test_usage_outlasts_the_service(guest):
     until(lambda: jobs() > before, "the job to be counted")
     guest.run("systemctl restart governor")
     assert jobs() > before
+
+
+def test_users_managers_start_after_systemd_has_executed_itself_again(guest):
+    """On a serial console, pid 1 then has a TERM, and so does each service until its exec."""
+    guest.run("systemctl daemon-reexec")
+    for _ in range(10):  # the daemon looks for new processes whenever a program starts
+        guest.run(
+            "systemctl start user@1002.service & while kill -0 $! 2>/dev/null; do sleep 0.02; done;"
+            " wait $! && systemctl stop user@1002.service"
+        )
+    jobs = json.loads(guest.run("governor history --json"))["jobs"]
+    assert "systemd" not in {job["program"] for job in jobs}
