@@ -72,7 +72,10 @@ class Desk:
 
     def agent(self, folder, *options):
         shell = f"governor shell {' '.join(options)} -- " if options or not self.person else ""
-        return Agent(self.terminal(folder), f"{shell}helper")
+        agent = Agent(self.terminal(folder), f"{shell}helper")
+        if not shell:  # in a plain terminal it is an agent only once it has been seen to read that
+            until(lambda: f"helper@{folder}" in self.ps(), "the agent to be known")
+        return agent
 
     def governor(self, *arguments, **options):
         return self.machine.governor(*arguments, **self.options, **options)
