@@ -121,11 +121,12 @@ class Gpus(Resource):
             if self.is_held_back(job, now):
                 self.held_back.add(job)
             elif not chosen:
-                if self.kept_budgets.isdisjoint(job.workspaces) and not self._exceeded(
-                    job, ask, cards
-                ):
+                passers = self._passers(job, cards, now)
+                if over := self._exceeded(job, ask, cards):
+                    self._keep_room_for(job, ask, cards, passers, over)
+                elif self.kept_budgets.isdisjoint(job.workspaces):
                     contending.add(job.uid)
-                self._keep_for(job, ask, cards, now)
+                    self._keep_for(job, ask, cards, passers)
             elif self.has_place(job):
                 gpus = sorted((card.gpu.index, card.gpu.uuid) for card in chosen)
                 indices, uuids = zip(*gpus, strict=True)
@@ -217,33 +218,44 @@ class Gpus(Resource):
         fitting = [card for card in suitable if card.fits(ask, share)]
         return bool(self._within_budgets(job, ask, fitting, cards))
 
-    def _keep_for(self, job: Job, ask: Ask, cards: dict[str, Card], now: float) -> None:
+    def _passers(self, job: Job, cards: dict[str, Card], now: float) -> dict[str, set[int]]:
+        """Return the pids on each GPU of the jobs that have passed a waiting job.
+
+        A job that waits for batch jobs is left out: it may be waiting for one that the GPUs would
+        be kept from.
+        """
+        waiters = {pid for pid, holder in self.holders.items() if holder.waits_until > now}
+        return {
+            uuid: {pid for pid, g in card.grants.items() if g.since >= job.waiting_since} - waiters
+            for uuid, card in cards.items()
+        }
+
+    def _keep_room_for(
+        self,
+        job: Job,
+        ask: Ask,
+        cards: dict[str, Card],
+        passers: dict[str, set[int]],
+        over: Workspace,
+    ) -> None:
+        """Keep the room in a budget for a job once only jobs that have passed it are in its way."""
+        older = {
+            uuid: Card(card.gpu, {p: g for p, g in card.grants.items() if p not in passers[uuid]})
+            for uuid, card in cards.items()
+        }
+        if not self._exceeded(job, ask, older):
+            self.kept_budgets.add(over)
+
+    def _keep_for(
+        self, job: Job, ask: Ask, cards: dict[str, Card], passers: dict[str, set[int]]
+    ) -> None:
         """Keep GPUs for a job once only jobs that have passed it are in its way.
 
-        Until then they could stand idle for as long as an older job or a stranger runs. A job
-        that waits for batch jobs may be waiting for one that they would be kept from.
+        Until then they could stand idle for as long as an older job or a stranger runs.
         """
-
-        waiters = {pid for pid, holder in self.holders.items() if holder.waits_until > now}
-
-        def passers(card: Card) -> set[int]:
-            later = {pid for pid, grant in card.grants.items() if grant.since >= job.waiting_since}
-            return later - waiters
-
-        if over := self._exceeded(job, ask, cards):
-            older = {
-                uuid: Card(
-                    card.gpu, {p: g for p, g in card.grants.items() if p not in passers(card)}
-                )
-                for uuid, card in cards.items()
-            }
-            self.kept_budgets |= set() if self._exceeded(job, ask, older) else {over}
-            return
-        if not self.kept_budgets.isdisjoint(job.workspaces):
-            return
         share = self.share_of(job)
         candidates = self._open_to(ask, share, cards)
-        wanted = [card for card in candidates if card.fits(ask, share, passers(card))]
+        wanted = [card for card in candidates if card.fits(ask, share, passers[card.gpu.uuid])]
         if len(wanted) >= ask.count:
             wanted.sort(key=lambda card: (len(card.grants), card.gpu.index))
             self.kept |= {card.gpu.uuid: job for card in wanted[: ask.count]}

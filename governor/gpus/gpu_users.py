@@ -8,9 +8,8 @@ from governor.linux import proc
 # This much may belong to no listed process on any GPU, and be the driver's own.
 UNLISTED_SIZE = 2 * 2**30
 UNLISTED_SHARE = 1 / 8
-WINDOWS_SIZE = (
-    8 * 2**30
-)  # bytes, or half of the GPU, that Windows may hold of an idle one under WSL
+# Under WSL, Windows may hold this much of an idle GPU, or half of it.
+WINDOWS_SIZE = 8 * 2**30
 
 
 def attribute(gpu: Gpu, owner_of: Callable[[proc.Process], int | None]) -> None:

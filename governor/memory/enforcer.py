@@ -205,9 +205,8 @@ class Enforcer:
         With `may_wait`, it stays frozen until that has been said.
         """
         target = self.targets.pop(job)
-        is_protected = (
-            job.place.protected or target.part.facts.is_protected
-        )  # and pays all the same
+        # A target that is itself protected is ended all the same, so nothing in it is spared.
+        is_protected = job.place.protected or target.part.facts.is_protected
         is_spared = (lambda _: False) if is_protected else self.suspects.is_protected
         ending = Ending(job.uid, relatives.with_descendants, is_spared)
         is_whole = any(root.pid == job.pid for root in target.part.roots)

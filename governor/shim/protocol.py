@@ -7,8 +7,8 @@ of this file and outlives upgrades, so the daemon must go on reading every versi
 VERSION = b"1"
 MAX_MESSAGE = 16384  # bytes; arguments are only displayed, so longer ones are cut
 CUT = b"..."
-# These follow a request's flags. Add new ones at the end, where an older daemon ignores them.
 NO_GPU = b"none"  # in place of a job's GPUs: it is to see none
+# These follow a request's flags. Add new ones at the end, where an older daemon ignores them.
 NUMBERS = ("memory", "centi_cpus", "max_memory", "gpus", "gpu_memory", "gpu_group")
 VISIBLE_GPUS = b"CUDA_VISIBLE_DEVICES"
 MAX_VISIBLE = 2048  # bytes of its value

@@ -85,10 +85,8 @@ class Dispatch:
             self.brief[first.lane.kind] = time.monotonic()
         self.news.finished += answer.finished
         self.news.failed += answer.failed
-        program, brief = (
-            first.program.decode(errors="replace")[:255],
-            answer.finished + answer.failed,
-        )
+        program = first.program.decode(errors="replace")[:255]
+        brief = answer.finished + answer.failed
         self.news.used = [
             *self.news.used[-MOST_TICKETS:],
             Used(program, brief, answer.cpu, answer.waited),

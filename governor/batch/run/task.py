@@ -35,9 +35,8 @@ class Answer(msgspec.Struct):
     failed: int = 0
     cpu: float = 0.0
     waited: float = 0.0  # this is for all the jobs
-    is_stuck: bool = (
-        False  # a job may have been unable to start, and the next should not try at once
-    )
+    # A job may have been unable to start, and the next should not try at once.
+    is_stuck: bool = False
     is_leaving: bool = False
 
 
