@@ -11,7 +11,7 @@ from governor.batch.store import store
 from governor.batch.store.directory import Directory
 from governor.batch.store.job import ENDED, UNSUCCESSFUL, Options, Result, State, Submission
 from tests.batch.conftest import GATE
-from tests.batch.test_store import CONTEXT, ready, steps_to
+from tests.batch.test_store import CONTEXT, end_or_retry, ready, steps_to
 from tests.machine import lines, until
 
 
@@ -58,7 +58,6 @@ def test_a_paired_job_is_ready_or_skipped_exactly_as_the_jobs_before_it_say(data
     ):
         needs, stages = {}, {}
         for action in "s" + data.draw(st.text("ssffxxr", max_size=25)):
-            due, failed = ready(jobs), jobs.in_state(State.FAILED)
             if action == "s":
                 some = (
                     st.lists(st.sampled_from(sorted(stages)), max_size=2) if stages else st.just([])
@@ -70,12 +69,8 @@ def test_a_paired_job_is_ready_or_skipped_exactly_as_the_jobs_before_it_say(data
                     needs[number] = [stages[s][at] for s in each] + [
                         n for s in whole for n in stages[s]
                     ]
-            with jobs.transaction():
-                if action in "fx" and due:
-                    result = Result(State.FINISHED if action == "f" else State.FAILED, 1.0)
-                    jobs.end([data.draw(st.sampled_from(due))], result)
-                elif action == "r" and failed:
-                    jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
+            else:
+                end_or_retry(jobs, action, data)
 
             states = {job.number: job.state for job in jobs.named(needs)}
             due = {job.number for job in ready(jobs)}

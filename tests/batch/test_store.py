@@ -44,9 +44,9 @@ def directory(tmp_path):
     return Directory(tmp_path / "batch/host")
 
 
-def submit(jobs, after=()):
+def submit(jobs, after=(), command=(b"true",)):
     [number] = jobs.submit(
-        Submission([[b"true"]], b"/", Options(), after=[f"b{n}" for n in after]), CONTEXT
+        Submission([list(command)], b"/", Options(), after=[f"b{n}" for n in after]), CONTEXT
     )
     return number
 
@@ -54,6 +54,17 @@ def submit(jobs, after=()):
 def ready(jobs):
     found = (job for _, first in jobs.lanes() for job in jobs.ready(first, 99))
     return sorted(found, key=lambda job: job.position)
+
+
+def end_or_retry(jobs, action, data):
+    """Finish ("f") or fail ("x") a ready job, or retry ("r") a failed one, if there is one."""
+    due, failed = ready(jobs), jobs.in_state(State.FAILED)
+    with jobs.transaction():
+        if action in "fx" and due:
+            result = Result(State.FINISHED if action == "f" else State.FAILED, 1.0)
+            jobs.end([data.draw(st.sampled_from(due))], result)
+        elif action == "r" and failed:
+            jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
 
 
 @settings(max_examples=40)
@@ -65,16 +76,12 @@ def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
     ):
         needs = {submit(jobs): set()}
         for action in data.draw(st.lists(st.sampled_from("ssfxr"), max_size=15)):
-            due, failed = ready(jobs), jobs.in_state(State.FAILED)
             if action == "s":
                 after = data.draw(st.sets(st.sampled_from(sorted(needs)), max_size=2))
-                needs[submit(jobs, after)] = after
-            with jobs.transaction():
-                if action in "fx" and due:
-                    result = Result(State.FINISHED if action == "f" else State.FAILED, 1.0)
-                    jobs.end([data.draw(st.sampled_from(due))], result)
-                elif action == "r" and failed:
-                    jobs.retry([data.draw(st.sampled_from(failed))], CONTEXT)
+                command = b"true", b"%d" % len(needs)  # the same one would replace a failed job
+                needs[submit(jobs, after, command)] = after
+            else:
+                end_or_retry(jobs, action, data)
 
             assert jobs.backlog() == len(jobs.in_state(State.QUEUED))
             states = {job.number: job.state for job in jobs.named(needs)}
@@ -87,6 +94,20 @@ def test_a_job_is_ready_or_skipped_exactly_as_its_dependencies_say(data):
                 if states[number] is State.QUEUED
                 and all(states[each] is State.FINISHED for each in after)
             ]
+
+
+def test_a_retry_does_not_bring_back_a_skipped_job_that_has_been_replaced(directory):
+    with store.opened(directory, create=True) as jobs:
+        first = submit(jobs)
+        skipped = submit(jobs, [first])
+        with jobs.transaction():
+            jobs.end(jobs.named([first]), Result(State.FAILED, 1.0))
+        newer = submit(jobs)
+        with jobs.transaction():
+            jobs.retry(jobs.named([first]), CONTEXT)
+        [old] = jobs.named([skipped])
+        assert (old.state, old.replaced_by) == (State.SKIPPED, newer)
+        assert {job.number for job in ready(jobs)} == {first, newer}
 
 
 def test_an_attempt_either_starts_or_is_withdrawn(directory):
