@@ -257,7 +257,10 @@ def measurements() -> Iterator[Finding]:
     missing = sensors.missing()
     if "psi=1" not in missing:
         yield Finding(
-            "ok", "pressure", "no job starts while memory or a disk is overloaded", mechanism="PSI"
+            "ok",
+            "pressure",
+            "fewer jobs start while memory or a disk is overloaded",
+            mechanism="PSI",
         )
     for option, note in missing.items():
         yield Finding("note", "kernel", note, f"boot with {option}")
