@@ -6,7 +6,8 @@ BIN := .venv/bin
 .PHONY: test test-unit lint demo bench vm-test lock
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --dist loadgroup -m "not alone"
+	$(BIN)/pytest -m alone
 
 test-unit: .venv/ready
 	$(BIN)/pytest -q -m unit

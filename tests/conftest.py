@@ -15,6 +15,7 @@ from tests.desktop import Desktop
 from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until
 
 FIRST_OWN_USER = 1_900_000_000  # above the ranges that systemd hands out
+MOST_WORKERS = 12  # each may have a daemon that looks at every other's processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,6 +41,12 @@ def need_cgroups():
 
 def need_root():
     need(os.geteuid() == 0, "needs root")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Most tests wait for part of their time."""
+    return min(2 * len(os.sched_getaffinity(0)) + 1, MOST_WORKERS)
 
 
 @pytest.hookimpl(tryfirst=True)

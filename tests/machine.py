@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pexpect
 import psutil
@@ -28,11 +29,22 @@ USERS = (61001, 61002, 61003)  # uids with no account; the kernel needs none
 
 
 def until(condition, what=None):
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(POLL_S)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_S, f"gave up waiting for {what or condition}"
+        time.sleep(min(max(waited / 10, POLL_S), 10 * POLL_S))  # other tests can use the CPU
     return result
+
+
+def children(pid, is_wanted=lambda info: True, recursive=False):
+    """Those whose `name` and `cmdline` are wanted. Any of them may end while we look."""
+    found = []
+    for child in psutil.Process(pid).children(recursive):
+        with suppress(psutil.NoSuchProcess):
+            if is_wanted(SimpleNamespace(name=child.name(), cmdline=child.cmdline())):
+                found.append(child)
+    return found
 
 
 def own_cgroup():
@@ -219,7 +231,7 @@ class Machine:
         """The daemon, its guardian and the guardian's understudy, once all three run."""
         status = self.ask("status")
         daemon, guardian = psutil.Process(status["pid"]), psutil.Process(status["guardian"])
-        understudy = until(lambda: [each for each in guardian.children() if each.name() == "sh"])
+        understudy = until(lambda: children(guardian.pid, lambda each: each.name == "sh"))
         return [daemon, guardian, *understudy]
 
     def ask(self, operation, *jobs, **fields):

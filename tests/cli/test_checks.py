@@ -1,5 +1,7 @@
 import re
 
+from tests.machine import until
+
 
 def findings(machine, status=0, **options):
     return {f["subject"]: f for f in machine.json("doctor", status=status, **options)}
@@ -16,7 +18,8 @@ def test_doctor_passes_a_sound_machine_and_leaves_nothing_behind(plain):
     assert all(finding["remedy"] for finding in found.values() if finding["verdict"] != "ok")
     plain.ask("stop")
     plain.finish(plain.daemon)
-    assert plain.survivors() == [] and plain.is_clean()
+    until(lambda: not plain.survivors(), "the guardian's understudy to die of its SIGKILL")
+    assert plain.is_clean()
 
 
 def test_doctor_gives_a_remedy_for_each_failure(plain):

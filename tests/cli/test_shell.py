@@ -4,15 +4,13 @@ import re
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from governor.core.errors import Problem
 from tests.conftest import need_programs
-from tests.machine import ROOMY, is_alive, kill_together, lines, until
+from tests.machine import ROOMY, children, is_alive, kill_together, lines, until
 
 
 def write_project(directory):
@@ -140,13 +138,7 @@ def test_a_shell_tries_again_when_its_new_daemon_is_killed_while_it_starts(plain
     job = plain.marker("ran")
     first = plain.daemon_and_helpers()
     kill_together(first)
-
-    def new_daemons():
-        with suppress(psutil.Error):
-            children = psutil.Process(shell.pid).children()
-            return [each for each in children if "--for-shells" in each.cmdline()]
-
-    until(new_daemons)[0].kill()
+    until(lambda: children(shell.pid, lambda each: "--for-shells" in each.cmdline))[0].kill()
     until(lambda: plain.governor("ctl", "status", status=None).returncode == 0)
     plain.ask("set", limit=ROOMY)
     assert plain.finish(job) == [0]
@@ -158,8 +150,8 @@ def test_shells_that_start_together_leave_no_spare_daemon(plain):
     shells = [plain.start(*command, stdin=subprocess.PIPE) for _ in range(4)]
     until(lambda: len(lines(plain.log)) == 4)
     first = plain.ask("status")["pid"]
-    children = [child for shell in shells for child in psutil.Process(shell.pid).children()]
-    spares = [each for each in children if each.pid != first and each.name() != "sh"]
+    daemons = (children(shell.pid, lambda each: each.name != "sh") for shell in shells)
+    spares = [each for found in daemons for each in found if each.pid != first]
     # A spare daemon would wait for the lock, and take over now.
     plain.ask("stop")
     until(lambda: not any(is_alive(spare.pid) for spare in spares))

@@ -1,11 +1,10 @@
 """What is refused at once, and what a failing driver does."""
 
-import psutil
 import pytest
 
 from governor.gpus import gpu_driver
 from tests.conftest import need
-from tests.machine import until
+from tests.machine import children, is_alive, until
 
 IMPATIENT = "from governor import __main__; from governor.gpus import gpu_driver;"
 IMPATIENT += "from governor.gpus import watch as gpu_watch; gpu_watch.RETRY_S = 0.1;"
@@ -83,8 +82,7 @@ def test_a_machine_with_no_driver_refuses_and_otherwise_shows_and_loads_nothing(
 
 
 def helpers(machine):
-    children = psutil.Process(machine.daemon.pid).children()
-    return [each for each in children if "governor.gpus.nvml" in each.cmdline()]
+    return children(machine.daemon.pid, lambda each: "governor.gpus.nvml" in each.cmdline)
 
 
 def test_a_driver_that_hangs_holds_up_only_gpu_jobs_and_loses_none(lab, plain):
@@ -104,4 +102,4 @@ def test_a_driver_that_hangs_holds_up_only_gpu_jobs_and_loses_none(lab, plain):
     [helper] = helpers(plain)
     plain.ask("stop")
     assert plain.finish(plain.daemon) == [0]
-    until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: not is_alive(helper.pid))

@@ -14,6 +14,8 @@ CPUS = len(os.sched_getaffinity(0))
 LISTEN = "import socket, time; s = socket.create_server(('127.0.0.1', 0)); time.sleep(999)"
 TYPIST = "import time\nwhile True: sum(range(500_000)); time.sleep(0.05)"
 
+pytestmark = pytest.mark.alone  # jobs do not give way to lasting load
+
 
 @pytest.fixture(autouse=True)
 def autogroups():

@@ -90,6 +90,7 @@ def test_other_work_does_not_shut_a_build_out(two_cpus, how):
     two_cpus.governor("run", "--timeout", 5, "true")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("how", ["nice -n 19", "chrt --idle 0"])
 def test_low_priority_work_is_not_load(plain, how):
     plain.start_daemon(limit=6)

@@ -13,6 +13,8 @@ RUN = "user governor-run python3"
 LEAK = f"{RUN} $PROGRAMS/leak.py 2000 200"
 KILLED, TERMINATED = 128 + 9, 128 + 15
 
+pytestmark = pytest.mark.xdist_group("guest")  # so that it is booted once
+
 
 def python(script):
     return f"-c {shlex.quote(dedent(script))}"

@@ -9,7 +9,6 @@ import subprocess
 from contextlib import suppress
 
 import jeepney
-import psutil
 import pytest
 from jeepney.io.blocking import open_dbus_connection
 
@@ -17,7 +16,7 @@ from governor.linux import proc, streams
 from governor.report import messenger
 from governor.report.notices import Notices
 from tests.conftest import need_programs
-from tests.machine import PATIENCE_S, until
+from tests.machine import PATIENCE_S, children, until
 
 LINE = "a\x1b[2J <b>&\nb"
 SHOWN = "governor: a\\x1b[2J <b>&\\nb"
@@ -98,8 +97,7 @@ def test_a_process_that_is_not_the_users_own_gets_nothing(plain, users):
 
 
 def sleeper_in(terminal):
-    below = psutil.Process(terminal.pid).children
-    return until(lambda: [each.pid for each in below(True) if each.name() == "sleep"])[0]
+    return until(lambda: children(terminal.pid, lambda each: each.name == "sleep", True))[0].pid
 
 
 @pytest.mark.parametrize("command", ["sleep 99", "setsid -w sleep 99 &>/dev/null </dev/null &"])

@@ -16,6 +16,8 @@ from tests.machine import ROOMY, is_alive, lines, makes_progress, until
 WHERE = "echo ${SLURM_JOB_ID:-local} >> log"
 LONG = "echo $$ > remote.$SLURM_JOB_ID; while :; do sleep 0.1; done"
 
+pytestmark = pytest.mark.xdist_group("slurm")  # so that one cluster serves all
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -10,7 +10,7 @@ import pytest
 from governor.linux import proc
 from governor.linux.exec_events import POLL_S
 from tests.conftest import need_programs, need_root
-from tests.machine import is_frozen, lines, until
+from tests.machine import children, is_frozen, lines, until
 
 WAIT = "until [ -e end ]; do sleep 0.02; done; :"
 # A daemon keeps looking while any process starts, so this hides the rest of the machine from it.
@@ -165,8 +165,8 @@ def test_inotify_goes_on_after_ldconfig_has_replaced_the_cache(plain):
 
 
 def assert_daemon_falls_idle(started):
-    family = psutil.Process(started.pid).children(recursive=True)
-    [pid] = [process.pid for process in family if "--for-shells" in process.cmdline()]
+    [daemon] = children(started.pid, lambda each: "--for-shells" in each.cmdline, recursive=True)
+    pid = daemon.pid
     numbers = {"aarch64": "22", "x86_64": "232"}  # epoll_pwait and epoll_wait
     call = numbers.get(os.uname().machine) or pytest.skip("system call numbers are not known here")
 
