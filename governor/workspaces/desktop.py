@@ -12,6 +12,8 @@ from governor.linux.job_control import BUILD_TOOLS, SHELLS
 # Where X11, Wayland, PipeWire and PulseAudio listen. The last is PulseAudio under WSL2.
 SERVER = re.compile(rb"/(\.X11-unix/X(\d+)|wayland-\d+|pipewire-\d+|pulse/native|PulseServer)\0?$")
 FORWARDED_DISPLAY = re.compile(rb"DISPLAY=[^:/]+:(\d{1,4})(\.\d+)?")  # as `ssh -X` sets it
+# A compositor connects its own bar, wallpaper or Xwayland itself, by a socket that has no name.
+GIVEN_DISPLAY = re.compile(rb"WAYLAND_SOCKET=(\d{1,9})")
 X11_FIRST_PORT = 6000
 HEADLESS = re.compile(rb"--?headless(=.*)?")
 STARTERS = (*SHELLS, *programs.OWN)  # of commands
@@ -52,7 +54,7 @@ def _is_connected(pid: int) -> bool:
     inodes = sockets.of(pid)
     return bool(inodes) and (
         any(map(_is_server, sockets.unix_addresses(pid, inodes)))
-        or _has_forwarded_display(pid, inodes)
+        or any(_names_a_display(variable, pid, inodes) for variable in proc.environment(pid))
     )
 
 
@@ -73,8 +75,11 @@ def _is_virtual(display: int) -> bool:
     return False
 
 
-def _has_forwarded_display(pid: int, inodes: set[int]) -> bool:
-    for found in filter(None, map(FORWARDED_DISPLAY.fullmatch, proc.environment(pid))):
+def _names_a_display(variable: bytes, pid: int, inodes: set[int]) -> bool:
+    """Whether a variable says that one of a process's sockets leads to a display."""
+    if found := GIVEN_DISPLAY.fullmatch(variable):
+        return proc.link(pid, f"fd/{int(found[1])}").startswith("socket:")
+    if found := FORWARDED_DISPLAY.fullmatch(variable):
         port = b":%04X" % (X11_FIRST_PORT + int(found[1]))
         rows = sockets.rows(pid, "tcp", "tcp6")
         return any(row[2].endswith(port) and int(row[9]) in inodes for row in rows)
