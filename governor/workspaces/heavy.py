@@ -2,6 +2,9 @@
 
 A program that a person is using is left alone, and counts as other work. So is a server, except
 while it computes for seconds on end, or grows towards the end of memory.
+
+What is done to a job is done to all that it has started. So a command is no job while it has a
+program on the desktop below it, as `npm start` may have.
 """
 
 import math
@@ -33,6 +36,10 @@ CALL_S = 0.5  # for a shell to start its command
 SERVER_CALM_S = 0.5  # for a server of any size, whose next request may be urgent
 
 
+def _must_stay(job: Job) -> bool:
+    return bool(job.removed or job.ended_as or job.state is State.HELD)
+
+
 class Heavy:
     def __init__(self, census: Census, scheduler: Scheduler, notices: Notices) -> None:
         self.census, self.scheduler, self.notices = census, scheduler, notices
@@ -44,6 +51,7 @@ class Heavy:
         """Act on a reading. Returns whether the command must be read again even if it idles."""
         if job := self.registry.jobs.get(command.pid):
             return self._review(command, job, now)
+        self._free_if_on_desktop(command)
         if self._is_held(command):
             if command.is_shell and self._may_be_calling_us(command):
                 return True
@@ -58,6 +66,13 @@ class Heavy:
                 self._take(command, Origin.SERVER if command.role is roles.SERVER else Origin.HEAVY)
         # A slow leak takes too little CPU time to wake us.
         return command.meter.size >= LEAST_GROWTH and command.meter.trend.gain(GROWING_S) > 0
+
+    def _free_if_on_desktop(self, command: Command) -> None:
+        """Let go the heavy jobs in which a command has opened its window."""
+        while (job := self.intake.job_around(command.facts.process)) and job.heavy:
+            if _must_stay(job) or not command.facts.is_on_desktop:
+                return
+            self.registry.release(job)
 
     def _is_held(self, command: Command) -> bool:
         """A hold leaves out a workspace's own shell and its agent, so that they still answer."""
@@ -116,6 +131,10 @@ class Heavy:
             return
         if keeps_its_processes(intake.job_around(process)):
             return
+        below = (each.pid for each in proc.with_descendants([process], lambda *_: True))
+        if any(each.facts.is_on_desktop for each in self.census.commands.led_by(below)):
+            self._warn_if_it_grows(command)
+            return
         # A build server outlives its shell, and works for the next one.
         shell = self.census.shells.around(process.pid, command.uid, intake.ancestors(process))
         mark = shell.id if shell else command.shell
@@ -134,7 +153,7 @@ class Heavy:
 
     def _review(self, command: Command, job: Job, now: float) -> bool:
         """Let a job go that has calmed down, or has turned out to be a server or to be in use."""
-        if job.removed or job.ended_as or job.state is State.HELD:
+        if _must_stay(job):
             return False
         role = command.role = roles.classify(command.facts)
         if command.wants_cpu:  # after a long sleep, samples are seconds apart
