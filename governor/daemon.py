@@ -99,7 +99,7 @@ class Daemon:
         self.registry = registry = Registry(spool, freezer, self.guardian)
         is_installed = paths.governs_logins(spool.path) and not for_shells
         self.shells = shells = Shells(registry, commands, is_installed, spool.path)
-        notices = Notices(shells.open)
+        self.notices = notices = Notices(shells.open)
         self.priorities = Priorities(spool, self.guardian, placements, processes)
         enforcer = (DryEnforcer if dry_run else Enforcer)(
             registry, sensors.jobs, estimates, notices
@@ -318,6 +318,8 @@ class Daemon:
         self.life.ended.set()
         if self.control.tasks:
             await asyncio.wait(self.control.tasks, timeout=0.2)
+        if not jobs:  # the last one may have been killed just now, and its shell has ended with it
+            await self.notices.finish()
 
 
 def serve(

@@ -44,7 +44,6 @@ class Target:
         self.counter, self.kills = counter, oom_kills.count(counter)
         self.ancestors = list(proc.ancestors(root))
         self.stream = _stderr(root)
-        self.is_owner_told = False
         # In a big build the biggest compiler changes all the time, and `make` reports its death.
         ways = [] if job.role is roles.BUILD_STEP else self._ways_to_stderr()
         self.stderrs = [notices.open_stderr(each, job.uid) for each in ways]
@@ -82,18 +81,17 @@ class Target:
 
     def tell(self, news: str, is_last: bool = False) -> None:
         """Write to its stderr and to its owner. A cache would keep a living compiler's stderr."""
-        line, uid = f"{self.name} {news}", self.job.uid
+        line, uid, above = f"{self.name} {news}", self.job.uid, self.ancestors
         if is_last and not self.stderrs:
-            self.stderrs = [self.notices.open_stderr(self._nearest_alive(), uid)]
+            self.stderrs = [self.notices.open_stderr(self._first_alive(self.root, *above), uid)]
         for each in self.stderrs:
             each.say(line)
-        if not (is_last and self.is_owner_told):
-            is_on_terminal = self.stderrs and self.stream.startswith(("/dev/pts", "/dev/tty"))
-            self.notices.to_owner(self._nearest_alive(), uid, line, not is_on_terminal)
-        self.is_owner_told = True
+        is_on_terminal = self.stderrs and self.stream.startswith(("/dev/pts", "/dev/tty"))
+        # Once it is ended, only the shell above it still leads to its terminal.
+        near = self._first_alive(*above) if is_last else self._first_alive(self.root, *above)
+        self.notices.to_owner(near, uid, line, not is_on_terminal)
 
-    def _nearest_alive(self) -> proc.Process:
-        line = (self.root, *self.ancestors)
+    def _first_alive(self, *line: proc.Process) -> proc.Process:
         return next((each for each in line if not _is_killed(each)), self.root)
 
     def close(self) -> Awaitable[object]:

@@ -14,6 +14,7 @@ from governor.core import text
 from governor.linux import proc, streams
 
 NOTIFICATIONS = "org.freedesktop.Notifications"
+NO_GROUP = 65534  # the session bus asks only who the user is
 
 
 def become(uid: int, gid: int) -> None:
@@ -42,12 +43,13 @@ def session_bus(uid: int) -> str | None:
     return os.environ.get("DBUS_SESSION_BUS_ADDRESS") or (runtime and f"unix:path={runtime}/bus")
 
 
-def to_owner(process: proc.Process, uid: int, gid: int, line: str, on_terminal: bool) -> None:
+def to_owner(process: proc.Process | None, uid: int, gid: int, line: str) -> None:
+    """Notify the desktop and, given a process, the terminal that it came from."""
     import jeepney.io.blocking  # only here, since `to_stderr` is in a hurry
 
     address = session_bus(uid)
     become(uid, gid)
-    if on_terminal and (stream := streams.open_terminal(process)):
+    if process and (stream := streams.open_terminal(process)):
         streams.write(stream, process, line)
     if not address:
         return
@@ -63,11 +65,12 @@ def to_owner(process: proc.Process, uid: int, gid: int, line: str, on_terminal: 
 
 def main(way: str, pid: int, start: int, uid: int) -> None:
     lines = (os.fsdecode(line.removesuffix(b"\n")) for line in sys.stdin.buffer)
-    if (process := proc.find(pid, start)) and (owner := proc.credentials(pid)):
-        if way == "stderr":
-            to_stderr(process, uid, owner.groups[0], lines)
-        else:
-            to_owner(process, uid, owner.groups[0], next(lines), on_terminal=way == "owner")
+    process, owner = proc.find(pid, start), proc.credentials(pid)
+    gid = owner.groups[0] if process and owner else NO_GROUP
+    if way != "stderr":  # the news may be that the process has been ended
+        to_owner(process if way == "owner" else None, uid, gid, next(lines))
+    elif process:
+        to_stderr(process, uid, gid, lines)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,11 @@ class Notices:
         """Notify a process's owner on their desktop, and on the terminal that it came from."""
         return _only(line, self._start("owner" if on_terminal else "desktop", process, uid))
 
+    async def finish(self) -> None:
+        """Wait for the notices that are under way. They would end with us."""
+        if tasks := set().union(*self.under_way.values()):
+            await asyncio.wait(tasks, timeout=PATIENCE_S)
+
     def _start(self, way: str, process: proc.Process, uid: int) -> Stderr:
         tasks, lines = self.under_way[uid], asyncio.Queue[str]()
         if len(tasks) >= MAX_UNDER_WAY:
