@@ -4,7 +4,7 @@ A user that nothing else has keeps 300 processes asleep in a terminal. One more 
 browser and a status bar: it uses 1% of a core, starts two threads a second, and a program every 5.
 
 Two more cases show whether the cost grows with what sleeps: 5,000 processes under `memory_limit`,
-and a job that sleeps with 19,000 sockets open.
+and a job that sleeps with 19,000 sockets open. In the last ones, a job computes all the time.
 """
 
 import json
@@ -21,7 +21,7 @@ from benchmarks.sandbox import sandbox
 
 SETTLE_S = 20
 MEASURE_S = 20
-TARGET_PERCENT = 0.2
+TARGET_PERCENT, BUSY_TARGET_PERCENT = 0.2, 1.0
 FIRST_OWN_USER = 1_900_000_000
 DESKTOP = """
 import itertools, os, pty, subprocess, sys, threading, time
@@ -42,10 +42,14 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (20000, 20000))
 held = [socket.socketpair() for _ in range(9500)]
 time.sleep(999)
 """
-CASES = {  # sleepers, the config, and a job
-    "300 sleepers": (300, "", ""),
-    "5,000 sleepers, under a memory_limit": (5000, "memory_limit = '8G'", ""),
-    "300 sleepers, and a job with 19,000 sockets": (300, "freeze_after = 1", SOCKETS),
+STEADY = "held = b'x' * 2**28\nwhile True: pass"
+CASES = {  # sleepers, the config, a job, and the command that starts it
+    "300 sleepers": (300, "", "", ""),
+    "5,000 sleepers, under a memory_limit": (5000, "memory_limit = '8G'", "", ""),
+    "300 sleepers, and a job with 19,000 sockets": (300, "freeze_after = 1", SOCKETS, "run"),
+    "300 sleepers, and a steady job": (300, "", STEADY, "run"),
+    "300 sleepers, and a steady heavy job": (300, "", STEADY, "shell"),
+    "300 sleepers, and a steady batch job": (300, "", STEADY, "submit"),
 }
 
 
@@ -55,7 +59,7 @@ def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-def measure(sleepers: int, config: str, job: str) -> list[str]:
+def measure(sleepers: int, config: str, job: str, command: str) -> list[str]:
     with sandbox() as box:
         governor, uid = product.install(box), FIRST_OWN_USER + os.getpid()
         spool = Path(box.env.pop("GOVERNOR_SPOOL"))
@@ -70,7 +74,7 @@ def measure(sleepers: int, config: str, job: str) -> list[str]:
         Path(box.env["XDG_CONFIG_HOME"], "governor/config.toml").write_text(config)
         box.run(*user, governor.command, "ctl", "reload")
         if job:
-            box.spawn(*user, governor.command, "run", python, "-c", job)
+            box.spawn(*user, governor.command, command, python, "-c", job)
         status = json.loads(box.run(*user, governor.command, "status", "--json"))
         daemon = psutil.Process(status["pid"])
         family = [daemon, *daemon.children(recursive=True)]
@@ -81,7 +85,9 @@ def measure(sleepers: int, config: str, job: str) -> list[str]:
         memory = sum(each.memory_full_info().pss for each in family) / 2**20
         return [
             status["watch"],
-            report.against(percent, TARGET_PERCENT, 2, "%"),
+            report.against(
+                percent, BUSY_TARGET_PERCENT if job == STEADY else TARGET_PERCENT, 2, "%"
+            ),
             f"{memory:.0f} MiB",
         ]
 

@@ -282,6 +282,7 @@ class Daemon:
         self.census.stir()  # an earlier daemon may have left heavy jobs
         await (self.watcher.connecting or asyncio.sleep(0))
         gc.freeze()  # what start-up has made is never garbage, so no collection need look at it
+        gc.enable()
         own_code.lock()
         self.life.ready.set()
         systemd.notify("READY=1")

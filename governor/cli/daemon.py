@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,7 @@ def daemon(
     Example:
       governor daemon -L 8
     """
+    gc.disable()  # until the daemon is ready; its start makes many objects, and no garbage
     from governor.config import loading
     from governor.daemon import serve
     from governor.systemd import systemd

@@ -66,11 +66,7 @@ class Placements:
         cgroups = self.cgroups(pid)
         if not cgroups.autogroups:
             return Group(tree=cgroups.tree) if cgroups.tree else None
-        try:
-            session = os.getsid(pid)
-        except OSError:
-            return None
-        return Group(session=session) if session else None  # 0: outside our pid namespace
+        return Group(session=session) if (session := proc.session(pid)) else None
 
     def _quota(self, directory: str | None) -> CpuPool | None:
         limited = (

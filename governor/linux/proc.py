@@ -246,6 +246,13 @@ def exists(pid: int) -> bool:
     return True
 
 
+def session(pid: int) -> int:
+    """Return 0 if the process has gone, or its session is outside our pid namespace."""
+    with suppress(OSError):
+        return os.getsid(pid)
+    return 0
+
+
 def short_name(pid: int) -> bytes:
     return read(f"/proc/{pid}/comm").removesuffix(b"\n")
 

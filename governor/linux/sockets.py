@@ -48,21 +48,22 @@ class Listeners:
     """Reads each namespace's tables once, and only for a process that has a socket."""
 
     def __init__(self) -> None:
-        self.by_namespace: dict[str, dict[int, int]] = {}  # each one's port, by inode
+        # By namespace and inode: whether each Unix socket listens, and each TCP listener's port.
+        self.unix: dict[str, dict[int, bool]] = {}
+        self.tcp: dict[str, dict[int, int]] = {}
 
     def ports(self, pid: int) -> set[int]:
         """Return the TCP ports that a process listens on, and 0 for a Unix socket."""
         inodes = of(pid)
-        if not (inodes and (namespace := proc.link(pid, "ns/net"))):
+        if not (inodes and (net := proc.link(pid, "ns/net"))):
             return set()
-        if namespace not in self.by_namespace:
+        if net not in self.unix:
+            self.unix[net] = {int(row[6]): row[3] == UNIX_ACCEPTS for row in rows(pid, "unix")}
+        if net not in self.tcp and inodes - self.unix[net].keys():  # even if empty, these are slow
             tcp = rows(pid, "tcp", "tcp6", limit=LISTENERS_BYTES)
-            self.by_namespace[namespace] = {
-                **{int(row[9]): _port(row[1]) for row in tcp if row[3] == TCP_LISTEN},
-                **{int(row[6]): 0 for row in rows(pid, "unix") if row[3] == UNIX_ACCEPTS},
-            }
-        known = self.by_namespace[namespace]
-        return {known[inode] for inode in inodes if inode in known}
+            self.tcp[net] = {int(row[9]): _port(row[1]) for row in tcp if row[3] == TCP_LISTEN}
+        found = {port for inode, port in self.tcp.get(net, {}).items() if inode in inodes}
+        return found | {0 for inode in inodes if self.unix[net].get(inode)}
 
     def include(self, pid: int) -> bool:
         return bool(self.ports(pid))

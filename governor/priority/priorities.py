@@ -106,7 +106,8 @@ class Priorities(Observer):
     def _review(self) -> None:
         now = time.monotonic()
         awake = self.policy.activity.awake if self.policy else set()
-        if awake and self._has_something_to_survey():
+        # Batch jobs in their own sessions have no bystanders, so only other work can matter.
+        if awake and not (self._is_alone() and self.members.keys() <= self.private):
             groups = {group for job in awake if (group := self.group_of.get(job))}
             self._survey_if_due(groups - self.private, now)
         if awake or self.lowered:
@@ -181,11 +182,9 @@ class Priorities(Observer):
             return False
         return True
 
-    def _has_something_to_survey(self) -> bool:
-        """Batch jobs in their own sessions have no bystanders, so only other work can matter."""
+    def _is_alone(self) -> bool:
         others = self.policy.cpus.others.cpus if self.policy else 0
-        is_alone = others + self.survey.background < BUSY_ABOVE
-        return not (is_alone and self.members.keys() <= self.private)
+        return others + self.survey.background < BUSY_ABOVE
 
     def _survey_if_due(self, at_work: set[Group], now: float) -> None:
         is_due = now >= self.survey_due or not at_work.issubset(self.survey.groups)
@@ -196,7 +195,8 @@ class Priorities(Observer):
         jobs = {job.pid for job in self.group_of}
         groups = set(self.members) if self.enabled else set()
         try:
-            self.survey = await asyncio.to_thread(self.surveyor.take, jobs, groups, now)
+            take = self.surveyor.take
+            self.survey = await asyncio.to_thread(take, jobs, groups, now, self._is_alone())
         finally:
             self.surveying = None
         self.survey_due = now + max(SURVEY_S, self.survey.cost / SURVEY_SHARE)

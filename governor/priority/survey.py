@@ -2,9 +2,11 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+import psutil
 
 from governor.linux import proc, sockets, tty
 from governor.linux.job_control import BUILD_TOOLS
@@ -33,6 +35,23 @@ def _is_background(process: proc.Process) -> bool:
     return process.nice >= BACKGROUND_NICE
 
 
+def _outside(pids: Iterable[int], jobs: set[int]) -> dict[int, proc.Process]:
+    """Return the processes that are not the kernel's, nor jobs or their descendants."""
+    inside, outside = set(jobs), dict[int, proc.Process]()
+    found = filter(None, (proc.find(pid) for pid in pids if pid not in jobs))
+    for process in sorted(found, key=lambda each: (each.start, each.pid)):
+        if process.is_kernel or process.parent in outside:
+            is_inside = process.is_kernel
+        else:  # its parent may not be among `pids`
+            above = (each.pid for each in proc.ancestors(process))
+            is_inside = process.parent in inside or not jobs.isdisjoint(above)
+        if is_inside:
+            inside.add(process.pid)
+        else:
+            outside[process.pid] = process
+    return outside
+
+
 class Surveyor:
     def __init__(self) -> None:
         self.before: dict[int, proc.Process] = {}
@@ -40,10 +59,14 @@ class Surveyor:
         self.runnable: dict[int, int] = {}
         self.worked_at: dict[Group, float] = {}
 
-    def take(self, jobs: set[int], groups: Collection[Group], now: float) -> Survey:
-        """Find other work, and the groups where lowering the jobs would slow something else."""
-        began, outside = time.thread_time(), self._outside(jobs)
-        by_session = {group.session: group for group in groups if group.session}
+    def take(self, jobs: set[int], groups: Collection[Group], now: float, is_alone: bool) -> Survey:
+        """Find other work, and the groups where lowering the jobs would slow something else.
+
+        While the jobs are alone at work, only their own sessions need reading.
+        """
+        began, by_session = time.thread_time(), {g.session: g for g in groups if g.session}
+        pids = (pid for pid in psutil.pids() if not is_alone or proc.session(pid) in by_session)
+        outside = _outside(pids, jobs)
         survey, listeners = Survey(groups), sockets.Listeners()
         runnable = {}
         for pid, process in outside.items():
@@ -71,13 +94,3 @@ class Surveyor:
         self.before, self.before_at, self.runnable = outside, now, runnable
         survey.cost = time.thread_time() - began
         return survey
-
-    def _outside(self, jobs: set[int]) -> dict[int, proc.Process]:
-        """Return the processes that are not the kernel's, nor jobs or their descendants."""
-        inside, outside = set(jobs), {}
-        for process in sorted(proc.everything(without=jobs), key=lambda p: (p.start, p.pid)):
-            if process.parent in inside:
-                inside.add(process.pid)
-            elif not process.is_kernel:
-                outside[process.pid] = process
-        return outside
