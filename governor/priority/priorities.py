@@ -29,6 +29,7 @@ REVIEW_S = cpu_groups.RETRY_S + 0.005
 BUSY_S = 0.15
 IDLE_S = 2.0  # after which a group is restored, if none of its jobs is busy or waits
 SURVEY_S = 0.5
+ALONE_SURVEY_S = 2.0  # with no other work, a bystander loses little by being lowered
 SURVEY_SHARE = 0.01  # of one CPU, however many processes there are
 PULSE_S = 0.5
 NICE = 10
@@ -54,7 +55,7 @@ class Priorities(Observer):
         self.surveyor = Surveyor()
         self.survey = Survey()
         self.surveying: asyncio.Task[None] | None = None
-        self.survey_due = self.survey_allowed = self.pulsed_at = -math.inf
+        self.surveyed_at = self.pulsed_at = self.reviewed_at = 0.0
         self.busy_at: TTLCache[Group, float] = TTLCache(math.inf, IDLE_S)
         self.policy: Adaptive | None = None
         self.timer = Timer(self._review)
@@ -94,8 +95,8 @@ class Priorities(Observer):
     def follow(self, policy: Policy) -> None:
         """Call this after each sample. Under `classic` there is nothing to follow."""
         self.policy = policy if isinstance(policy, Adaptive) else None
-        if not self.timer.is_set and self.policy and self.policy.activity.awake:
-            self._review()
+        if self.policy and (self.policy.activity.awake or self.lowered):
+            self.timer.by(self.reviewed_at + REVIEW_S)
 
     def close(self) -> list[Group]:
         """Stop, and return the groups that are still lowered."""
@@ -104,14 +105,14 @@ class Priorities(Observer):
         return list(self.lowered)
 
     def _review(self) -> None:
-        now = time.monotonic()
+        now = self.reviewed_at = time.monotonic()
         awake = self.policy.activity.awake if self.policy else set()
         # Batch jobs in their own sessions have no bystanders, so only other work can matter.
         if awake and not (self._is_alone() and self.members.keys() <= self.private):
             groups = {group for job in awake if (group := self.group_of.get(job))}
             self._survey_if_due(groups - self.private, now)
-        if awake or self.lowered:
-            self.timer.within(REVIEW_S)
+        if awake or self.lowered:  # a sample normally comes sooner
+            self.timer.within(PULSE_S)
         wanted = self._wanted(self.policy, now) if self.policy and self.enabled else set()
         at_work = {self.group_of.get(job) for job in awake}
         try:
@@ -120,8 +121,8 @@ class Priorities(Observer):
                 self._record(self.lowered - {group})
             for group in sorted(wanted - self.lowered, key=lambda group: group not in at_work):
                 self._lower(group)
-        except BlockingIOError:  # too soon after the last change; the next review goes on
-            pass
+        except BlockingIOError:  # too soon after the last change
+            self.timer.within(REVIEW_S)
         if self.lowered and now - self.pulsed_at >= PULSE_S:  # a hung daemon would starve them
             self.pulsed_at = now
             # `systemctl daemon-reload` resets the tree's weight; it is then lowered again.
@@ -187,9 +188,12 @@ class Priorities(Observer):
         return others + self.survey.background < BUSY_ABOVE
 
     def _survey_if_due(self, at_work: set[Group], now: float) -> None:
-        is_due = now >= self.survey_due or not at_work.issubset(self.survey.groups)
-        if is_due and now >= self.survey_allowed and self.surveying is None:
-            self.surveying = asyncio.create_task(self._take_survey(now))
+        pause, share = ALONE_SURVEY_S if self._is_alone() else SURVEY_S, SURVEY_SHARE
+        if not at_work.issubset(self.survey.groups):  # those are not lowered until they are seen
+            pause, share = REVIEW_S, 10 * SURVEY_SHARE
+        is_due = now >= self.surveyed_at + max(pause, self.survey.cost / share)
+        if is_due and self.surveying is None:
+            self.surveyed_at, self.surveying = now, asyncio.create_task(self._take_survey(now))
 
     async def _take_survey(self, now: float) -> None:
         jobs = {job.pid for job in self.group_of}
@@ -199,7 +203,5 @@ class Priorities(Observer):
             self.survey = await asyncio.to_thread(take, jobs, groups, now, self._is_alone())
         finally:
             self.surveying = None
-        self.survey_due = now + max(SURVEY_S, self.survey.cost / SURVEY_SHARE)
-        self.survey_allowed = now + max(REVIEW_S, self.survey.cost / (10 * SURVEY_SHARE))
         if self.timer.is_set:
             self.timer.within(0)
