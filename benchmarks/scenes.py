@@ -80,10 +80,10 @@ SCENES = {
     "builds": Scene(
         "4 terminals, each with 4 real C++ compiles",
         4 * [Terminal(4, 1.5, kind=Kind.COMPILE)],
-        {"time": 1.04, **EDITOR},
+        {"time": 1.03, **EDITOR},
     ),
 }
 
 CAUGHT_TARGETS = {name: dict(scene.targets) for name, scene in SCENES.items()}
-CAUGHT_TARGETS["short"]["time"] = 1.08  # there is no shim to pay for
+CAUGHT_TARGETS["short"]["time"] = 1.06  # there is no shim to pay for
 del CAUGHT_TARGETS["burst"]["started"]  # a job begins before it can be frozen

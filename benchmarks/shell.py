@@ -22,7 +22,7 @@ ROUNDS = 5
 SETTLE_S = 6  # after its last job the daemon polls for a moment, and saves its estimates
 IDLE_S = 10
 TARGET_DELAY_MS = 10
-TARGET_CONFIGURE_RATIO = 1.05
+TARGET_CONFIGURE_RATIO = 1.03
 CONFIGURE_AC = """\
 AC_INIT([p], [1])
 AC_CONFIG_AUX_DIR([aux])

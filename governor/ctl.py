@@ -1,7 +1,5 @@
 """`governor ctl`: the admin's commands, and an owner's for their own jobs."""
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -12,9 +10,6 @@ from governor.batch.store.directory import Directory
 from governor.cli import workspaces
 from governor.cli.batch.submit import AtOnce, TimeLimit, given
 from governor.cli.common import (
-    FREEZERS,
-    PRIORITIES,
-    WATCHES,
     BatchIds,
     Builds,
     Command,
@@ -25,78 +20,17 @@ from governor.cli.common import (
     Limit,
     MaxTime,
     User,
-    Verbose,
-    describe_gpu,
-    describe_memory,
     print_count,
     print_json,
-    print_table,
 )
 from governor.cli.completion import job_ids
 from governor.cli.selection import carry_out, selection
+from governor.cli.status import status
 from governor.core import text
 from governor.core.errors import Problem
-from governor.core.gpu import Ask
-from governor.linux.polling import until
-
-GPU_READING_S = 5.0  # that `status` waits for the daemon to read the driver
 
 app = typer.Typer(help="Hold, thaw and move jobs, and control the daemon.", rich_markup_mode=None)
-
-
-@app.command(cls=Command)
-def status(
-    as_json: Json = False,
-    verbose: Verbose = False,
-    gpus: Annotated[
-        bool, typer.Option("--gpus", help="Read the GPUs, even if no job has one.")
-    ] = False,
-) -> None:
-    """Show what is governed, the jobs, the load and the memory.
-
-    It fails when no daemon answers.
-
-    \b
-    Example:
-      governor status --json
-    """
-    ask = partial(api.status, Ask() if gpus else None)
-    if (state := ask()).get("gpus", []) is None:
-        until(lambda: ask().get("gpus", []) is not None, GPU_READING_S)
-        state = ask()
-    if as_json:
-        print_json(dict(state))
-        return
-    first, *rest = [row for row in _status_rows(state, verbose) if row[1]]
-    print_table(first, rest, cut=False)
-
-
-def _status_rows(state: api.Status, verbose: bool) -> Iterator[tuple[str, str]]:
-    """Say first what the user gets. The mechanisms are for `--verbose`."""
-    governed = "all your terminals" if state.get("terminals") else "what you start through governor"
-    yield "governing", "nothing: this is a dry run" if state["dry_run"] else governed
-    yield "jobs", ", ".join(f"{n} {name}" for name, n in state["jobs"].items() if n) or "none"
-    yield from (("backlog", text.backlog(each)) for each in state["backlogs"])
-    yield "load", f"{state['load']:g}, limit {state['limit']:g}"
-    yield "memory", describe_memory(state)
-    if held := state.get("memory_left_over"):
-        yield "leftovers", text.leftovers(held)
-    yield from ((f"GPU {gpu['index']}", describe_gpu(gpu)) for gpu in state.get("gpus") or [])
-    yield "GPUs", state.get("gpu_problem", "")
-    yield "your budget", text.budget(state.get("budget", {}))
-    for label, key, meanings in (
-        ("priority", "priority", PRIORITIES),
-        ("pausing", "freezer", FREEZERS),
-        ("catching", "watch", WATCHES),
-    ):
-        if mechanism := state[key]:
-            yield label, meanings[mechanism] + f" ({mechanism})" * verbose
-    yield from (("note", note) for note in state["notes"])
-    if verbose:
-        yield "daemon", f"pid {state['pid']} at {state['spool']}"
-        yield "policy", state["policy"]
-        yield "max time", text.duration(state["max_time"])
-        yield "interval", f"{state['interval']:g}s"
+app.command(cls=Command)(status)
 
 
 def _check_alone(*jobs: object) -> None:

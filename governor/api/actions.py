@@ -84,7 +84,7 @@ def note_ending(registry: Registry, request: Request, uid: int, is_admin: bool) 
         if uid in (0, job.uid):
             may_run = is_admin or not job.is_held_by_admin
             if job.batch and job.has_run and may_run and not job.ended_as:
-                seconds = min(request.interval or 0, LONGEST_ENDING_S)
+                seconds = min(request.kill_after, LONGEST_ENDING_S)
                 registry.spare(job, "it is being ended", seconds)
             registry.note_ending(job, request.outcome)
 

@@ -60,6 +60,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     last: Annotated[int, msgspec.Meta(ge=0)] | None = None  # so many entries of the history
     gpus: Ask | None = None  # for jobs of the programs in `names`
     outcome: Ending = "removed"
+    kill_after: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # seconds in which it may clean up
     workspace: Name | None = None  # an id, or "batch" for the caller's batch queue
     name: Name | None = None  # for a shell's workspace
     budget: Budget | None = None  # for a workspace, or what a job needs

@@ -16,15 +16,17 @@ def check(options: Options, commands: Iterable[bytes]) -> None:
     """Each command is given with its NULs."""
     ask = options.gpu_ask
     needs = Budget.needed(options.memory, options.cpus, ask.count if ask else 0, options.time_limit)
-    if needs == Budget() or not (ask or api.answers()):  # a later daemon keeps it to its budget
+    if needs == Budget():
         return
-    names = {options.program(command).decode(errors="replace")[:255] for command in commands}
-    programs = sorted(names)[: api.MAX_NAMES]
     if not api.answers():
+        if not ask:  # a later daemon keeps it to its budget
+            return
         from governor.api.link import Link
 
         (link := Link(api.Request("shell"))).connect()
         atexit.register(link.close)  # by then the runner is on its way to the daemon
+    names = {options.program(command).decode(errors="replace")[:255] for command in commands}
+    programs = sorted(names)[: api.MAX_NAMES]
     # The daemon answers with nothing until it has read the driver, or has given up on it.
     while (cause := api.ask(api.Request("gpus", names=programs, gpus=ask, budget=needs))) is None:
         time.sleep(POLL_S)

@@ -24,6 +24,7 @@ from governor.cli import (
     rm,
     shell,
     show,
+    status,
     top,
     usage,
     wrap,
@@ -109,18 +110,10 @@ for function in (
     *(log.log, show.show, wait.wait, retry.retry, clean.clean),
     *(wrap.wrap, wrap.unwrap, daemon.daemon, queue.queue, rm.rm),
     *(ps.ps, protect.protect, hook.hook),
-    *(
-        top.top,
-        explain.explain,
-        history.history,
-        usage.usage,
-        doctor.doctor,
-        install.install,
-        install.uninstall,
-    ),
+    *(top.top, status.status, explain.explain, history.history, usage.usage),
+    *(doctor.doctor, install.install, install.uninstall),
 ):
     app.command(cls=Command)(function)
-app.command(cls=Command)(ctl.status)
 app.command()(completion.completion)
 app.command("help")(help_command.show_help)
 app.add_typer(ctl.app, name="ctl")

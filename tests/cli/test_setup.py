@@ -113,6 +113,14 @@ def test_an_edited_config_is_kept_unless_purged(plain, root, users, purge):
     assert path.exists() == path.parent.exists() != purge
 
 
+def test_a_users_services_find_the_state_directory_that_their_shell_has_chosen(plain, root):
+    plain.governor("install", "--user", "--root", root, env={"XDG_STATE_HOME": "/data/my state"})
+    for name in ("governor", "governor-batch"):
+        unit = root / plain.env["HOME"][1:] / f".config/systemd/user/{name}.service"
+        service = unit.read_text().partition("[Service]")[2].partition("[Install]")[0]
+        assert 'Environment="XDG_STATE_HOME=/data/my state"' in service.splitlines()
+
+
 def test_a_users_install_gives_back_their_profile_as_it_was(plain, root):
     profile = root / plain.env["HOME"][1:] / ".bash_profile"
     profile.parent.mkdir(parents=True)

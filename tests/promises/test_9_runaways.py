@@ -304,6 +304,23 @@ def test_a_program_with_a_window_is_never_ended_and_its_owner_is_warned(plain, h
             terminal.expect("status 0")
 
 
+def test_a_command_that_has_opened_a_window_is_not_ended_and_its_owner_is_warned(plain):
+    start(plain, "60M", after="0s")
+    connect = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('wayland-0'); s.recv(1)"
+    plain.script("work/window", "").write_text(f"#!/usr/bin/env python\n{connect}")
+    opens = "os.posix_spawn('window', ['window'], os.environ); input()\n"
+    plain.script("work/launcher", "").write_text(GROW.replace("held = []", f"{opens}held = []"))
+    let_end(plain, "launcher")
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        terminal = plain.terminal()
+        go = "until [ -e go ]; do sleep 0.02; done; echo"
+        terminal.sendline(f"({go}) | governor shell ./launcher launcher 400 100; echo status $?")
+        with display.accept()[0]:
+            (plain.work / "go").touch()
+            terminal.expect(r"launcher \(pid \d+\) may be killed for lack of memory")
+            terminal.expect("status 0")
+
+
 def test_a_fork_with_a_window_is_not_ended_although_its_parent_has_none(plain):
     start(plain, "60M", after="0s")
     fork = "os.fork() and sys.exit(os.wait()[1] > 0)\n"

@@ -46,7 +46,7 @@ def begin(
     outcome: api.Ending = "timed out" if state is State.TIMED_OUT else "removed"
     with suppress(Problem):  # the daemon's history would otherwise call it a failure
         api.ask(
-            api.Request("ending", ids=[pid], outcome=outcome, interval=kill_after(job) or None),
+            api.Request("ending", ids=[pid], outcome=outcome, kill_after=kill_after(job)),
             spools,
         )
     ending = Ending(os.geteuid(), find, kill_after=kill_after(job))

@@ -241,7 +241,7 @@ class Installer:
             self.units / f"{units.target(self.for_user)}.wants" / SERVICE, self.units / SERVICE
         )
         user_units = self.units if self.for_user else Path("/etc/systemd/user")
-        self._put(user_units / BATCH_SERVICE, units.batch_unit(sys.executable))
+        self._put(user_units / BATCH_SERVICE, units.batch_unit(sys.executable, self.for_user))
         self._put(user_units / "default.target.wants" / BATCH_SERVICE, user_units / BATCH_SERVICE)
         if self.is_live:
             self._start()

@@ -43,7 +43,7 @@ ConditionPathExists=/var/lib/systemd/linger/%u
 Type=oneshot
 ExecStart={python} -I -m governor runner
 KillMode=process
-
+{more}
 [Install]
 WantedBy=default.target
 """
@@ -88,15 +88,15 @@ def _quoted(word: str) -> str:
     return '"{}"'.format(word.replace("%", "%%"))
 
 
-def batch_unit(python: str) -> str:
-    """Return the unit, for users' own managers, that resumes a batch queue after a reboot."""
-    return BATCH_UNIT.format(python=_quoted(python))
-
-
 def _users_directories() -> str:
     """Pass on the directories that the user's shell has chosen, which their manager may lack."""
     chosen = (name for name in ("XDG_DATA_HOME", "XDG_STATE_HOME") if os.environ.get(name))
     return "".join(f"Environment={_quoted(f'{name}={os.environ[name]}')}\n" for name in chosen)
+
+
+def batch_unit(python: str, for_user: bool) -> str:
+    """Return the unit, for users' own managers, that resumes a batch queue after a reboot."""
+    return BATCH_UNIT.format(python=_quoted(python), more=_users_directories() if for_user else "")
 
 
 def unit(python: str, for_user: bool) -> str:
