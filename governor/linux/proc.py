@@ -88,6 +88,17 @@ def find(pid: int, start: int | None = None) -> Process | None:
     )
 
 
+def is_in_exec(process: Process) -> bool:
+    """Whether it is in an exec, or has made one since it was read.
+
+    Its arguments and environment may then have seemed empty.
+    """
+    f = read(f"/proc/{process.pid}/stat").rpartition(b")")[2].split()
+    if not f or f[0] in b"ZX" or process.is_kernel:
+        return False
+    return f[23] == b"0" or int(f[23]) ^ int(f[24]) ^ int(f[25]) != process.image
+
+
 def entries(directory: str) -> list[str]:
     try:
         return os.listdir(directory)

@@ -198,6 +198,7 @@ class Census(Observer):
         elif shell is None and source and process.is_fork and facts.opts_out(pid) is None:
             shell = source.shell  # a server has detached
         if shell is None and not opted_out:  # else its children may yet wipe their LOAD=off
+            self.new += [pid] if proc.is_in_exec(process) else []
             return
         if source and not outer:
             outer = source if source.processes else source.outer

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from governor.linux import proc
 from tests.conftest import need_programs
 from tests.machine import is_alive, lines, until
 from tests.workspaces.conftest import Agent
@@ -40,6 +41,14 @@ def test_what_an_agent_has_left_is_shown_and_ended_on_request(desk):
         terminal.expect(f"status={int(answer == 'n')}")
     assert not any(map(is_alive, pids)) and is_alive(live)
     assert "nothing to end" in desk.governor("rm", "--leftovers").stdout
+
+
+def test_an_orphan_is_not_lost_if_it_is_looked_at_in_the_middle_of_an_exec(desk):
+    orphan = f"setsid {'env ' * 200} sleep 999 & echo $! >> ../log"
+    desk.agent("api").call(f"for n in $(seq 20); do {orphan}; done")
+    pids = set(map(int, lines(desk.machine.log)))
+    until(lambda: all(proc.short_name(pid) == b"sleep" for pid in pids))
+    until(lambda: len(pids & desk.commands().keys()) == 20)
 
 
 def test_what_a_person_has_started_is_a_leftover_only_once_the_terminal_has_closed(installed):
