@@ -15,7 +15,7 @@ from governor.core import text, values
 from governor.core.errors import Problem
 
 MAX_STYLED_ROWS = 300  # rich lays out about 2,000 rows a second
-RARE_COLUMNS = ("GPU", "TRIES", "VALUES")  # left out while they are empty
+RARE_COLUMNS = ("GPU", "TRIES", "VALUES", "USER", "FROZEN")  # left out while they are empty
 # What the user gets from each mechanism.
 PRIORITIES = {
     "autogroup": "jobs give way to other terminals",

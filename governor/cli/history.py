@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -85,9 +86,10 @@ def _totals(jobs: list[Ended], key: str) -> list[dict[str, Any]]:
     return sorted(totals, key=lambda total: -total["cpu"])
 
 
-def _figures(row: dict[str, Any]) -> list[str]:
+def _figures(row: dict[str, Any], with_frozen: bool = True) -> list[str]:
     peak = text.size(row["peak_memory"]) if row["peak_memory"] else "-"
-    return [*(text.duration(row[field]) for field in SUMMED), peak]
+    waited, ran, frozen, cpu = (text.duration(row[field]) for field in SUMMED)
+    return [waited, ran, frozen if with_frozen else "", cpu, peak]
 
 
 def history(
@@ -121,6 +123,9 @@ def history(
         print("no such job has ended" if failed or user or ids else "no job has ended yet")
         return
     has_retries = any(job.tries and job.tries > 1 for job in jobs)
+    is_whole = not sys.stdout.isatty()  # in 80 columns, the outcome would be cut for these two
+    has_users = is_whole or any(job.uid != os.geteuid() for job in jobs)
+    has_frozen = is_whole or any(job.frozen for job in jobs)
     figures = ("WAITED", "RAN", "FROZEN", "CPU", "PEAK")
     print_table(
         ("ENDED", "ID", "USER", "OUTCOME", "EXIT", "TRIES", *figures, "GPU", "VALUES", "COMMAND"),
@@ -128,11 +133,11 @@ def history(
             (
                 clock_time(job.ended),
                 job.id,
-                job.user,
+                job.user if has_users else "",
                 outcome(job),
                 exit_of(job),
                 job.tries or "-" if has_retries else "",
-                *_figures(structs.asdict(job)),
+                *_figures(structs.asdict(job), has_frozen),
                 job.gpu_text,
                 text.values(job.values or {}),
                 job.title,

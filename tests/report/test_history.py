@@ -142,3 +142,11 @@ def test_many_compiles_do_not_push_out_a_job_that_ran_out_of_memory(tmp_path, mo
         kept.flush()
     for each in (kept, history.History(tmp_path)):
         assert [entry["pid"] for entry in each.of([])] == [2, 7, 8]
+
+
+def test_the_outcome_and_the_command_fit_in_80_columns(plain):
+    plain.start_daemon()
+    plain.governor("run", "sh", "-c", "exit 3", status=3)
+    [job] = until(lambda: plain.ask("history"))
+    terminal = plain.terminal("sh", "-c", "stty columns 80; governor history")
+    terminal.expect(rf"{job['outcome']} .*sh -c 'exit 3'")
