@@ -18,6 +18,7 @@ import psutil
 from governor.api import api
 from governor.cli.selection import owned_id
 from governor.core.errors import Problem
+from governor.linux import proc
 from governor.shim import cgroup, files
 
 SLOWNESS = float(os.environ.get("TEST_PATIENCE", "1"))
@@ -73,7 +74,9 @@ def is_frozen(pid):
     with suppress(OSError, TypeError):
         if b"frozen 1" in files.read(directory + b"/cgroup.events"):
             return True
-    return is_stopped(pid)
+    # A parent in vfork sleeps until its stopped child execs, and only then takes its own SIGSTOP.
+    is_in_kernel = psutil.Process(pid).status() == psutil.STATUS_DISK_SLEEP
+    return (is_in_kernel and proc.is_stop_sent(pid)) or is_stopped(pid)
 
 
 def makes_progress(pid):

@@ -89,7 +89,7 @@ def find(pid: int, start: int | None = None) -> Process | None:
 
 
 def is_in_exec(process: Process) -> bool:
-    """Whether it is in an exec, or has made one since it was read.
+    """Whether it is in an exec or an exit, or has made an exec since it was read.
 
     Its arguments and environment may then have seemed empty.
     """

@@ -151,7 +151,8 @@ class Census(Observer):
         job = self.registry.jobs.get(pid)
         if (job and not job.heavy) or not (process := proc.find(pid)):
             return
-        if self.intake.is_about_to_be_adopted(process):
+        has_no_program = not process.image and proc.is_in_exec(process)
+        if has_no_program or self.intake.is_about_to_be_adopted(process):
             self.new.append(pid)
             return
         if known := self.commands.by_pid.get(pid):
