@@ -2,11 +2,13 @@
 PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import ensurepip, tomllib' 2>/dev/null && { echo $$p; break; }; done)
 BIN := .venv/bin
+# `auto` runs tests side by side; see CONTRIBUTING.md.
+WORKERS ?= 0
 
 .PHONY: test test-unit lint demo bench vm-test lock
 
 test: .venv/ready
-	$(BIN)/pytest -n auto --dist loadgroup -m "not alone"
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup -m "not alone"
 	$(BIN)/pytest -m alone
 
 test-unit: .venv/ready
