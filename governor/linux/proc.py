@@ -58,6 +58,11 @@ def bit(number: int) -> int:
     return 1 << (number - 1)
 
 
+def _image(fields: list[bytes]) -> int:
+    """Combine the addresses of the code's start and end, and of the stack."""
+    return int(fields[23]) ^ int(fields[24]) ^ int(fields[25])
+
+
 def find(pid: int, start: int | None = None) -> Process | None:
     """Return the live process with this pid, if it is the one that started at `start`."""
     head, _, tail = read(f"/proc/{pid}/stat").rpartition(b")")
@@ -81,7 +86,7 @@ def find(pid: int, start: int | None = None) -> Process | None:
         int(f[17]),
         int(f[19]),
         int(f[21]) * PAGE_SIZE,
-        int(f[23]) ^ int(f[24]) ^ int(f[25]),
+        _image(f),
         int(f[30]),
         bool(int(f[6]) & PF_FORKNOEXEC),
         int(f[7]) + int(f[9]),
@@ -96,7 +101,7 @@ def is_in_exec(process: Process) -> bool:
     f = read(f"/proc/{process.pid}/stat").rpartition(b")")[2].split()
     if not f or f[0] in b"ZX" or process.is_kernel:
         return False
-    return f[23] == b"0" or int(f[23]) ^ int(f[24]) ^ int(f[25]) != process.image
+    return f[23] == b"0" or _image(f) != process.image
 
 
 def entries(directory: str) -> list[str]:

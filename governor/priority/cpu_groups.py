@@ -7,11 +7,11 @@ autogroup).
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgspec
 import psutil
 
+from governor.linux import proc
 from governor.linux.cgroup_limits import Hierarchy
 from governor.shim import files
 
@@ -32,10 +32,7 @@ class Group(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def pids(self) -> Iterator[int]:
         """Yield the processes of a session."""
-        for pid in _leader_first(self.session):
-            with suppress(OSError):
-                if os.getsid(pid) == self.session:
-                    yield pid
+        return (pid for pid in _leader_first(self.session) if proc.session(pid) == self.session)
 
 
 def _leader_first(session: int) -> Iterator[int]:

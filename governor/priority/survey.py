@@ -40,15 +40,13 @@ def _outside(pids: Iterable[int], jobs: set[int]) -> dict[int, proc.Process]:
     inside, outside = set(jobs), dict[int, proc.Process]()
     found = filter(None, (proc.find(pid) for pid in pids if pid not in jobs))
     for process in sorted(found, key=lambda each: (each.start, each.pid)):
-        if process.is_kernel or process.parent in outside:
-            is_inside = process.is_kernel
-        else:  # its parent may not be among `pids`
-            above = (each.pid for each in proc.ancestors(process))
-            is_inside = process.parent in inside or not jobs.isdisjoint(above)
-        if is_inside:
+        above = (each.pid for each in proc.ancestors(process))  # for a parent not among `pids`
+        if process.is_kernel or process.parent in inside:
             inside.add(process.pid)
-        else:
+        elif process.parent in outside or jobs.isdisjoint(above):
             outside[process.pid] = process
+        else:
+            inside.add(process.pid)
     return outside
 
 
