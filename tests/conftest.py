@@ -15,6 +15,7 @@ from tests.desktop import Desktop
 from tests.machine import SLOWNESS, USERS, Machine, can_make_cgroups, until
 
 FIRST_OWN_USER = 1_900_000_000  # above the ranges that systemd hands out
+SHARED_TIMEOUT_S = 600  # beside the others, a test takes four times as long as alone
 MOST_WORKERS = 12  # each may have a daemon that looks at every other's processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -51,7 +52,8 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    timeout = float(config.getini("timeout")) * SLOWNESS
+    is_side_by_side = hasattr(config, "workerinput")
+    timeout = (SHARED_TIMEOUT_S if is_side_by_side else float(config.getini("timeout"))) * SLOWNESS
     for item in items:
         item.add_marker(pytest.mark.timeout(timeout))
         if "prefix" not in item.fixturenames:
