@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from governor.core.job import Job, State
-from governor.jobs import recovery
+from governor.jobs import job_cgroups, recovery
 from governor.jobs.guardian_link import GuardianLink
 from governor.jobs.registry import Observer, Registry
 from governor.jobs.spool import log
@@ -101,6 +101,7 @@ class Patrol(Observer):
         if job.cgroup and job.pid not in pids:
             self.registry.freeze(job)  # it has ended, or moved to another cgroup
             return
+        self._move_out_other_jobs(job, pids)
         # A blocked signal stays pending, so only one that is new earns a thaw.
         known = self.pending.get(job, {})
         # Under signals a pending SIGSTOP is ours, or one that needs no thaw to take effect.
@@ -119,6 +120,15 @@ class Patrol(Observer):
             self.registry.spare(job, "it is being typed at")
         else:
             self._confirm(job)
+
+    def _move_out_other_jobs(self, job: Job, pids: list[int]) -> None:
+        """A shim enters its cgroup by itself, which it cannot do while the one it is in is frozen.
+
+        It would count as running meanwhile, and the frozen job might be waiting for its end.
+        """
+        for other in filter(None, map(self.registry.jobs.get, pids)) if job.cgroup else ():
+            if other is not job and other.cgroup:
+                job_cgroups.write(other.cgroup, "cgroup.procs", b"%d" % other.pid)
 
     def _slow_check(self, job: Job) -> None:
         if not proc.find(job.pid, job.start):

@@ -2,9 +2,11 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
-from tests.conftest import need_programs, need_root
+from governor.linux import sockets
+from tests.conftest import need_cgroups, need_programs, need_root
 from tests.machine import BURN, is_frozen, lines, makes_progress, until
 
 
@@ -135,3 +137,24 @@ def test_in_a_pid_namespace_a_scripts_lock_is_seen(plain):
     """
     result = plain.run("unshare", "-pf", "--mount-proc", "--kill-child", "sh", "-c", script)
     assert result.stdout.endswith("obtained\n")
+
+
+def test_a_job_runs_although_the_outer_one_was_frozen_as_its_shim_was_answered(plain):
+    need_cgroups()
+    plain.allow_freezing()
+    daemon = plain.start_daemon()
+    os.mkfifo(plain.work / "go")
+    outer = plain.burner("(read line < go; exec governor run touch done) & echo $! > log")
+    shim = psutil.Process(int(*lines(plain.log)))
+    daemon.send_signal(signal.SIGSTOP)
+    (plain.work / "go").write_text("\n")
+    until(lambda: sockets.of(shim.pid) and shim.status() == psutil.STATUS_SLEEPING, "its request")
+    shim.suspend()
+    daemon.send_signal(signal.SIGCONT)
+    until(lambda: plain.state(shim) == "running")
+    plain.ask("thaw", shim)
+    plain.ask("set", limit=0)
+    until(lambda: is_frozen(outer.pid))
+    shim.resume()
+    until((plain.work / "done").exists)
+    assert plain.state(outer) == "frozen"
