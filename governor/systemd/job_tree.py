@@ -13,12 +13,14 @@ import glob
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from governor.linux import helpers, proc
 from governor.shim import files
@@ -38,6 +40,8 @@ HOME_NAMES = ("*.s*", "surfaces/*.scope")  # units, and the tabs of `homes.APPLI
 MAX_SLICE_DEPTH = 6  # to which a desktop nests its units, with room to spare
 # A user's manager must be able to signal it. With no exec after setuid, the user cannot trace it.
 KEEPER_CODE = "import os, sys; os.setuid(int(sys.argv[1])); os.write(1, b'.'); os.read(0, 1)"
+
+_started: "WeakValueDictionary[str, Scope]" = WeakValueDictionary()  # by us, by directory
 
 
 def _new_name(kind: str, home: int | str) -> str:
@@ -94,6 +98,7 @@ class Scope:
         except OSError:
             self.close()
             raise
+        _started[self.directory] = self
 
     @property
     def directory(self) -> str:
@@ -128,7 +133,9 @@ class Scope:
 
     @property
     def is_alive(self) -> bool:
-        return self.keeper.poll() is None
+        """When systemd stops the scope, the keeper gets SIGTERM together with the jobs."""
+        is_told_to_end = proc.pending_signals(self.keeper.pid) & proc.bit(signal.SIGTERM)
+        return not is_told_to_end and self.keeper.poll() is None
 
     @property
     def has_jobs(self) -> bool:
@@ -170,8 +177,10 @@ def send_back(parent: str, members: Callable[[], list[int]]) -> None:
     if not scope:
         _move_all(parent, members())
         return
+    # If the home is being stopped too, systemd may find it empty just before they arrive.
+    may_be_stopping = (ours := _started.get(parent)) and not ours.is_alive
     with suppress(OSError):
-        if home := _find_home(scope):
+        if not may_be_stopping and (home := _find_home(scope)):
             _move_all(home, members())
             return
         # Root does not wait for a user's manager here, or one user could delay every thaw.

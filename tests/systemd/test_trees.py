@@ -15,6 +15,7 @@ from tests.machine import BURN, is_alive, is_frozen, is_stopped, lines, makes_pr
 
 DAEMONS = pytest.mark.parametrize("as_root", [False, True], ids=["user's daemon", "root's daemon"])
 LEAVE_BEHIND = "sleep 999 & echo $! > log"
+STUBBORN = "sh -c 'trap \"\" TERM; echo $$ > log; exec sleep 999' & :"
 
 
 def assert_is_in_the_tree(desktop, job):
@@ -121,12 +122,25 @@ def test_a_job_with_brief_children_and_no_home_leaves_the_tree_whole(plain, desk
 def test_a_child_that_outlasts_the_stop_of_its_unit_is_still_killed(plain, desktop):
     terminal = desktop.terminal("terminal", "TimeoutStopSec=2")
     desktop.start_daemon()
-    stubborn = "sh -c 'trap \"\" TERM; echo $$ > log; exec sleep 999' & :"
-    job = plain.burner(stubborn, **desktop.at(terminal))
+    job = plain.burner(STUBBORN, **desktop.at(terminal))
     child = int(until(lambda: lines(plain.log))[0])
     assert_is_in_the_tree(desktop, job)
     desktop.systemctl("stop", "terminal.scope")
     assert until(lambda: not is_alive(child))
+
+
+@DAEMONS
+def test_nothing_returns_to_a_terminal_that_is_being_stopped(plain, desktop, as_root):
+    """Its last process could end during the move, and systemd would then kill nothing there."""
+    terminal = desktop.terminal()
+    desktop.start_daemon(as_root)
+    plain.start("sh", "-c", "trap '' TERM; : > slow; exec sleep 999", **desktop.at(terminal))
+    until((plain.work / "slow").exists)
+    job = plain.burner(STUBBORN, **desktop.at(terminal))
+    child, inside = int(until(lambda: lines(plain.log))[0]), cgroup_of(job)
+    desktop.systemctl("stop", "--no-block", "terminal.scope")
+    until(lambda: cgroup_of(child) != inside)
+    assert cgroup_of(child) == inside.parent / "keeper"
 
 
 def test_nothing_returns_to_a_scope_that_systemd_has_yet_to_remove(plain, desktop):
