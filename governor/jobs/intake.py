@@ -125,6 +125,8 @@ class Intake:
 
     def job_around(self, process: proc.Process) -> Job | None:
         """Return the job that a process is part of: by descent or, if orphaned, by cgroup."""
+        if not self._registry.jobs:
+            return None
         if outer := self._outer(self.ancestors(process)):
             return outer
         found = re.search(self._prefix + rb"(\d{1,9})-", proc.cgroups(process.pid))

@@ -156,6 +156,20 @@ def test_a_program_with_a_window_is_left_alone_with_its_helpers_but_not_its_comm
             until(lambda: running(plain) == ["suite"])
 
 
+def test_a_hold_of_a_workspace_leaves_out_a_window_and_the_command_that_has_opened_it(plain):
+    plain.start_daemon()
+    connect = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('wayland-0')\n"
+    python_script(plain, "editor", f"{connect}s.recv(1); s.send(b'drawn'); s.recv(1)")
+    python_script(plain, "launcher", "import subprocess; subprocess.run('./editor')")
+    with socket.create_server(str(plain.work / "wayland-0"), family=socket.AF_UNIX) as display:
+        plain.start("governor", "shell", "--name", "app", "sh", "-c", "sleep 999 & ./launcher; :")
+        with display.accept()[0] as window:
+            plain.governor("ctl", "freeze", "--workspace", "app")
+            assert [job["program"] for job in plain.jobs().values()] == ["sleep"]
+            window.send(b"x")
+            assert window.recv(16) == b"drawn"
+
+
 def test_the_work_before_an_exec_does_not_make_the_next_program_heavy(plain):
     plain.start_daemon()
     python_script(plain, "suite", SPIN)
