@@ -95,12 +95,13 @@ class Shells(Observer):
         if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
             return Shell("", uid)
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
-            mark = mark or shell_mark(environments.of(ancestor.pid))
-        spools = {each for each in variables if each.startswith(b"GOVERNOR_SPOOL=")}
-        if spools - {self.spool_variable} and mark != protocol.LOGIN:
+            if not mark and (mark := shell_mark(theirs := environments.of(ancestor.pid))):
+                variables = variables + theirs
+        spools = (each for each in variables if each.startswith(b"GOVERNOR_SPOOL="))
+        if next(spools, self.spool_variable) != self.spool_variable and mark != protocol.LOGIN:
             return None  # its shell has another daemon
-        if mark and mark != protocol.LOGIN and own:  # a server that an earlier shell started
-            return own[-1]
+        if mark and mark != protocol.LOGIN and own:  # a server may be from an earlier shell
+            return next((shell for shell in own if shell.id == mark), own[-1])
         parent = self.commands.by_pid.get(ancestors[0].pid) if ancestors else None
         for id_ in (mark, parent.shell if parent else ""):
             if id_.isdecimal() and id_ in self.commands.shells:  # a leftover

@@ -50,11 +50,13 @@ def test_a_server_from_an_earlier_shell_counts_for_the_next(plain):
     assert until(lambda: programs(plain)) == ["cc"]
 
 
-def test_a_compiler_in_the_shell_of_another_daemon_is_left_alone(plain):
+@pytest.mark.parametrize("how", ["env", "setsid -f sh -c 'env -i \"$@\"; :' sh"])
+def test_a_compiler_in_the_shell_of_another_daemon_is_left_alone(plain, how):
     plain.start_daemon(limit=0)
     elsewhere = {"GOVERNOR_SHELL": "1", "GOVERNOR_SPOOL": str(plain.directory / "other")}
-    compile_ = f"{stand_in(plain, 'cc')} -c '{WAIT}'"
-    plain.start("sh", "-c", f"exec {compile_}", env=elsewhere)
+    compile_ = f"{stand_in(plain, 'cc')} -c ': > began; {WAIT}'"
+    plain.start("sh", "-c", f"exec {how} {compile_}", env=elsewhere)
+    until((plain.work / "began").exists)
     shell(plain, f"{stand_in(plain, 'c++')} -c '{WAIT}'; :")
     assert until(lambda: programs(plain)) == ["c++"]
 
