@@ -7,7 +7,7 @@ import typer
 from governor.api import api
 from governor.cli import ps, workspaces
 from governor.cli.common import Builds, Everything, Ids, Json, User, print_json, print_table
-from governor.cli.running import say
+from governor.cli.running import confirm, say
 from governor.cli.selection import carry_out, print_touched, selection
 from governor.core import text
 from governor.core.errors import Problem
@@ -18,15 +18,9 @@ def _is_asked(yes: bool) -> bool:
     return not yes and sys.stdin is not None and sys.stdin.isatty()
 
 
-def _ask(question: str) -> None:
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Problem("nothing was ended")
-
-
 def _remove_queue(yes: bool, as_json: bool) -> None:
     if _is_asked(yes):
-        _ask("Remove all your batch jobs, which `governor queue` lists?")
+        confirm("Remove all your batch jobs, which `governor queue` lists?", "nothing was ended")
     count = workspaces.on_own_queue("rm")
     if as_json:
         print_json({"jobs": count})
@@ -53,7 +47,7 @@ def _clean_up(word: str | None, yes: bool, as_json: bool) -> None:
             print(text.printable(f"{command.program} (pid {command.id}) stays, as {command.kept}"))
         sys.stdout.flush()
     if plan.ending and _is_asked(yes):
-        _ask(f"End {plan.summary}?")
+        confirm(f"End {plan.summary}?", "nothing was ended")
         plan = plan.checked_again()
     plan.carry_out()
     if as_json:

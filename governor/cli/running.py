@@ -15,6 +15,12 @@ def say(line: str) -> None:
     print(f"governor: {text.printable(line)}", file=sys.stderr)
 
 
+def confirm(question: str, otherwise: str) -> None:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Problem(otherwise)
+
+
 def status_of(command: Callable[[], object]) -> int:
     lock_holders.accept_nudges()
     try:

@@ -18,7 +18,7 @@ from governor.cli.batch.submit import (
     TimeLimit,
 )
 from governor.cli.common import BatchIds, Json
-from governor.cli.running import say
+from governor.cli.running import confirm, say
 from governor.cli.selection import Touched, print_touched
 from governor.core import text
 from governor.core.errors import Problem
@@ -35,9 +35,7 @@ def _confirm(jobs: list["BatchJob"]) -> None:
     for (name, directory), count in origins.items():
         named = f" named {name}" if name else ""
         say(f"{text.count(count, 'job')}{named} in {directory.decode(errors='backslashreplace')}")
-    print(f"Run all {len(jobs)} again? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Problem("nothing was queued; give a name or ids to choose")
+    confirm(f"Run all {len(jobs)} again?", "nothing was queued; give a name or ids to choose")
 
 
 def retry(
