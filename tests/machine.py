@@ -30,11 +30,13 @@ USERS = (61001, 61002, 61003)  # uids with no account; the kernel needs none
 
 
 def until(condition, what=None):
-    began = time.monotonic()
+    """A long wait looks less often, the more so if a look is slow, so that it spares the CPU."""
+    began = looked_at = time.monotonic()
     while not (result := condition()):
-        waited = time.monotonic() - began
+        waited, took = time.monotonic() - began, time.monotonic() - looked_at
         assert waited < PATIENCE_S, f"gave up waiting for {what or condition}"
-        time.sleep(min(max(waited / 10, POLL_S), 10 * POLL_S))  # other tests can use the CPU
+        time.sleep(max(min(max(waited / 10, POLL_S), 10 * POLL_S), min(waited / 3, 4 * took)))
+        looked_at = time.monotonic()
     return result
 
 
