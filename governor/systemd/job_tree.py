@@ -126,7 +126,7 @@ class Scope:
             raise OSError("the scope did not start")
         # Only a cgroup with no process of its own can pass a controller on.
         os.mkdir(f"{self.directory}/{KEEPER}")
-        files.write(f"{self.directory}/{KEEPER}/cgroup.procs", b"%d" % self.keeper.pid)
+        move(f"{self.directory}/{KEEPER}", self.keeper.pid)
         # systemd-oomd chooses among the cgroups that have this one, so it then kills a single job.
         if b"memory" in files.read(f"{self.directory}/cgroup.controllers").split():
             files.write(f"{self.directory}/cgroup.subtree_control", b"+memory")

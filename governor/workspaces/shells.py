@@ -95,7 +95,10 @@ class Shells(Observer):
         if any(each.pid in self.batch and self.batch[each.pid].uid == uid for each in ancestors):
             return Shell("", uid)
         for ancestor in ancestors[::-1][:2]:  # the first may be the user's systemd manager
-            if not mark and (mark := shell_mark(theirs := environments.of(ancestor.pid))):
+            if mark:
+                break
+            theirs = environments.of(ancestor.pid)
+            if mark := shell_mark(theirs):  # its spool comes with its mark
                 variables = variables + theirs
         spools = (each for each in variables if each.startswith(b"GOVERNOR_SPOOL="))
         if next(spools, self.spool_variable) != self.spool_variable and mark != protocol.LOGIN:
